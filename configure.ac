@@ -1,0 +1,59 @@
+AC_PREREQ([2.71])
+AC_INIT([ckptfs], [0.1.0])
+AC_CONFIG_SRCDIR([src/include/ckptfs/ckptfs.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIRS([build-aux/m4])
+AM_INIT_AUTOMAKE([foreign subdir-objects tar-pax -Wall -Wno-portability])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AM_PROG_AR
+LT_INIT([disable-static])
+PKG_PROG_PKG_CONFIG
+PKG_INSTALLDIR
+
+PKG_CHECK_MODULES([LIB], [liburing >= 2.1 jansson >= 2.13 libxxhash >= 0.8 libzstd >= 1.4.8])
+AC_CHECK_LIB([deflate], [libdeflate_crc32], [LIB_LIBS="$LIB_LIBS -ldeflate"],
+	     [AC_MSG_ERROR([libdeflate was not found])])
+PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.12])
+PKG_CHECK_MODULES([CHECK], [check], [have_check=yes], [have_check=no])
+AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
+AC_CHECK_PROG([have_scdoc], [scdoc], [yes], [no])
+AM_CONDITIONAL([HAVE_SCDOC], [test "$have_scdoc" = yes])
+
+# Only the headers are needed: the driver is loaded at run time.
+AC_ARG_WITH([cuda],
+	    [AS_HELP_STRING([--with-cuda@<:@=DIR@:>@],
+			    [load onto GPUs, using DIR/include/cuda.h @<:@default: if found@:>@])],
+	    [], [with_cuda=auto])
+AS_CASE([$with_cuda], [auto|yes], [cuda_dir=${CUDA_HOME:-/usr/local/cuda}], [cuda_dir=$with_cuda])
+have_cuda=no
+AS_IF([test "$with_cuda" != no], [
+	AS_IF([test -d "$cuda_dir/include"], [CUDA_CFLAGS="-isystem $cuda_dir/include"])
+	saved_CPPFLAGS=$CPPFLAGS
+	CPPFLAGS="$CPPFLAGS $CUDA_CFLAGS"
+	AC_CHECK_HEADER([cuda.h], [have_cuda=yes])
+	CPPFLAGS=$saved_CPPFLAGS
+	AS_IF([test "$have_cuda" = no && test "$with_cuda" != auto],
+	      [AC_MSG_ERROR([cuda.h was not found in $cuda_dir/include])])
+])
+AS_IF([test "$have_cuda" = no],
+      [AC_MSG_WARN([building without the CUDA headers: GPU loads will be refused])])
+AC_SUBST([CUDA_CFLAGS])
+AM_CONDITIONAL([HAVE_CUDA], [test "$have_cuda" = yes])
+
+AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
+AS_IF([test "$enable_werror" = yes], [WERROR=-Werror])
+AC_SUBST([WERROR])
+
+AC_ARG_ENABLE([fuzzers],
+	      [AS_HELP_STRING([--enable-fuzzers], [build the libFuzzer targets (needs CC=clang)])])
+AM_CONDITIONAL([FUZZERS], [test "$enable_fuzzers" = yes])
+
+AC_CONFIG_FILES([Makefile src/ckptfs.pc])
+AC_OUTPUT
+
+AC_MSG_NOTICE([ckptfs $VERSION
+  GPU loads:   $have_cuda
+  unit tests:  $have_check
+  man pages:   $have_scdoc])

@@ -1,0 +1,82 @@
+#include "base/memory.h"
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "base/util.h"
+
+DEFINE_CLEANUP(FILE, fclose)
+
+/* The number after `key` at the start of a line of folder/name, or `otherwise`. */
+static uint64_t read_number(const char *folder, const char *name, const char *key,
+			    uint64_t otherwise)
+{
+	CLEANUP(fclosep) FILE *file = NULL;
+	char path[PATH_MAX + 64], line[256];
+
+	snprintf(path, sizeof(path), "%s/%s", folder, name);
+	file = fopen(path, "re");
+	while (file && fgets(line, sizeof(line), file)) {
+		if (!strncmp(line, key, strlen(key))) {
+			char *end;
+			uint64_t value = strtoull(line + strlen(key), &end, 10);
+
+			return end > line + strlen(key) ? value : otherwise;
+		}
+	}
+	return otherwise;
+}
+
+struct cgroup_version {
+	const char *marker; /* in /proc/self/cgroup, before the path */
+	const char *root, *limit, *usage, *active_file, *inactive_file;
+};
+
+static const struct cgroup_version versions[] = {
+	{ "0::", "/sys/fs/cgroup", "memory.max", "memory.current", "active_file ",
+	  "inactive_file " },
+	{ ":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
+	  "total_active_file ", "total_inactive_file " },
+};
+
+/* Applies the limit of a cgroup and of each above it. In a container only the root exists. */
+static void apply_limits(struct memory_status *status, const struct cgroup_version *version,
+			 const char *group)
+{
+	char folder[PATH_MAX];
+
+	snprintf(folder, sizeof(folder), "%s%.*s", version->root, (int)strcspn(group, "\n"), group);
+	for (; strlen(folder) >= strlen(version->root); *strrchr(folder, '/') = '\0') {
+		uint64_t limit = read_number(folder, version->limit, "", UINT64_MAX), used, files;
+
+		if (limit >= INT64_MAX / 2)
+			continue;
+		used = read_number(folder, version->usage, "", 0);
+		files = read_number(folder, "memory.stat", version->active_file, 0) +
+			read_number(folder, "memory.stat", version->inactive_file, 0);
+		used -= MIN(files, used);
+		status->total = MIN(status->total, limit);
+		status->available = MIN(status->available, limit - MIN(used, limit));
+	}
+}
+
+struct memory_status memory_status(void)
+{
+	CLEANUP(fclosep) FILE *groups = fopen("/proc/self/cgroup", "re");
+	uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	struct memory_status status = {
+		total, read_number("/proc", "meminfo", "MemAvailable:", total / KIB) * KIB
+	};
+	char line[PATH_MAX];
+
+	while (groups && fgets(line, sizeof(line), groups)) {
+		for (size_t i = 0; i < COUNT_OF(versions); i++) {
+			const char *marker = strstr(line, versions[i].marker);
+
+			if (marker)
+				apply_limits(&status, &versions[i],
+					     marker + strlen(versions[i].marker));
+		}
+	}
+	return status;
+}

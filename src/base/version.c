@@ -1,0 +1,6 @@
+#include <ckptfs/ckptfs.h>
+
+const char *ckptfs_version(void)
+{
+	return PACKAGE_VERSION;
+}

@@ -1,0 +1,12 @@
+libcore_la_SOURCES += \
+	src/catalog/build.c \
+	src/catalog/build.h \
+	src/catalog/catalog.c \
+	src/catalog/catalog.h \
+	src/catalog/chunk_index.c \
+	src/catalog/chunk_index.h \
+	src/catalog/seal.c \
+	src/catalog/select.c \
+	src/catalog/select.h \
+	src/catalog/store.c \
+	src/catalog/store.h

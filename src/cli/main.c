@@ -1,0 +1,184 @@
+/* The ckptfs command: finds the subcommand, parses its arguments, and reports its failure. */
+#include <getopt.h>
+#include <signal.h>
+
+#include "cli/cli.h"
+
+#define EXIT_TROUBLE 2
+#define MAX_FLAGS 48
+#define FIRST_LONG 256 /* getopt's value for flag 0, past every letter */
+
+#pragma weak command_mount
+#pragma weak command_umount
+#pragma weak command_ls
+#pragma weak command_cat
+#pragma weak command_stats
+#pragma weak command_diff
+#pragma weak command_export
+#pragma weak command_pack
+#pragma weak command_verify
+#pragma weak command_load
+#pragma weak command_warm
+#pragma weak command_evict
+#pragma weak command_status
+#pragma weak command_bench
+
+static const struct command *const commands[] = {
+	&command_mount, &command_umount, &command_ls,	  &command_cat,	   &command_stats,
+	&command_diff,	&command_export, &command_pack,	  &command_verify, &command_load,
+	&command_warm,	&command_evict,	 &command_status, &command_bench,
+};
+
+/* A command's own flags, then the shared options that it takes, then --help. */
+struct flag_table {
+	struct flag flags[MAX_FLAGS];
+	int own, count;
+};
+
+static void list_flags(const struct command *command, struct flag_table *table)
+{
+	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
+		table->flags[table->count++] = *flag;
+	table->own = table->count;
+	for (const struct option_spec *spec = option_specs; spec->key; spec++)
+		if (command->takes &
+		    (spec->is_engine_setting ? TAKES_ENGINE_SETTINGS : TAKES_SELECTION))
+			table->flags[table->count++] =
+				(struct flag){ spec->key, 0, spec->operand, spec->help };
+	table->flags[table->count++] = (struct flag){ "help", 'h', NULL, "show this text" };
+}
+
+static void print_usage(FILE *out)
+{
+	fputs("Usage: ckptfs COMMAND [ARGUMENTS]\n\n"
+	      "Shows model checkpoints as files, and loads them into GPU memory.\n\n",
+	      out);
+	for (size_t i = 0; i < COUNT_OF(commands); i++)
+		if (commands[i])
+			fprintf(out, "  %-7s %-17s %s\n", commands[i]->name, commands[i]->operands,
+				commands[i]->summary);
+	fputs("\nSee 'ckptfs COMMAND --help' or 'man ckptfs'.\n", out);
+}
+
+static void print_help(const struct command *command, const struct flag_table *table)
+{
+	printf("Usage: ckptfs %s [OPTIONS] %s\n\n%s\n\n", command->name, command->operands,
+	       command->details ? command->details : command->summary);
+	for (const struct flag *flag = table->flags; flag < table->flags + table->count; flag++) {
+		int width = flag->letter ? printf("  -%c, ", flag->letter) : printf("      ");
+
+		width += printf("--%s %s", flag->name, flag->operand ? flag->operand : "");
+		printf("%*s%s\n", MAX(28 - width, 1), "", flag->help);
+	}
+}
+
+const char *args_flag(const struct args *args, const char *name)
+{
+	for (size_t i = args->flags.count; i-- > 0;)
+		if (!strcmp(args->flags.items[i].name, name))
+			return args->flags.items[i].value;
+	return NULL;
+}
+
+/* The index of the next flag given; -1 at the end; or -EINVAL. */
+static int next_flag(const struct flag_table *table, int argc, char **argv,
+		     struct ckptfs_error *err)
+{
+	struct option longs[MAX_FLAGS + 1] = { 0 };
+	char letters[2 * MAX_FLAGS + 2] = ":", *end = letters + 1;
+	int found;
+
+	for (int i = 0; i < table->count; i++) {
+		const struct flag *flag = &table->flags[i];
+
+		longs[i] =
+			(struct option){ flag->name, flag->operand != NULL, NULL, FIRST_LONG + i };
+		if (flag->letter)
+			end += sprintf(end, "%c%s", flag->letter, flag->operand ? ":" : "");
+	}
+	found = getopt_long(argc, argv, letters, longs, NULL);
+	if (found == -1)
+		return -1;
+	for (int i = 0; i < table->count; i++)
+		if (found == FIRST_LONG + i || found == table->flags[i].letter)
+			return i;
+	return error_set(err, EINVAL, "%s '%s'; see 'ckptfs %s --help'",
+			 found == ':' ? "no value given for" : "unknown option", argv[optind - 1],
+			 argv[0]);
+}
+
+static void args_free(struct args *args)
+{
+	ckptfs_options_free(args->options);
+	free(args->flags.items);
+}
+
+static int run_command(const struct command *command, int argc, char **argv,
+		       struct ckptfs_error *err)
+{
+	CLEANUP(args_free) struct args args = { .options = ckptfs_options_new() };
+	struct flag_table table = { 0 };
+
+	if (!args.options)
+		return error_no_memory(err);
+	list_flags(command, &table);
+	for (int i; (i = next_flag(&table, argc, argv, err)) != -1;) {
+		struct given_flag *given;
+
+		TRY(i);
+		if (i == table.count - 1) {
+			print_help(command, &table);
+			return 0;
+		}
+		if (i >= table.own) {
+			TRY(ckptfs_options_set(args.options, table.flags[i].name, optarg, err));
+			continue;
+		}
+		given = ARRAY_PUSH(&args.flags);
+		if (!given)
+			return error_no_memory(err);
+		*given = (struct given_flag){ table.flags[i].name, optarg ? optarg : "" };
+	}
+	args.operands = argv + optind;
+	args.count = argc - optind;
+	if (args.count < command->min_operands || args.count > command->max_operands)
+		return error_set(err, EINVAL, "usage: ckptfs %s [OPTIONS] %s", command->name,
+				 command->operands);
+	return command->run(&args, err);
+}
+
+static int dispatch(int argc, char **argv, struct ckptfs_error *err)
+{
+	if (!argc) {
+		print_usage(stderr);
+		return EXIT_TROUBLE;
+	}
+	if (!strcmp(argv[0], "--help") || !strcmp(argv[0], "-h") || !strcmp(argv[0], "help")) {
+		print_usage(stdout);
+		return 0;
+	}
+	if (!strcmp(argv[0], "--version")) {
+		printf("ckptfs %s\n", ckptfs_version());
+		return 0;
+	}
+	for (size_t i = 0; i < COUNT_OF(commands); i++)
+		if (commands[i] && !strcmp(argv[0], commands[i]->name))
+			return run_command(commands[i], argc, argv, err);
+	return error_set(err, EINVAL, "unknown command '%s'; see 'ckptfs --help'", argv[0]);
+}
+
+int main(int argc, char **argv)
+{
+	struct ckptfs_error err = { 0 };
+	int status = dispatch(argc - 1, argv + 1, &err);
+
+	if (status >= 0 && (fflush(stdout) || ferror(stdout)))
+		status = error_set(&err, errno, "standard output: %m");
+	if (cli_caught_signal()) {
+		signal(cli_caught_signal(), SIG_DFL);
+		raise(cli_caught_signal());
+	}
+	if (status < 0 && status != -EPIPE)
+		fprintf(stderr, "ckptfs: %s\n", err.message);
+	return status < 0 ? EXIT_TROUBLE : status;
+}

@@ -1,0 +1,16 @@
+/* The handle behind ckptfs.h. */
+#pragma once
+
+#include "engine/transfer.h"
+
+struct ckptfs {
+	struct catalog *catalog;
+	/* private */
+	struct engine_settings settings;
+	_Atomic(struct process_engine *) current;
+};
+
+DEFINE_CLEANUP(struct ckptfs, ckptfs_close)
+
+/* The handle's engine in this process; a forked child gets one of its own. */
+int checkpoint_engine(struct ckptfs *ckpt, struct engine **out, struct ckptfs_error *err);

@@ -1,0 +1,67 @@
+/*
+ * The block pool: every large buffer comes from here. A slot either holds a block of a store, which
+ * loads share and the cache may keep, or is borrowed as plain memory for staging, read-ahead or
+ * writing. Taking a slot never waits for another to be given back, so the pool cannot deadlock:
+ * the limit applies to idle slots, and each thread holds only a few.
+ */
+#pragma once
+
+#include "plan/pages.h"
+#include "sink/gpu.h"
+
+struct pool;
+struct slot;
+
+/* What becomes of a block once nobody uses it. */
+enum keep {
+	KEEP_NOTHING,
+	KEEP_CACHED, /* while there is room */
+	KEEP_HELD,   /* until evicted by name */
+};
+
+struct pool_status {
+	uint64_t limit;
+	uint64_t cached, held; /* bytes of slots; `cached` includes `held` */
+	uint64_t mapped, pinned;
+	uint64_t slots_in_use;
+};
+
+/* NULL when out of memory. */
+struct pool *pool_new(uint64_t limit, unsigned spares);
+void pool_free(struct pool *pool);
+
+/* SLOT_SIZE bytes of no particular content, near NUMA node `node` unless -1. NULL if none. */
+struct slot *pool_borrow(struct pool *pool, int node);
+/* Gives back a borrowed slot or a block. */
+void pool_release(struct pool *pool, struct slot *slot);
+uint8_t *slot_data(const struct slot *slot);
+
+/* Names a block. `owner` is its checkpoint's generation. */
+struct block_id {
+	uint64_t store, block, owner;
+};
+
+/*
+ * Takes the slot of a block, and removes from `pages` those that it holds. If any are left, the
+ * caller alone may fill pages that are not in `valid`, and must then call pool_filled().
+ */
+struct slot *pool_take_block(struct pool *pool, const struct block_id *id, int node,
+			     struct pages *pages, struct pages *valid);
+/* Ends the filling. `filled` is NULL after a failure. */
+void pool_filled(struct pool *pool, struct slot *slot, const struct pages *filled);
+/* Raises a taken block's worth. -ENOSPC if it cannot be held within the limit. */
+int pool_keep(struct pool *pool, struct slot *slot, enum keep keep);
+bool pool_has_block(struct pool *pool, const struct block_id *id);
+bool slot_is_kept(const struct slot *slot);
+
+/* Pins the slot if it is not yet; false if that is refused. It stays so until pool_unpin_all(). */
+bool pool_pin(struct pool *pool, struct slot *slot, struct gpu *gpu);
+bool slot_is_pinned(const struct slot *slot);
+void pool_unpin_all(struct pool *pool);
+
+/* Drops the blocks of one checkpoint, held or not; of all, if `owner` is 0. */
+void pool_evict(struct pool *pool, uint64_t owner);
+/* Frees the slots unused since `idle_since` (now_ns), and others up to `bytes`; none held. */
+void pool_shrink(struct pool *pool, uint64_t idle_since, uint64_t bytes);
+/* `cached` and `held` count one checkpoint's blocks, or all if `owner` is 0. */
+struct pool_status pool_status(struct pool *pool, uint64_t owner);

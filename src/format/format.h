@@ -1,0 +1,62 @@
+/* The table of formats, and opening a path through it. No reader ever runs code from a file. */
+#pragma once
+
+#include "catalog/build.h"
+
+/* What a cheap look at a path finds, without parsing tensors' metadata where that can be helped. */
+struct survey {
+	const struct format *format; /* NULL if the path is no checkpoint */
+	/* In a folder: the names of the files that make up its checkpoint. */
+	struct string_list members;
+};
+
+/* What a folder holds, sorted by name. */
+struct listing {
+	const char *path;
+	struct string_list names;
+};
+
+struct format {
+	const char *name;
+	/* Whether a file with these leading bytes is one. NULL if no single file is. */
+	bool (*probe_file)(const uint8_t *head, size_t head_len, uint64_t file_size);
+	/* 1 if the folder holds one, having added its files to `members`; 0 if not; or an error. */
+	int (*probe_folder)(const struct listing *folder, struct string_list *members,
+			    struct ckptfs_error *err);
+	/* Fills the catalog from catalog->path. `members` is NULL for a single file. */
+	int (*scan)(struct catalog *catalog, const struct string_list *members,
+		    struct ckptfs_error *err);
+	/*
+	 * Checks what reading every tensor does not, such as zip CRCs, and calls `damaged` for each
+	 * fault. NULL if there is nothing more to check.
+	 */
+	int (*verify)(const struct catalog *catalog,
+		      void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
+		      struct ckptfs_error *err);
+};
+
+extern const struct format format_mount, format_dcp, format_pack, format_safetensors, format_torch;
+
+/*
+ * Tells whether a file or folder is a checkpoint. A file that only stands in for one, such as a
+ * git-lfs pointer or an empty model.safetensors, counts as one that fails to open.
+ */
+int format_survey(const char *path, struct survey *survey, struct ckptfs_error *err);
+void survey_free(struct survey *survey);
+
+/*
+ * Reads a checkpoint into a sealed catalog, assets included. `options` and `guard` may be NULL.
+ * -ENODATA if the path is no checkpoint, -EINPROGRESS if its writer has not finished.
+ */
+int format_open(const char *path, const struct ckptfs_options *options,
+		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err);
+
+/* Adds the assets that lie in `folder`. */
+int format_add_assets(struct catalog *catalog, const char *folder, struct ckptfs_error *err);
+
+/* Calls `visit` for each checkpoint at or under `path`, in step order: step9 before step10. */
+int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),
+		void *arg, struct ckptfs_error *err);
+
+/* Appends the text of a value that torch.save wrote, compressed or not. */
+int format_render_blob(const struct source *blob, struct buf *text, struct ckptfs_error *err);

@@ -1,0 +1,79 @@
+/*
+ * CUDA devices, through the driver API, which is loaded when first needed. Whatever shows that a
+ * GPU cannot be used at all is -ENODEV: no driver, a build without CUDA, a dead context.
+ * Any thread may call these; each leaves the thread's current context as it found it.
+ */
+#pragma once
+
+#include <ckptfs/ioctl.h>
+
+#include "base/error.h"
+
+struct gpus;	   /* the devices that one engine has opened */
+struct gpu;	   /* one of them; valid until gpus_close() */
+struct gpu_stream; /* for one thread at a time */
+
+/* `daemon`: the contexts are ours alone, so make them small and let waiting threads sleep. */
+struct gpus *gpus_new(bool daemon);
+/* Lets go of every context and stream. Nothing may be using them, and nothing may be pinned. */
+void gpus_close(struct gpus *gpus);
+void gpus_free(struct gpus *gpus);
+/* How many devices are open. */
+size_t gpus_count(struct gpus *gpus);
+
+int gpu_by_ordinal(struct gpus *gpus, int ordinal, struct gpu **out, struct ckptfs_error *err);
+int gpu_by_uuid(struct gpus *gpus, const uint8_t uuid[16], struct gpu **out,
+		struct ckptfs_error *err);
+int gpu_ordinal(const struct gpu *gpu);
+const char *gpu_name(const struct gpu *gpu);
+/* -1 if unknown. */
+int gpu_numa_node(const struct gpu *gpu);
+
+/* The allocation that holds a device address. */
+struct gpu_allocation {
+	struct gpu *gpu;
+	uint64_t base, size;
+	bool exportable; /* by legacy IPC */
+};
+
+/* -EINVAL if `address` is not device memory. */
+int gpu_find_allocation(struct gpus *gpus, uint64_t address, struct gpu_allocation *out,
+			struct ckptfs_error *err);
+int gpu_alloc(struct gpu *gpu, uint64_t size, uint64_t *address, struct ckptfs_error *err);
+void gpu_free(struct gpu *gpu, uint64_t address);
+
+/* Fills in the handle and device of an exportable allocation. */
+int gpu_export(struct gpu *gpu, uint64_t base, struct ckptfs_ioc_buffer *buffer,
+	       struct ckptfs_error *err);
+/* Maps another process's allocation. */
+int gpu_import(struct gpu *gpu, const struct ckptfs_ioc_buffer *buffer, struct gpu_allocation *out,
+	       struct ckptfs_error *err);
+void gpu_unimport(const struct gpu_allocation *import);
+
+/* Page-locks host memory for every device. False if refused: copies still work, more slowly. */
+bool gpu_pin(struct gpu *gpu, void *data, size_t size);
+void gpu_unpin(struct gpu *gpu, void *data);
+
+/* Waits for all work on the device, or for one of the caller's streams. */
+int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err);
+int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err);
+
+enum gpu_direction { GPU_UPLOAD, GPU_DOWNLOAD, GPU_WITHIN };
+
+/* `height` rows of `width` bytes. Pitches matter only with several rows. */
+struct gpu_rows {
+	uint64_t to, from;
+	uint64_t width, height;
+	uint64_t to_pitch, from_pitch;
+};
+
+int gpu_stream_take(struct gpu *gpu, struct gpu_stream **out, struct ckptfs_error *err);
+/* Waits for the stream, whatever has failed, and gives it back. */
+void gpu_stream_return(struct gpu_stream *stream);
+/* Queues a copy, in no order with the others. Small ones are held back to travel together. */
+int gpu_stream_copy(struct gpu_stream *stream, enum gpu_direction direction,
+		    const struct gpu_rows *rows, struct ckptfs_error *err);
+/* Starts the copies held back. */
+int gpu_stream_flush(struct gpu_stream *stream, struct ckptfs_error *err);
+/* Flushes and waits. Even after a failure, no copy is in flight. */
+int gpu_stream_wait(struct gpu_stream *stream, struct ckptfs_error *err);

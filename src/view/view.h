@@ -1,0 +1,55 @@
+/* A view describes a virtual file as literal bytes and tensor boxes. Immutable once built. */
+#pragma once
+
+#include "engine/transfer.h"
+
+struct view;
+
+uint64_t view_size(const struct view *view);
+void view_free(struct view *view);
+DEFINE_CLEANUP(struct view, view_free)
+
+/* The catalog must outlive its views. None of these reads tensor data. */
+int view_summary(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
+int view_manifest(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
+/* tensors/FQN if `box` is NULL, else chunks/FQN/BOX. */
+int view_box(const struct catalog *catalog, const struct tensor *tensor, const struct box *box,
+	     struct view **out, struct ckptfs_error *err);
+int view_npy(const struct catalog *catalog, const struct tensor *tensor, struct view **out,
+	     struct ckptfs_error *err);
+/* A blob or an asset. */
+int view_bytes(const struct catalog *catalog, const struct bytes *bytes, struct view **out,
+	       struct ckptfs_error *err);
+/* values/FQN. This reads the value. */
+int view_value(struct engine *engine, const struct catalog *catalog, const struct value *value,
+	       struct view **out, struct ckptfs_error *err);
+/* Takes over the buffer's text. */
+int view_text(struct buf *text, struct view **out, struct ckptfs_error *err);
+
+/*
+ * Every chunk, one after another: the unlisted file through which the library reads a mount, so
+ * that many small tensors take one request. The manifest has the offsets.
+ */
+#define VIEW_DATA_NAME ".data"
+int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
+
+struct view_file {
+	char *name;
+	struct view *view;
+};
+
+/* safetensors/: a Hugging Face model folder. */
+struct view_folder {
+	ARRAY(struct view_file) files;
+};
+
+int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
+		     struct ckptfs_error *err);
+void view_folder_free(struct view_folder *folder);
+
+/* Fills host memory with a range that lies inside the view. */
+int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
+	      uint64_t offset, uint64_t length, struct ckptfs_error *err);
+/* Appends the whole view. */
+int view_read_all(const struct view *view, struct engine *engine, struct buf *out,
+		  struct ckptfs_error *err);

@@ -1,0 +1,67 @@
+"""What the tests in Python share: the build under test, the corpus, and running the command."""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("CKPTFS_BUILD", ROOT / "build" / "default")).resolve()
+CKPTFS = BUILD / "ckptfs"
+CORPUS = ROOT / "tests" / "corpus"
+CASES = sorted(path.parent.name for path in CORPUS.glob("*/expected.json"))
+
+
+def corpus_case(name):
+    """The path to open, and what a reader must find there."""
+    expected = json.loads((CORPUS / name / "expected.json").read_text())
+    return CORPUS / name / expected["open"], expected
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def run(*args, status=0, **options):
+    """Runs ckptfs, requires the exit status, and returns the result with its output as bytes."""
+    done = subprocess.run(
+        [CKPTFS, *map(str, args)], capture_output=True, timeout=300, check=False, **options
+    )
+    assert done.returncode == status, done.stderr.decode(errors="replace")
+    return done
+
+
+def refusal(*args, **options):
+    """Runs ckptfs, requires it to refuse, and returns its message."""
+    return run(*args, status=2, **options).stderr.decode()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def mounted(source, point, *options, **popen):
+    """Mounts `source` and yields the daemon, which must exit cleanly afterwards."""
+    point.mkdir(exist_ok=True)
+    log = point.with_suffix(".log")
+    command = [CKPTFS, "mount", "-f", source, point, *(f"-o{option}" for option in options)]
+    with log.open("wb") as stderr:
+        daemon = subprocess.Popen(command, stderr=stderr, **popen)
+    try:
+        wait_until(lambda: daemon.poll() is not None or os.path.ismount(point))
+        assert daemon.poll() is None, log.read_text()
+        yield daemon
+        run("umount", point)
+        assert daemon.wait(60) == 0, log.read_text()
+    finally:
+        if daemon.poll() != 0:
+            daemon.kill()
+            subprocess.run(["umount", "-l", point], capture_output=True, check=False)
+            daemon.wait()

@@ -1,0 +1,8 @@
+if HAVE_CHECK
+check_PROGRAMS += tests/unit/unit
+TESTS += tests/unit/unit
+endif
+tests_unit_unit_CPPFLAGS = $(AM_CPPFLAGS) $(CHECK_CFLAGS)
+tests_unit_unit_LDADD = libcore.la $(CHECK_LIBS)
+tests_unit_unit_SOURCES = tests/unit/main.c tests/unit/unit.h
+tests_unit_unit_SOURCES += tests/unit/test_base.c
