@@ -1,0 +1,1 @@
+EXTRA_DIST += scripts/lint .clang-format .clang-tidy ruff.toml pytest.ini
