@@ -1,0 +1,4 @@
+libcore_la_SOURCES += \
+	src/analyze/stats.h \
+	src/base/convert.c \
+	src/base/simd.h

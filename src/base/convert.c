@@ -1,0 +1,267 @@
+#include "base/convert.h"
+
+#include "base/simd.h"
+
+/* Cells that pass through all steps together, staying in the first-level cache. */
+#define PIECE_CELLS ((size_t)512)
+#define MAX_CELL_SIZE 16
+
+#define F32_SIGN 0x80000000U
+#define F32_INF 0x7f800000U
+#define F32_QUIET 0x00400000U
+
+typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
+
+/* ---- One value. No branches, so that the loops become vector code. ---- */
+
+SIMD_INLINE uint32_t bits_of(float value)
+{
+	uint32_t bits;
+
+	memcpy(&bits, &value, sizeof(bits));
+	return bits;
+}
+
+SIMD_INLINE float float_of(uint32_t bits)
+{
+	float value;
+
+	memcpy(&value, &bits, sizeof(value));
+	return value;
+}
+
+SIMD_INLINE uint32_t choose(bool first, uint32_t a, uint32_t b)
+{
+	return b ^ ((a ^ b) & -(uint32_t)first);
+}
+
+SIMD_INLINE uint16_t round_bf16(uint32_t bits)
+{
+	uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+
+	return ((int32_t)(bits & ~F32_SIGN) > (int32_t)F32_INF ? F32_INF | F32_QUIET : rounded) >>
+	       16;
+}
+
+SIMD_INLINE uint16_t round_f16(uint32_t bits)
+{
+	int32_t size = (int32_t)(bits & ~F32_SIGN);
+	/* The last bit of 0.5 is worth the smallest subnormal, so the addition does the rounding.
+	 */
+	uint32_t subnormal = bits_of(float_of(size) + 0.5F) - bits_of(0.5F);
+	uint32_t normal = ((uint32_t)size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+	uint32_t half = choose(size < (113 << 23), subnormal, MIN(normal, 0x7c00));
+
+	half = choose(size > (int32_t)F32_INF, 0x7e00 | ((size >> 13) & 0x3ff), half);
+	return half | ((bits & F32_SIGN) >> 16);
+}
+
+/* A number without its sign, of a format with `fraction` bits after an exponent with `bias`. */
+SIMD_INLINE uint32_t widen_finite(int32_t code, int fraction, int bias)
+{
+	float smallest = float_of((uint32_t)(128 - bias - fraction) << 23);
+
+	return choose(code < (1 << fraction), bits_of((float)code * smallest),
+		      ((uint32_t)code << (23 - fraction)) + ((uint32_t)(127 - bias) << 23));
+}
+
+SIMD_INLINE uint32_t widen_f16(uint32_t half)
+{
+	int32_t size = (int32_t)(half & 0x7fff);
+	uint32_t special = F32_INF | (size << 13) | choose(size > 0x7c00, F32_QUIET, 0);
+
+	return choose(size >= 0x7c00, special, widen_finite(size, 10, 15)) | (half >> 15 << 31);
+}
+
+SIMD_INLINE uint32_t widen_e4m3(uint32_t byte)
+{
+	int32_t size = (int32_t)(byte & 0x7f);
+
+	return choose(size == 0x7f, 0x7ff00000, widen_finite(size, 3, 7)) | (byte >> 7 << 31);
+}
+
+/* These formats have no negative zero: its code is their only NaN. */
+SIMD_INLINE uint32_t widen_fnuz(uint32_t byte, int fraction, int bias)
+{
+	return choose(byte == 0x80, F32_INF | F32_QUIET,
+		      widen_finite((int32_t)(byte & 0x7f), fraction, bias) | (byte >> 7 << 31));
+}
+
+SIMD_INLINE uint32_t widen_e8m0(uint32_t byte)
+{
+	return byte << 23 | choose(byte == 0 || byte == 0xff, F32_QUIET, 0);
+}
+
+SIMD_INLINE uint64_t widen_e2m1(uint32_t nibble)
+{
+	return widen_finite((int32_t)(nibble & 7), 1, 1) | (nibble >> 3 << 31);
+}
+
+/* ---- Many values ---- */
+
+/* Defines a kernel_fn that turns each `in_type x` into `result`. */
+#define KERNEL(name, in_type, out_type, result)                                                  \
+	SIMD_INLINE void name##_one(char *to, const char *from, size_t i)                        \
+	{                                                                                        \
+		in_type x;                                                                       \
+		memcpy(&x, from + i * sizeof(x), sizeof(x));                                     \
+		out_type y = (result);                                                           \
+		memcpy(to + i * sizeof(y), &y, sizeof(y));                                       \
+	}                                                                                        \
+	SIMD_INLINE void name##_loop(void *restrict to, const void *restrict from, size_t count) \
+	{                                                                                        \
+		size_t grouped = count & ~(SIMD_GROUP - 1);                                      \
+		for (size_t i = 0; i < grouped; i++)                                             \
+			name##_one(to, from, i);                                                 \
+		for (size_t i = grouped; i < count; i++)                                         \
+			name##_one(to, from, i);                                                 \
+	}                                                                                        \
+	SIMD_FUNCTION(name, (void *restrict to, const void *restrict from, size_t count),        \
+		      (to, from, count))
+
+KERNEL(f32_to_bf16, uint32_t, uint16_t, round_bf16(x))
+KERNEL(f32_to_f16, uint32_t, uint16_t, round_f16(x))
+KERNEL(f32_to_f64, float, double, x)
+KERNEL(f64_to_f32, double, float, (float)x)
+KERNEL(bf16_to_f32, uint16_t, uint32_t, (uint32_t)x << 16)
+KERNEL(f16_to_f32, uint16_t, uint32_t, widen_f16(x))
+KERNEL(e4m3_to_f32, uint8_t, uint32_t, widen_e4m3(x))
+KERNEL(e5m2_to_f32, uint8_t, uint32_t, widen_f16((uint32_t)x << 8))
+KERNEL(e4m3fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 3, 8))
+KERNEL(e5m2fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 2, 16))
+KERNEL(e8m0_to_f32, uint8_t, uint32_t, widen_e8m0(x))
+KERNEL(f4_to_f32, uint8_t, uint64_t, widen_e2m1(x & 15) | widen_e2m1(x >> 4) << 32)
+KERNEL(swap16, uint16_t, uint16_t, __builtin_bswap16(x))
+KERNEL(swap32, uint32_t, uint32_t, __builtin_bswap32(x))
+KERNEL(swap64, uint64_t, uint64_t, __builtin_bswap64(x))
+
+/* Every cast passes through F32, as PyTorch's do: F64 to F16 or BF16 rounds twice. */
+static kernel_fn *const to_f32[DTYPE_COUNT] = {
+	[CKPTFS_F16] = f16_to_f32,
+	[CKPTFS_BF16] = bf16_to_f32,
+	[CKPTFS_F64] = f64_to_f32,
+	[CKPTFS_F8_E4M3] = e4m3_to_f32,
+	[CKPTFS_F8_E5M2] = e5m2_to_f32,
+	[CKPTFS_F8_E4M3FNUZ] = e4m3fnuz_to_f32,
+	[CKPTFS_F8_E5M2FNUZ] = e5m2fnuz_to_f32,
+	[CKPTFS_F8_E8M0] = e8m0_to_f32,
+	[CKPTFS_F4] = f4_to_f32,
+};
+
+static kernel_fn *const from_f32[DTYPE_COUNT] = {
+	[CKPTFS_F16] = f32_to_f16,
+	[CKPTFS_BF16] = f32_to_bf16,
+	[CKPTFS_F64] = f32_to_f64,
+};
+
+/* ---- Steps ---- */
+
+struct step {
+	kernel_fn *run;
+	size_t items; /* per cell */
+};
+
+struct steps {
+	struct step list[7]; /* three fix-ups, and two casts of two steps each */
+	size_t count;
+};
+
+static void add_step(struct steps *steps, kernel_fn *run, size_t items)
+{
+	if (run)
+		steps->list[steps->count++] = (struct step){ run, items };
+}
+
+KERNEL(negate8, uint8_t, uint8_t, -x)
+KERNEL(negate16, uint16_t, uint16_t, -x)
+KERNEL(negate32, uint32_t, uint32_t, -x)
+KERNEL(negate64, uint64_t, uint64_t, -x)
+KERNEL(flip8, uint8_t, uint8_t, x ^ 0x80)
+KERNEL(flip16, uint16_t, uint16_t, x ^ 0x8000)
+KERNEL(flip32, uint32_t, uint32_t, x ^ F32_SIGN)
+KERNEL(flip64, uint64_t, uint64_t, x ^ (uint64_t)F32_SIGN << 32)
+
+static void conjugate128(void *restrict to, const void *restrict from, size_t count)
+{
+	memcpy(to, from, count * 16);
+	for (size_t i = 0; i < count; i++)
+		((uint8_t *)to)[i * 16 + 15] ^= 0x80;
+}
+
+static void add_fixups(struct steps *steps, enum ckptfs_dtype dtype, unsigned fixups)
+{
+	/* By the size of what they work on. Flipping a whole complex cell conjugates it. */
+	static kernel_fn *const swap[] = { [2] = swap16, [4] = swap32, [8] = swap64 };
+	static kernel_fn *const negate[] = {
+		[1] = negate8, [2] = negate16, [4] = negate32, [8] = negate64
+	};
+	static kernel_fn *const flip[] = {
+		[1] = flip8, [2] = flip16, [4] = flip32, [8] = flip64, [16] = conjugate128
+	};
+	enum dtype_kind kind = dtypes[dtype].kind;
+	size_t parts = kind == DTYPE_COMPLEX ? 2 : 1;
+	size_t size = dtypes[dtype].cell_size / parts;
+
+	if (fixups & FIXUP_BIG_ENDIAN)
+		add_step(steps, swap[size], parts);
+	if (fixups & FIXUP_NEGATE)
+		add_step(steps, kind >= DTYPE_FLOAT ? flip[size] : negate[size], parts);
+	if (fixups & FIXUP_CONJUGATE && kind == DTYPE_COMPLEX)
+		add_step(steps, flip[2 * size], 1);
+}
+
+static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dtype to)
+{
+	if (from == to)
+		return;
+	if (from == CKPTFS_C32) {
+		add_step(steps, f16_to_f32, 2);
+		return;
+	}
+	add_step(steps, to_f32[from], 1);
+	add_step(steps, from_f32[to], 1);
+}
+
+bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to)
+{
+	if (!ckptfs_dtype_name(from) || !ckptfs_dtype_name(to))
+		return false;
+	return from == to || (dtype_is_castable(from) && dtype_is_castable(to)) ||
+	       (to == CKPTFS_F32 && to_f32[from]) || (from == CKPTFS_C32 && to == CKPTFS_C64);
+}
+
+static void run_steps(const struct steps *steps, void *to, const void *from, size_t cells)
+{
+	_Alignas(64) uint8_t between[2][PIECE_CELLS * MAX_CELL_SIZE];
+
+	for (size_t i = 0; i < steps->count; i++) {
+		void *out = i + 1 == steps->count ? to : between[i % 2];
+
+		steps->list[i].run(out, from, cells * steps->list[i].items);
+		from = out;
+	}
+}
+
+void convert(struct conversion how, void *to, const void *from, size_t cells)
+{
+	size_t from_size = dtypes[how.stored].cell_size;
+	size_t to_size = dtype_bytes(how.wanted, dtypes[how.stored].cell_values);
+	struct steps steps;
+	DEFAULT_FLOAT_MODE;
+
+	steps.count = 0;
+	if (how.fixups)
+		add_fixups(&steps, how.stored, how.fixups);
+	add_cast(&steps, how.stored, how.shown);
+	add_cast(&steps, how.shown, how.wanted);
+	if (!steps.count) {
+		memcpy(to, from, cells * from_size);
+		return;
+	}
+
+	size_t piece = steps.count == 1 ? cells : PIECE_CELLS;
+
+	for (size_t done = 0; done < cells; done += piece)
+		run_steps(&steps, (char *)to + done * to_size,
+			  (const char *)from + done * from_size, MIN(piece, cells - done));
+}

@@ -1,0 +1,97 @@
+/*
+ * Plain C loops, compiled once for each vector width and chosen at run time. The choice is an
+ * ordinary branch: ifunc resolvers would run before the sanitizers have started.
+ */
+#pragma once
+
+#include <fenv.h>
+
+#include "base/util.h"
+
+/* At -O2, GCC makes vector code only of loops whose count is a known multiple of the width. */
+#define SIMD_GROUP ((size_t)64)
+#define SIMD_INLINE static inline __attribute__((always_inline))
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+
+/* Defines `static void name parameters`, which calls the SIMD_INLINE function `name##_loop`. */
+#define SIMD_FUNCTION(name, parameters, arguments)                                                 \
+	__attribute__((target("avx512bw,avx512dq,avx512vl"))) static void name##_avx512 parameters \
+	{                                                                                          \
+		name##_loop arguments;                                                             \
+	}                                                                                          \
+	__attribute__((target("avx2"))) static void name##_avx2 parameters                         \
+	{                                                                                          \
+		name##_loop arguments;                                                             \
+	}                                                                                          \
+	__attribute__((noinline)) static void name##_sse2 parameters                               \
+	{                                                                                          \
+		name##_loop arguments;                                                             \
+	}                                                                                          \
+	static void name parameters                                                                \
+	{                                                                                          \
+		if (SIMD_MAX_BITS >= 512 && __builtin_cpu_supports("avx512bw"))                    \
+			name##_avx512 arguments;                                                   \
+		else if (SIMD_MAX_BITS >= 256 && __builtin_cpu_supports("avx2"))                   \
+			name##_avx2 arguments;                                                     \
+		else                                                                               \
+			name##_sse2 arguments;                                                     \
+	}
+
+/* Tests lower this to reach the narrower code. */
+#ifndef SIMD_MAX_BITS
+#define SIMD_MAX_BITS 512
+#endif
+
+#define MXCSR_DEFAULT 0x1f80U
+#define MXCSR_FLAGS 0x3fU
+
+struct float_mode {
+	unsigned mxcsr;
+};
+
+static inline struct float_mode float_mode_reset(void)
+{
+	struct float_mode saved = { _mm_getcsr() };
+
+	if ((saved.mxcsr & ~MXCSR_FLAGS) != MXCSR_DEFAULT)
+		_mm_setcsr(MXCSR_DEFAULT);
+	return saved;
+}
+
+static inline void float_mode_restore(const struct float_mode *saved)
+{
+	if ((saved->mxcsr & ~MXCSR_FLAGS) != MXCSR_DEFAULT)
+		_mm_setcsr(saved->mxcsr);
+}
+#else
+#define SIMD_FUNCTION(name, parameters, arguments)            \
+	__attribute__((noinline)) static void name parameters \
+	{                                                     \
+		name##_loop arguments;                        \
+	}
+
+struct float_mode {
+	fenv_t env;
+};
+
+static inline struct float_mode float_mode_reset(void)
+{
+	struct float_mode saved;
+
+	fegetenv(&saved.env);
+	fesetenv(FE_DFL_ENV);
+	return saved;
+}
+
+static inline void float_mode_restore(const struct float_mode *saved)
+{
+	fesetenv(&saved->env);
+}
+#endif
+
+/* Until the scope ends, rounds to nearest, keeps subnormals and traps nothing. */
+#define DEFAULT_FLOAT_MODE          \
+	CLEANUP(float_mode_restore) \
+	__attribute__((unused)) struct float_mode mode_ = float_mode_reset()
