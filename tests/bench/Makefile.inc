@@ -1,0 +1,1 @@
+EXTRA_DIST += $(wildcard $(srcdir)/tests/bench/*.py)
