@@ -1,0 +1,3 @@
+libcore_la_SOURCES += \
+	src/write/output.c \
+	src/write/output.h

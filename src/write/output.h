@@ -1,0 +1,47 @@
+/*
+ * A new file or folder that gets its name only when it is complete and synced. Until then it has a
+ * hidden name beside the final one. What a killed process leaves under such a name is removed by
+ * the next output in that folder.
+ */
+#pragma once
+
+#include "base/error.h"
+
+#define OUTPUT_TEMP_PREFIX ".ckptfs-tmp-"
+
+/* Zero is a closed output: `CLEANUP(output_close) struct output out = { 0 };`. */
+struct output {
+	char *path; /* the final name, for messages; NULL when closed */
+	char *temp; /* where it lies meanwhile */
+	int fd;
+	/* private */
+	int parent_fd;
+	bool is_folder, published;
+};
+
+/* With `direct`, writes go around the page cache where the filesystem allows it. */
+int output_open(struct output *out, const char *path, bool direct, struct ckptfs_error *err);
+/* Allocates the first `size` bytes where the filesystem can, so that writes run in parallel. */
+int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err);
+/*
+ * Thread-safe. A direct output wants `data`, `len` and `offset` aligned to IO_ALIGN, so pad the
+ * last block; the first write that is refused turns it into a buffered one.
+ */
+int output_write(const struct output *out, const void *data, size_t len, uint64_t offset,
+		 struct ckptfs_error *err);
+/*
+ * Cuts a file to `size` bytes, syncs it, and renames it over whatever file had the name. If only
+ * the last step, syncing the parent folder, fails, the name already holds the new, whole output.
+ */
+int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err);
+/* Removes the output unless it was published. */
+void output_close(struct output *out);
+
+/*
+ * A folder; `path` must be absent or an empty folder. Publish its files as outputs named
+ * "`out->temp`/NAME", then the folder itself, with size 0.
+ */
+int output_open_folder(struct output *out, const char *path, struct ckptfs_error *err);
+
+/* Removes what killed processes left in an open folder. */
+void output_sweep(int folder_fd);
