@@ -51,8 +51,19 @@ void survey_free(struct survey *survey);
 int format_open(const char *path, const struct ckptfs_options *options,
 		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err);
 
+/* Whether a name is that of a file or folder that ckptfs is still writing. No listing has these. */
+static inline bool format_is_temporary(const char *name)
+{
+	return !strncmp(name, ".ckptfs-tmp-", strlen(".ckptfs-tmp-"));
+}
+
+/* The row that read an open catalog. */
+const struct format *format_of(const struct catalog *catalog);
+
 /* Adds the assets that lie in `folder`. */
 int format_add_assets(struct catalog *catalog, const char *folder, struct ckptfs_error *err);
+/* Adds those in the checkpoint's folder, in huggingface/ under it, and in its parent. */
+int format_add_nearby_assets(struct catalog *catalog, bool is_folder, struct ckptfs_error *err);
 
 /* Calls `visit` for each checkpoint at or under `path`, in step order: step9 before step10. */
 int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),

@@ -1,0 +1,24 @@
+/* Folders, and the names of the files in them. */
+#pragma once
+
+#include "format/format.h"
+
+int listing_read(struct listing *folder, const char *path, struct ckptfs_error *err);
+void listing_free(struct listing *folder);
+
+/* The list's own spelling of a name, which may differ in case; NULL if it has none. */
+const char *names_find(const struct string_list *names, const char *name);
+int names_add(struct string_list *names, const char *name, struct ckptfs_error *err);
+
+/* Ignores case. */
+bool has_suffix(const char *name, const char *suffix);
+
+/* A new string; NULL when out of memory. */
+char *path_join(const char *folder, const char *name);
+
+/* catalog_add_file() for a name that the checkpoint supplies, which must stay in its folder. */
+int folder_add_file(struct catalog *catalog, const char *name, enum file_role role,
+		    struct catalog_file **out, int *fd, struct ckptfs_error *err);
+
+/* Opens a regular file outside any catalog, for a look at it. `file` borrows `path`. */
+int folder_peek(const char *path, struct file *file, struct ckptfs_error *err);

@@ -1,0 +1,178 @@
+#include "format/format.h"
+
+#include "format/folder.h"
+#include "format/reader.h"
+
+#pragma weak format_mount
+#pragma weak format_pack
+#pragma weak format_dcp
+#pragma weak format_torch
+
+/* In order of precedence. */
+static const struct format *const formats[] = { &format_mount, &format_dcp, &format_pack,
+						&format_safetensors, &format_torch };
+
+/* The format whose reader can best say what is wrong with a file that is named like weights. */
+static const struct format *format_by_name(const char *path, const uint8_t *head, size_t len)
+{
+	static const char *const torch_suffixes[] = { ".pt", ".pth", ".ckpt", ".bin" };
+	bool stands_in = stand_in_kind(head, len), is_zip = len >= 4 && !memcmp(head, "PK\3\4", 4);
+
+	if (has_suffix(path, ".safetensors"))
+		return &format_safetensors;
+	if (has_suffix(path, ".pack") && stands_in)
+		return &format_pack;
+	for (size_t i = 0; i < COUNT_OF(torch_suffixes); i++)
+		if (has_suffix(path, torch_suffixes[i]) && (stands_in || is_zip))
+			return &format_torch;
+	return NULL;
+}
+
+static int survey_file(const char *path, struct survey *survey, struct ckptfs_error *err)
+{
+	AUTO_CLOSE int fd = -1;
+	uint8_t head[HEAD_SIZE];
+	struct file file;
+	size_t len;
+
+	/* A DCP data file begins like a torch.save file, but holds only parts of tensors. */
+	if (has_suffix(path, ".distcp"))
+		return 0;
+	fd = folder_peek(path, &file, err);
+	TRY(fd);
+	len = MIN(sizeof(head), file.id.size);
+	TRY(file_read(&file, fd, head, len, 0, err));
+	for (size_t i = 0; i < COUNT_OF(formats) && !survey->format; i++)
+		if (formats[i] && formats[i]->probe_file &&
+		    formats[i]->probe_file(head, len, file.id.size))
+			survey->format = formats[i];
+	if (!survey->format)
+		survey->format = format_by_name(path, head, len);
+	return 0;
+}
+
+static int survey_folder(const char *path, struct survey *survey, struct ckptfs_error *err)
+{
+	CLEANUP(listing_free) struct listing folder = { 0 };
+
+	TRY(listing_read(&folder, path, err));
+	for (size_t i = 0; i < COUNT_OF(formats); i++) {
+		int found = formats[i] && formats[i]->probe_folder ?
+				    formats[i]->probe_folder(&folder, &survey->members, err) :
+				    0;
+
+		if (found > 0) {
+			survey->format = formats[i];
+			return 0;
+		}
+		survey_free(survey);
+		TRY(found);
+	}
+	return 0;
+}
+
+static int survey_path(const char *path, mode_t mode, struct survey *survey,
+		       struct ckptfs_error *err)
+{
+	if (S_ISDIR(mode))
+		return survey_folder(path, survey, err);
+	return S_ISREG(mode) ? survey_file(path, survey, err) : 0;
+}
+
+int format_survey(const char *path, struct survey *survey, struct ckptfs_error *err)
+{
+	struct stat status;
+
+	*survey = (struct survey){ 0 };
+	if (stat(path, &status))
+		return error_set(err, errno, "%s: %m", path);
+	return format_is_temporary(basename(path)) ? 0 :
+						     survey_path(path, status.st_mode, survey, err);
+}
+
+void survey_free(struct survey *survey)
+{
+	string_list_free(&survey->members);
+	*survey = (struct survey){ 0 };
+}
+
+/* A file's own link is left alone: in a hub cache its name and its assets are beside the link. */
+static char *absolute_path(const char *path, bool is_folder)
+{
+	const char *name = basename(path);
+	AUTO_FREE char *given = NULL, *folder = NULL;
+
+	if (path[0] == '/')
+		return strdup(path);
+	if (is_folder)
+		return realpath(path, NULL);
+	given = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
+	folder = given ? realpath(given, NULL) : NULL;
+	return folder ? path_join(folder, name) : NULL;
+}
+
+static int refuse_path(const char *path, mode_t mode, struct ckptfs_error *err)
+{
+	const char *why = "a safetensors, torch.save or pack file is expected";
+
+	if (S_ISDIR(mode))
+		why = "it has no DCP metadata, no index and no single set of weight files";
+	else if (has_suffix(path, ".distcp") || has_suffix(path, ".metadata") ||
+		 has_suffix(path, ".json"))
+		why = "if it is part of one, name its folder";
+	return error_set(err, ENODATA, "%s: not a checkpoint: %s", path, why);
+}
+
+static int add_assets(struct catalog *catalog, const struct format *format, bool is_folder,
+		      const struct ckptfs_options *options, struct ckptfs_error *err)
+{
+	if (options && options->assets) {
+		catalog->assets.count = 0;
+		table_free(&catalog->asset_names);
+		return format_add_assets(catalog, options->assets, err);
+	}
+	if (format == &format_mount || format == &format_pack)
+		return 0;
+	return format_add_nearby_assets(catalog, is_folder, err);
+}
+
+int format_open(const char *path, const struct ckptfs_options *options,
+		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err)
+{
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	AUTO_FREE char *absolute = NULL;
+	struct stat status;
+	bool is_folder;
+
+	if (stat(path, &status))
+		return error_set(err, errno, "%s: %m", path);
+	is_folder = S_ISDIR(status.st_mode);
+	absolute = absolute_path(path, is_folder);
+	if (!absolute)
+		return error_set(err, errno, "%s: %m", path);
+	TRY(survey_path(absolute, status.st_mode, &survey, err));
+	if (!survey.format)
+		return refuse_path(absolute, status.st_mode, err);
+	TRY(catalog_new(absolute, guard, &catalog, err));
+	catalog->format = survey.format->name;
+	TRY(survey.format->scan(catalog, is_folder ? &survey.members : NULL, err));
+	/* The files were recorded one by one; this shows that they all stood at one moment. */
+	if (survey.format != &format_mount)
+		TRY(catalog_check(catalog, err));
+	TRY(add_assets(catalog, survey.format, is_folder, options, err));
+	TRY(catalog_seal(catalog, options, err));
+	TRY(unsupported_check(catalog, err));
+	*out = TAKE(catalog);
+	return 0;
+}
+
+const struct format *format_of(const struct catalog *catalog)
+{
+	if (catalog->mount_generation)
+		return &format_mount;
+	for (size_t i = 0; i < COUNT_OF(formats); i++)
+		if (formats[i] && !strcmp(formats[i]->name, catalog->format))
+			return formats[i];
+	return NULL;
+}

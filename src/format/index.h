@@ -1,0 +1,26 @@
+/* Hugging Face's index of shards, such as model.safetensors.index.json, for either format. */
+#pragma once
+
+#include "format/format.h"
+
+/* One shard that is being read. */
+struct shard {
+	struct catalog_file *file;
+	int fd;
+	struct shard_index *index; /* NULL if there is none */
+	const char *listed_as;
+};
+
+typedef int (*shard_reader)(struct catalog *catalog, const struct shard *shard,
+			    struct ckptfs_error *err);
+
+/* A probe_folder for an index of files that end in `suffix`. The index is the first member. */
+int index_probe(const struct listing *folder, const char *suffix, struct string_list *members,
+		struct ckptfs_error *err);
+
+/* Reads the catalog's one file, or the shards of its index, or else each of its members. */
+int shards_scan(struct catalog *catalog, const struct string_list *members, shard_reader read,
+		struct ckptfs_error *err);
+
+/* Whether this shard's entry of that name counts: false if the index names another file for it. */
+bool shard_claim(const struct shard *shard, const char *name, size_t len);

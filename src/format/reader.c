@@ -1,0 +1,63 @@
+#include "format/reader.h"
+
+#include <ctype.h>
+
+static bool begins(const uint8_t *head, size_t len, const char *text)
+{
+	return len >= strlen(text) && !strncasecmp((const char *)head, text, strlen(text));
+}
+
+const char *stand_in_kind(const uint8_t *head, size_t len)
+{
+	size_t at = begins(head, len, "\xef\xbb\xbf") ? 3 : 0;
+
+	if (!len)
+		return "an empty file";
+	while (at < len && isspace(head[at]))
+		at++;
+	if (begins(head + at, len - at, "version https://git-lfs"))
+		return "a git-lfs pointer (run 'git lfs pull')";
+	if (begins(head + at, len - at, "<!doctype") || begins(head + at, len - at, "<html") ||
+	    begins(head + at, len - at, "<?xml"))
+		return "an HTML or XML page (a failed download)";
+	return NULL;
+}
+
+int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err)
+{
+	uint8_t head[HEAD_SIZE];
+	size_t len = MIN(sizeof(head), source->size);
+	const char *kind;
+
+	TRY(source_read(source, head, len, 0, err));
+	kind = stand_in_kind(head, len);
+	if (kind)
+		return error_set(err, EBADMSG, "%s: %s, not %s", source->name, kind, expected);
+	return error_set(err, EBADMSG, "%s: not %s", source->name, expected);
+}
+
+/* Until the options have had their say, such a tensor is a value with this for its blob. */
+static const char unsupported[] = "unsupported";
+
+int unsupported_add(struct catalog *catalog, const char *where, const char *name, size_t len,
+		    const char *why, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf message = { 0 };
+	struct value *value;
+
+	TRY(catalog_add_value(catalog, where, name, len, &value, err));
+	buf_printf(&message, "%s: tensor '%s': %s", where, value->name, why);
+	TRY(buf_check(&message, err));
+	value->blob.literal = unsupported;
+	value->text.literal = arena_copy(&catalog->arena, message.data, message.len);
+	return value->text.literal ? 0 : error_no_memory(err);
+}
+
+int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->values.count; i++)
+		if (catalog->values.items[i]->blob.literal == unsupported)
+			return error_set(err, ENOTSUP, "%s; exclude it to read the rest",
+					 catalog->values.items[i]->text.literal);
+	return 0;
+}

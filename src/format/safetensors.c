@@ -1,0 +1,103 @@
+/* safetensors: one file, shards with or without an index, and the files of DCP's ranks. */
+#include <stdio.h>
+
+#include "format/index.h"
+#include "format/reader.h"
+#include "format/safetensors_folder.h"
+#include "format/safetensors_header.h"
+
+static int add_chunk(struct catalog *catalog, struct tensor *tensor, const struct store *store,
+		     const struct safetensors_entry *entry, struct ckptfs_error *err)
+{
+	struct item item = { store, entry->offset, entry->length, 0 };
+	struct chunk *chunk;
+
+	TRY(catalog_add_chunk(catalog, tensor, entry->start, entry->start ? entry->shape : NULL,
+			      &item, &chunk, err));
+	return chunk ? chunk_place(tensor, chunk, store, item.offset, item.length, NULL, 0, err) :
+		       0;
+}
+
+/* No file stores the shape of a tensor in parts: it grows to hold each part as that is found. */
+static int grow_tensor(struct catalog *catalog, const char *where,
+		       const struct safetensors_entry *entry, struct tensor **out,
+		       struct ckptfs_error *err)
+{
+	struct tensor *tensor = catalog_tensor(catalog, entry->name.data, entry->name.len);
+	int64_t shape[CKPTFS_MAX_DIMS], bytes = dtypes[entry->dtype].cell_size;
+
+	if (tensor && (tensor->stored != entry->dtype || tensor->ndim != entry->ndim))
+		return tensor_error(err, EBADMSG, where, tensor,
+				    "its parts disagree in dtype or dimensions");
+	for (int d = 0; d < entry->ndim; d++) {
+		bool overflows =
+			__builtin_add_overflow(entry->start[d], entry->shape[d], &shape[d]);
+
+		shape[d] = MAX(shape[d], tensor ? tensor->shape[d] : 0);
+		if (overflows || __builtin_mul_overflow(bytes, MAX(shape[d], 1), &bytes) ||
+		    (uint64_t)bytes > MAX_TENSOR_BYTES)
+			return error_set(err, EFBIG, "%s: tensor '%s': its size overflows", where,
+					 entry->name.data);
+	}
+	if (!tensor)
+		return catalog_add_tensor(catalog, where, entry->name.data, entry->name.len,
+					  entry->dtype, entry->ndim, shape, out, err);
+	/* A copy, since a chunk that spanned the whole tensor may point at the old shape. */
+	tensor->shape = arena_copy(&catalog->arena, shape, (size_t)entry->ndim * sizeof(*shape));
+	*out = tensor;
+	return tensor->shape ? 0 : error_no_memory(err);
+}
+
+static int add_entry(struct catalog *catalog, const struct catalog_file *file,
+		     const struct safetensors_entry *entry, struct ckptfs_error *err)
+{
+	const char *where = file->file.path;
+	struct tensor *tensor;
+	char why[64];
+
+	if (!entry->dtype) {
+		snprintf(why, sizeof(why), "unknown dtype '%.32s'", entry->dtype_name.data);
+		return unsupported_add(catalog, where, entry->name.data, entry->name.len, why, err);
+	}
+	TRY(entry->start ?
+		    grow_tensor(catalog, where, entry, &tensor, err) :
+		    catalog_add_tensor(catalog, where, entry->name.data, entry->name.len,
+				       entry->dtype, entry->ndim, entry->shape, &tensor, err));
+	return add_chunk(catalog, tensor, &file->store, entry, err);
+}
+
+static int read_shard(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err)
+{
+	CLEANUP(safetensors_free) struct safetensors_header header = { 0 };
+	struct source source = source_of_file(&shard->file->file, shard->fd);
+	bool in_parts = safetensors_is_rank_shard(file_name(&shard->file->file));
+
+	TRY(safetensors_read(&header, &source, 0, err));
+	for (size_t i = 0; i < header.entries.count; i++) {
+		const struct safetensors_entry *entry = &header.entries.items[i];
+
+		/* An index names one file for a tensor, however many hold parts of it. */
+		if (shard_claim(shard, entry->name.data, entry->name.len) || in_parts)
+			TRY(add_entry(catalog, shard->file, entry, err));
+	}
+	return 0;
+}
+
+static int scan(struct catalog *catalog, const struct string_list *members,
+		struct ckptfs_error *err)
+{
+	if (members)
+		TRY(safetensors_check_numbers(catalog->path, members, err));
+	else if (safetensors_is_rank_shard(basename(catalog->path)))
+		return error_set(err, ENOTSUP,
+				 "%s: it holds one rank's parts of the tensors; name its folder",
+				 catalog->path);
+	return shards_scan(catalog, members, read_shard, err);
+}
+
+const struct format format_safetensors = {
+	.name = "safetensors",
+	.probe_file = safetensors_probe,
+	.probe_folder = safetensors_probe_folder,
+	.scan = scan,
+};

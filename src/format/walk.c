@@ -1,0 +1,85 @@
+/* Finds the checkpoints of a tree. */
+#include "format/folder.h"
+
+struct walk {
+	int (*visit)(void *arg, const char *path, struct ckptfs_error *err);
+	void *arg;
+	/* The folders entered so far, so that links can neither loop nor multiply the work. */
+	struct table seen;
+	struct arena keys;
+};
+
+static void walk_free(struct walk *walk)
+{
+	table_free(&walk->seen);
+	arena_free(&walk->keys);
+}
+
+/* 1 the first time, 0 afterwards. */
+static int first_entry(struct walk *walk, const struct stat *status, struct ckptfs_error *err)
+{
+	const uint64_t id[] = { status->st_dev, status->st_ino };
+	const void *key = arena_copy(&walk->keys, id, sizeof(id));
+	int rc = key ? table_put(&walk->seen, key, sizeof(id), walk) : -ENOMEM;
+
+	return rc == -ENOMEM ? error_no_memory(err) : rc == 0;
+}
+
+static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err);
+
+/* Links come last, so that a step is found under its own name and not as "latest". */
+static int walk_folder(struct walk *walk, const char *path, const struct string_list *members,
+		       struct ckptfs_error *err)
+{
+	CLEANUP(listing_free) struct listing folder = { 0 };
+	CLEANUP(string_list_free) struct string_list links = { 0 };
+
+	TRY(listing_read(&folder, path, err));
+	for (size_t i = 0; i < folder.names.count; i++) {
+		const char *name = folder.names.items[i];
+		AUTO_FREE char *child = NULL;
+		struct stat status;
+
+		if (name[0] == '.' || has_suffix(name, ".distcp") || names_find(members, name))
+			continue;
+		child = path_join(path, name);
+		if (!child)
+			return error_no_memory(err);
+		if (!lstat(child, &status) && S_ISLNK(status.st_mode))
+			TRY(names_add(&links, child, err));
+		else
+			TRY(walk_path(walk, child, false, err));
+	}
+	for (size_t i = 0; i < links.count; i++)
+		TRY(walk_path(walk, links.items[i], false, err));
+	return 0;
+}
+
+static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err)
+{
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	struct stat status;
+	int rc;
+
+	if (stat(path, &status))
+		return is_root ? error_set(err, errno, "%s: %m", path) : 0;
+	rc = S_ISDIR(status.st_mode) ? first_entry(walk, &status, err) : 1;
+	if (rc <= 0)
+		return rc;
+	rc = format_survey(path, &survey, err);
+	/* What is forbidden or has just been deleted does not stop the rest of a tree. */
+	if (!is_root && (rc == -EACCES || rc == -ENOENT || rc == -ESTALE))
+		return 0;
+	TRY(rc);
+	if (survey.format)
+		TRY(walk->visit(walk->arg, path, err));
+	return S_ISDIR(status.st_mode) ? walk_folder(walk, path, &survey.members, err) : 0;
+}
+
+int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),
+		void *arg, struct ckptfs_error *err)
+{
+	CLEANUP(walk_free) struct walk walk = { .visit = visit, .arg = arg };
+
+	return walk_path(&walk, path, true, err);
+}
