@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/transfer.h"
+#include "format/mount.h"
 
 struct view;
 
@@ -26,11 +27,8 @@ int view_value(struct engine *engine, const struct catalog *catalog, const struc
 /* Takes over the buffer's text. */
 int view_text(struct buf *text, struct view **out, struct ckptfs_error *err);
 
-/*
- * Every chunk, one after another: the unlisted file through which the library reads a mount, so
- * that many small tensors take one request. The manifest has the offsets.
- */
-#define VIEW_DATA_NAME ".data"
+/* The unlisted file through which the library reads a mount: see format/mount.h. */
+#define VIEW_DATA_NAME MOUNT_DATA_NAME
 int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
 
 struct view_file {

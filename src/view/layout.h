@@ -1,0 +1,33 @@
+/* How a view is put together: a head of text, then a body of segments with zeros between them. */
+#pragma once
+
+#include "view/view.h"
+
+struct segment {
+	uint64_t offset, length; /* in the body */
+	const char *literal;	 /* the bytes; or NULL, and they are a box of a tensor: */
+	const struct tensor *tensor;
+	const int64_t *start, *size; /* both NULL for all of it */
+};
+
+struct view {
+	const struct catalog *catalog;
+	struct buf head;
+	ARRAY(struct segment) segments; /* ascending, and none empty */
+	uint64_t body_size;
+	enum ckptfs_dtype widened; /* the dtype of every box, if it is not its tensor's */
+	bool no_read_ahead;	   /* its readers do their own */
+	int64_t terms[];	   /* of a box that the catalog does not hold */
+};
+
+/* An empty view with room for that many terms; NULL when out of memory. */
+struct view *view_new(const struct catalog *catalog, size_t terms);
+/* These add to the end of the body. The arrays and bytes must outlive the view. */
+int view_add_box(struct view *view, const struct tensor *tensor, const int64_t *start,
+		 const int64_t *size, struct ckptfs_error *err);
+int view_add_bytes(struct view *view, const struct bytes *bytes, struct ckptfs_error *err);
+/* Pads the head so that its length is a multiple of `unit`. */
+void view_pad_head(struct view *view, char filler, size_t unit);
+
+/* Appends the terms with `separator` between them. */
+void add_terms(struct buf *out, int count, const int64_t *terms, const char *separator);

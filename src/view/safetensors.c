@@ -1,0 +1,255 @@
+/*
+ * safetensors/: a Hugging Face model folder. A shard is the length of a JSON header, the header,
+ * and its tensors without gaps. The format cannot share bytes, so a tied tensor appears in full
+ * under each of its names, and no loader finds one missing.
+ */
+#include <stdio.h>
+
+#include "view/layout.h"
+#include "view/names.h"
+
+#define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
+#define HEADER_ROOM ((uint64_t)100 * 1000 * 1000 - IO_ALIGN) /* the library reads no more */
+#define COMPILED "_orig_mod."				     /* what torch.compile adds to names */
+
+struct entry {
+	const struct tensor *tensor;
+	const char *name;
+	size_t len;
+	size_t shard;
+};
+
+struct model {
+	const struct catalog *catalog;
+	struct entry *entries;
+	size_t count, shards;
+	uint64_t size;
+	struct table names;
+	struct arena arena;
+	struct buf weight_map;
+};
+
+static void model_free(struct model *model)
+{
+	free(model->entries);
+	table_free(&model->names);
+	arena_free(&model->arena);
+	buf_free(&model->weight_map);
+}
+
+static int name_entry(struct model *model, struct entry *entry, struct ckptfs_error *err)
+{
+	const struct tensor *tensor = entry->tensor;
+	char *name = arena_alloc(&model->arena, tensor->name_len + 1);
+	const struct entry *other;
+
+	if (!name)
+		return error_no_memory(err);
+	for (size_t at = 0; at < tensor->name_len;) {
+		if ((!at || tensor->name[at - 1] == '.') &&
+		    !strncmp(tensor->name + at, COMPILED, strlen(COMPILED)))
+			at += strlen(COMPILED);
+		else
+			name[entry->len++] = tensor->name[at++];
+	}
+	entry->name = name;
+	if (!name_is_utf8(name, entry->len) ||
+	    (entry->len == strlen("__metadata__") && !strcmp(name, "__metadata__")))
+		return tensor_error(err, ENOTSUP, model->catalog->path, tensor,
+				    "safetensors does not allow this name");
+	other = table_get(&model->names, name, entry->len);
+	if (other)
+		return tensor_error(err, EINVAL, model->catalog->path, tensor,
+				    "without '" COMPILED "' it has the same name as '%s'",
+				    other->tensor->name);
+	return table_put(&model->names, name, entry->len, entry) ? error_no_memory(err) : 0;
+}
+
+static int check_tensor(const struct catalog *catalog, const struct tensor *tensor,
+			struct ckptfs_error *err)
+{
+	if (tensor->dtype == CKPTFS_C32 || tensor->dtype == CKPTFS_C128)
+		return tensor_error(err, ENOTSUP, catalog->path, tensor,
+				    "safetensors has no dtype %s (%s); leave it out with exclude",
+				    dtypes[tensor->dtype].name, dtypes[tensor->dtype].torch_name);
+	if (tensor->has_holes)
+		return tensor_error(err, EBADMSG, catalog->path, tensor,
+				    "incomplete: some of it lies in no chunk");
+	return 0;
+}
+
+/* The most that an entry can take of a header. */
+static uint64_t header_bound(const struct entry *entry)
+{
+	return 6 * entry->len + 20 * (size_t)entry->tensor->ndim + 128;
+}
+
+/* Shards follow the checkpoint's order. */
+static int plan_shards(struct model *model, struct ckptfs_error *err)
+{
+	uint64_t size = 0, header = 0;
+
+	model->shards = 1;
+	for (size_t i = 0; i < model->count; i++) {
+		const struct tensor *tensor = model->catalog->tensors.items[i];
+		struct entry *entry = &model->entries[i];
+		uint64_t bytes = tensor_bytes(tensor);
+
+		entry->tensor = tensor;
+		TRY(check_tensor(model->catalog, tensor, err));
+		TRY(name_entry(model, entry, err));
+		if ((size && size + bytes > SHARD_SIZE) ||
+		    header + header_bound(entry) > HEADER_ROOM) {
+			model->shards++;
+			size = header = 0;
+		}
+		entry->shard = model->shards;
+		size += bytes;
+		header += header_bound(entry);
+		model->size += bytes;
+	}
+	return 0;
+}
+
+static unsigned alignment(const struct tensor *tensor)
+{
+	unsigned size = dtypes[tensor->dtype].cell_size;
+
+	return size & -size;
+}
+
+/* Within a shard the widest dtypes come first, which aligns every tensor for mmap. */
+static int compare_entries(const void *left, const void *right)
+{
+	const struct entry *a = left, *b = right;
+
+	if (a->shard != b->shard)
+		return COMPARE(a->shard, b->shard);
+	if (alignment(a->tensor) != alignment(b->tensor))
+		return COMPARE(alignment(b->tensor), alignment(a->tensor));
+	return COMPARE(a->tensor->index, b->tensor->index);
+}
+
+/* The file has no view yet. */
+static int add_file(struct view_folder *folder, const char *name, struct view_file **out,
+		    struct ckptfs_error *err)
+{
+	*out = ARRAY_PUSH(&folder->files);
+	if (*out)
+		(*out)->name = strdup(name);
+	return *out && (*out)->name ? 0 : error_no_memory(err);
+}
+
+static int add_entry(struct model *model, const struct view_file *shard, const struct entry *entry,
+		     struct ckptfs_error *err)
+{
+	const struct tensor *tensor = entry->tensor;
+	struct view *view = shard->view;
+	uint64_t begin = view->body_size;
+
+	TRY(view_add_box(view, tensor, NULL, NULL, err));
+	buf_puts(&view->head, ",");
+	buf_add_json(&view->head, entry->name, entry->len);
+	buf_printf(&view->head, ":{\"dtype\":\"%s\",\"shape\":[", dtypes[tensor->dtype].name);
+	add_terms(&view->head, tensor->ndim, tensor->shape, ",");
+	buf_printf(&view->head, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", begin,
+		   view->body_size);
+	buf_puts(&model->weight_map, model->weight_map.len ? ",\n    " : "\n    ");
+	buf_add_json(&model->weight_map, entry->name, entry->len);
+	buf_printf(&model->weight_map, ": \"%s\"", shard->name);
+	return 0;
+}
+
+/* Takes the shard's entries from `*next` on. */
+static int add_shard(struct model *model, size_t number, size_t *next, struct view_folder *folder,
+		     struct ckptfs_error *err)
+{
+	char name[80] = "model.safetensors";
+	struct view_file *shard;
+	struct buf *head;
+	uint64_t length;
+
+	if (model->shards > 1)
+		snprintf(name, sizeof(name), "model-%05zu-of-%05zu.safetensors", number,
+			 model->shards);
+	TRY(add_file(folder, name, &shard, err));
+	shard->view = view_new(model->catalog, 0);
+	if (!shard->view)
+		return error_no_memory(err);
+	head = &shard->view->head;
+	buf_extend(head, sizeof(length));
+	buf_puts(head, "{\"__metadata__\":{\"format\":\"pt\"}");
+	for (; *next < model->count && model->entries[*next].shard == number; ++*next)
+		TRY(add_entry(model, shard, &model->entries[*next], err));
+	buf_puts(head, "}");
+	view_pad_head(shard->view, ' ', 64);
+	TRY(buf_check(head, err));
+	length = htole64(head->len - sizeof(length));
+	memcpy(head->data, &length, sizeof(length));
+	return 0;
+}
+
+static int add_index(const struct model *model, struct view_folder *folder,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf text = { 0 };
+	struct view_file *index;
+
+	TRY(buf_check(&model->weight_map, err));
+	buf_printf(&text, "{\n  \"metadata\": {\"total_size\": %" PRIu64 "},\n  \"weight_map\": {",
+		   model->size);
+	buf_add(&text, model->weight_map.data, model->weight_map.len);
+	buf_puts(&text, "\n  }\n}\n");
+	TRY(add_file(folder, "model.safetensors.index.json", &index, err));
+	return view_text(&text, &index->view, err);
+}
+
+static int add_assets(const struct catalog *catalog, struct view_folder *folder,
+		      struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->assets.count; i++) {
+		const struct asset *asset = catalog->assets.items[i];
+		struct view_file *file;
+
+		/* It would clash with the shards or the index, or be loaded in their place. */
+		if (strstr(asset->name, ".safetensors"))
+			continue;
+		TRY(add_file(folder, asset->name, &file, err));
+		TRY(view_bytes(catalog, &asset->bytes, &file->view, err));
+	}
+	return 0;
+}
+
+int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(view_folder_free) struct view_folder made = { 0 };
+	CLEANUP(model_free)
+	struct model model = {
+		.catalog = catalog,
+		.entries = calloc(catalog->tensors.count + 1, sizeof(struct entry)),
+		.count = catalog->tensors.count,
+	};
+
+	if (!model.entries)
+		return error_no_memory(err);
+	TRY(plan_shards(&model, err));
+	qsort(model.entries, model.count, sizeof(*model.entries), compare_entries);
+	for (size_t number = 1, next = 0; number <= model.shards; number++)
+		TRY(add_shard(&model, number, &next, &made, err));
+	TRY(add_index(&model, &made, err));
+	TRY(add_assets(catalog, &made, err));
+	*folder = made;
+	made = (struct view_folder){ 0 };
+	return 0;
+}
+
+void view_folder_free(struct view_folder *folder)
+{
+	for (size_t i = 0; i < folder->files.count; i++) {
+		free(folder->files.items[i].name);
+		view_free(folder->files.items[i].view);
+	}
+	free(folder->files.items);
+	*folder = (struct view_folder){ 0 };
+}

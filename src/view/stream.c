@@ -1,0 +1,283 @@
+/*
+ * Read-ahead happens on the output side: a window is a slot that a worker fills with a coming range
+ * of the view, already gathered and cast, and that is then lent to readers without a copy. A window
+ * that fails is ignored, so that each reader meets exactly the faults in its own range.
+ */
+#include "view/stream.h"
+
+#include "view/layout.h"
+
+#define MAX_WINDOWS 8
+#define MAX_SLOTS_IN_USE 96 /* by anyone; past this, no stream reads ahead */
+#define MAX_PARTS (2 * MAX_WINDOWS + 1)
+/* How far reads may overtake one another, and how many may pass before a gap has to be filled. */
+#define MAX_GAP (4 * MIB)
+#define MAX_READS_WITH_GAP 32
+
+struct window {
+	struct job job; /* first, so that a job is its window */
+	struct view_stream *stream;
+	struct slot *slot;
+	uint64_t offset, length;
+	uint64_t lent; /* bytes, under the stream's lock */
+	atomic_uint holders;
+	atomic_bool unwanted;
+	pthread_mutex_t lock; /* lets one thread finish the job */
+	bool finished, filled;
+};
+
+/* Reads that cover a range between them, though perhaps not in order. */
+struct run {
+	uint64_t begin, end, bytes;
+	unsigned reads_with_gap;
+};
+
+struct windows {
+	struct window *items[MAX_WINDOWS]; /* ascending and disjoint */
+	size_t count;
+};
+
+struct view_stream {
+	const struct view *view;
+	struct engine *engine;
+	enum keep keep;
+	pthread_mutex_t lock;
+	struct run run;
+	struct windows windows;
+	uint64_t ahead; /* where the last window that was started ends */
+	uint64_t last_read;
+};
+
+static bool fill_window(struct job *job)
+{
+	struct window *window = (struct window *)job;
+	const struct view_stream *stream = window->stream;
+	struct ckptfs_error ignored;
+
+	window->filled = !window->unwanted && view_read(stream->view, stream->engine, stream->keep,
+							slot_data(window->slot), window->offset,
+							window->length, &ignored) == 0;
+	return true;
+}
+
+static bool await_window(struct window *window)
+{
+	LOCKED(&window->lock);
+
+	if (!window->finished)
+		job_finish(&window->job);
+	window->finished = true;
+	return window->filled;
+}
+
+/* This may wait for storage, so never call it under the stream's lock. */
+static void let_go(struct windows *held)
+{
+	for (size_t i = held->count; i-- > 0;) {
+		struct window *window = held->items[i];
+
+		if (--window->holders)
+			continue;
+		window->unwanted = true;
+		await_window(window);
+		pool_release(window->stream->engine->pool, window->slot);
+		pthread_mutex_destroy(&window->lock);
+		free(window);
+	}
+}
+
+static bool start_window(struct view_stream *stream, uint64_t length)
+{
+	struct window *window = malloc(sizeof(*window));
+	struct slot *slot = window ? pool_borrow(stream->engine->pool, -1) : NULL;
+
+	if (!slot) {
+		free(window);
+		return false;
+	}
+	*window = (struct window){ .job = { .work = fill_window, .width = 1 },
+				   .stream = stream,
+				   .slot = slot,
+				   .offset = stream->ahead,
+				   .length = length,
+				   .holders = 1,
+				   .lock = PTHREAD_MUTEX_INITIALIZER };
+	stream->windows.items[stream->windows.count++] = window;
+	stream->ahead += length;
+	job_start(stream->engine->workers, &window->job);
+	return true;
+}
+
+/* Adds a read to the run, or returns false if it is no part of it. */
+static bool run_extend(struct run *run, uint64_t offset, uint64_t length)
+{
+	uint64_t end = MAX(run->end, offset + length), bytes = run->bytes + length;
+
+	if (offset < run->begin || bytes > end - run->begin || end - run->begin > bytes + MAX_GAP)
+		return false;
+	run->end = end;
+	run->bytes = bytes;
+	run->reads_with_gap = bytes == end - run->begin ? 0 : run->reads_with_gap + 1;
+	return run->reads_with_gap <= MAX_READS_WITH_GAP;
+}
+
+/*
+ * How far to read past a run. Someone who reads from the start probably wants it all; elsewhere the
+ * run may be one slice of many, so it has to be longer and is trusted less.
+ */
+static uint64_t run_reach(const struct run *run)
+{
+	if (run->reads_with_gap)
+		return 0;
+	if (run->begin == 0)
+		return run->bytes >= 2 * MIB ? 4 * run->bytes : 0;
+	return run->bytes > SLOT_SIZE ? run->bytes / 4 : 0;
+}
+
+static void read_ahead(struct view_stream *stream)
+{
+	uint64_t reach = run_reach(&stream->run), size = view_size(stream->view);
+
+	stream->ahead = MAX(stream->ahead, stream->run.end);
+	while (stream->ahead < MIN(stream->run.end + reach, size) &&
+	       stream->windows.count < MAX_WINDOWS &&
+	       pool_status(stream->engine->pool, 0).slots_in_use < MAX_SLOTS_IN_USE) {
+		uint64_t length = MIN(round_down(reach, MIB), SLOT_SIZE);
+
+		if (!start_window(stream, MIN(length, size - stream->ahead)))
+			break;
+	}
+}
+
+/* Holds the windows that a read meets, and moves those of no more use to `spent`. */
+static void plan_read(struct view_stream *stream, uint64_t offset, uint64_t end,
+		      struct windows *met, struct windows *spent)
+{
+	LOCKED(&stream->lock);
+	struct windows *windows = &stream->windows;
+	bool sequential = run_extend(&stream->run, offset, end - offset);
+	size_t kept = 0;
+
+	if (!sequential)
+		stream->run = (struct run){ offset, end, end - offset, 0 };
+	for (size_t i = 0; i < windows->count; i++) {
+		struct window *window = windows->items[i];
+		uint64_t window_end = window->offset + window->length;
+
+		if (window->offset < end && offset < window_end) {
+			window->lent += MIN(end, window_end) - MAX(offset, window->offset);
+			window->holders++;
+			met->items[met->count++] = window;
+		}
+		/* A reader that only skipped a little still has a use for what lies before it. */
+		if (window->lent >= window->length || window_end <= stream->run.begin ||
+		    (!sequential && !met->count))
+			spent->items[spent->count++] = window;
+		else
+			windows->items[kept++] = window;
+	}
+	windows->count = kept;
+	if (!sequential && !kept)
+		stream->ahead = 0;
+	stream->last_read = now_ns();
+	read_ahead(stream);
+}
+
+/* The answer to one read: parts of windows, and parts read on the spot into a slot of its own. */
+struct answer {
+	struct view_stream *stream;
+	uint64_t offset, at;
+	struct slot *slot;
+	struct iovec parts[MAX_PARTS];
+	int count;
+};
+
+static void answer_free(struct answer *answer)
+{
+	if (answer->slot)
+		pool_release(answer->stream->engine->pool, answer->slot);
+}
+
+static void add_part(struct answer *answer, void *data, uint64_t end)
+{
+	answer->parts[answer->count++] = (struct iovec){ data, end - answer->at };
+	answer->at = end;
+}
+
+static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *err)
+{
+	const struct view_stream *stream = answer->stream;
+	uint8_t *to;
+
+	if (answer->at >= end)
+		return 0;
+	if (!answer->slot)
+		answer->slot = pool_borrow(stream->engine->pool, -1);
+	if (!answer->slot)
+		return error_no_memory(err);
+	to = slot_data(answer->slot) + (answer->at - answer->offset);
+	TRY(view_read(stream->view, stream->engine, stream->keep, to, answer->at, end - answer->at,
+		      err));
+	add_part(answer, to, end);
+	return 0;
+}
+
+int view_stream_read(struct view_stream *stream, uint64_t offset, uint64_t length,
+		     int (*use)(void *arg, const struct iovec *parts, int count), void *arg,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(let_go) struct windows met = { 0 }, spent = { 0 };
+	CLEANUP(answer_free)
+	struct answer answer = { .stream = stream, .offset = offset, .at = offset };
+	const struct view *view = stream->view;
+	uint64_t size = view_size(view), end = offset + MIN(length, size - MIN(offset, size));
+
+	if (offset < end && end <= view->head.len)
+		add_part(&answer, view->head.data + offset, end);
+	if (offset < end && view->body_size && !view->no_read_ahead)
+		plan_read(stream, offset, end, &met, &spent);
+	for (size_t i = 0; i < met.count && answer.at < end; i++) {
+		struct window *window = met.items[i];
+
+		if (!await_window(window))
+			continue;
+		TRY(read_up_to(&answer, window->offset, err));
+		add_part(&answer, slot_data(window->slot) + (answer.at - window->offset),
+			 MIN(end, window->offset + window->length));
+	}
+	TRY(read_up_to(&answer, end, err));
+	return use(arg, answer.parts, answer.count);
+}
+
+void view_stream_rest(struct view_stream *stream, uint64_t idle_since)
+{
+	CLEANUP(let_go) struct windows spent = { 0 };
+	LOCKED(&stream->lock);
+
+	if (stream->last_read > idle_since)
+		return;
+	spent = stream->windows;
+	stream->windows.count = 0;
+	stream->ahead = 0;
+}
+
+int view_stream_new(const struct view *view, struct engine *engine, enum keep keep,
+		    struct view_stream **out, struct ckptfs_error *err)
+{
+	*out = malloc(sizeof(**out));
+	if (!*out)
+		return error_no_memory(err);
+	**out = (struct view_stream){
+		.view = view, .engine = engine, .keep = keep, .lock = PTHREAD_MUTEX_INITIALIZER
+	};
+	return 0;
+}
+
+void view_stream_free(struct view_stream *stream)
+{
+	if (!stream)
+		return;
+	let_go(&stream->windows);
+	pthread_mutex_destroy(&stream->lock);
+	free(stream);
+}

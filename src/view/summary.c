@@ -1,0 +1,161 @@
+/* The summary: totals, then a row for each tensor, then the names of the values. */
+#include "view/summary.h"
+
+#include "view/columns.h"
+#include "view/fold.h"
+#include "view/layout.h"
+
+static void add_count(struct buf *out, size_t count, const char *noun)
+{
+	buf_printf(out, "%zu %s%s", count, noun, count == 1 ? "" : "s");
+}
+
+struct totals catalog_totals(const struct catalog *catalog)
+{
+	struct totals totals = { 0 };
+
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+
+		if (tensor->tied_to == tensor)
+			totals.bytes += tensor_bytes(tensor);
+		totals.chunks += tensor->chunks.count;
+		totals.incomplete += tensor->has_holes;
+	}
+	return totals;
+}
+
+static void add_totals(struct buf *out, const struct catalog *catalog)
+{
+	struct totals totals = catalog_totals(catalog);
+
+	buf_printf(out, "%s checkpoint: %s in ", catalog->format, human_size(totals.bytes).text);
+	add_count(out, catalog->tensors.count, "tensor");
+	if (totals.incomplete)
+		buf_printf(out, " (%zu incomplete)", totals.incomplete);
+	buf_puts(out, ", ");
+	add_count(out, totals.chunks, "chunk");
+	if (catalog->values.count) {
+		buf_puts(out, ", ");
+		add_count(out, catalog->values.count, "value");
+	}
+	buf_puts(out, "\n");
+}
+
+/* `name` stands for `count` tensors like this one. */
+static void add_row(struct columns *table, const struct tensor *tensor, const char *name,
+		    size_t len, size_t count, struct buf *scratch)
+{
+	bool tied = tensor->tied_to != tensor;
+
+	columns_text(table, name, len);
+	columns_printf(table, "%s", dtypes[tensor->dtype].name);
+	scratch->len = 0;
+	buf_puts(scratch, "[");
+	add_terms(scratch, tensor->ndim, tensor->shape, ", ");
+	buf_puts(scratch, "]");
+	columns_text(table, scratch->data, scratch->len);
+	if (count > 1)
+		columns_printf(table, "%zu x %s", count, human_size(tensor_bytes(tensor)).text);
+	else
+		columns_printf(table, "%s", human_size(tensor_bytes(tensor)).text);
+	columns_printf(table, "%zu", tensor->chunks.count);
+	if (tensor->has_holes)
+		columns_printf(table, "incomplete");
+	else if (tied)
+		columns_printf(table, "= %s", tensor->tied_to->name);
+	columns_end_row(table, tensor->has_holes ? ROW_BAD : tied ? ROW_FAINT : ROW_PLAIN);
+}
+
+static int add_folded_rows(struct columns *table, const struct catalog *catalog,
+			   struct buf *scratch, struct ckptfs_error *err)
+{
+	CLEANUP(fold_free) struct fold fold = { 0 };
+	CLEANUP(buf_free) struct buf name = { 0 };
+
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+		uint64_t kind[] = { tensor->dtype, tensor->chunks.count, tensor->has_holes,
+				    tensor->tied_to == tensor ? 0 : tensor->tied_to->index + 1 };
+
+		scratch->len = 0;
+		buf_add(scratch, kind, sizeof(kind));
+		buf_add(scratch, tensor->shape, (size_t)tensor->ndim * sizeof(*tensor->shape));
+		if (!fold_add(&fold, tensor->name, tensor->name_len, scratch->data, scratch->len))
+			return error_no_memory(err);
+	}
+	for (size_t i = 0; i < fold.groups.count; i++) {
+		const struct fold_group *group = fold.groups.items[i];
+
+		name.len = 0;
+		fold_name(group, &name);
+		add_row(table, catalog->tensors.items[group->first], name.data, name.len,
+			group->count, scratch);
+	}
+	return buf_check(&name, err);
+}
+
+static int add_tensors(struct buf *out, const struct catalog *catalog, unsigned look,
+		       struct ckptfs_error *err)
+{
+	CLEANUP(columns_free) struct columns table = { .align = "lllrrl", .look = look };
+	CLEANUP(buf_free) struct buf scratch = { 0 };
+
+	columns_heading(&table, "TENSOR\tDTYPE\tSHAPE\tSIZE\tCHUNKS");
+	if (look & LOOK_FOLD && catalog->tensors.count > FOLD_ABOVE) {
+		TRY(add_folded_rows(&table, catalog, &scratch, err));
+	} else {
+		for (size_t i = 0; i < catalog->tensors.count; i++) {
+			const struct tensor *tensor = catalog->tensors.items[i];
+
+			add_row(&table, tensor, tensor->name, tensor->name_len, 1, &scratch);
+		}
+	}
+	TRY(buf_check(&scratch, err));
+	buf_puts(out, "\n");
+	return columns_print(&table, out, err);
+}
+
+static int add_values(struct buf *out, const struct catalog *catalog, unsigned look,
+		      struct ckptfs_error *err)
+{
+	CLEANUP(columns_free) struct columns table = { .align = "l", .look = look };
+	CLEANUP(fold_free) struct fold fold = { 0 };
+	CLEANUP(buf_free) struct buf name = { 0 };
+	bool folded = look & LOOK_FOLD && catalog->values.count > FOLD_ABOVE;
+
+	/* Each is a kind of its own unless the list is folded. */
+	for (size_t i = 0; i < catalog->values.count; i++)
+		if (!fold_add(&fold, catalog->values.items[i]->name,
+			      catalog->values.items[i]->name_len, &i, folded ? 0 : sizeof(i)))
+			return error_no_memory(err);
+	columns_heading(&table, "VALUE");
+	for (size_t i = 0; i < fold.groups.count; i++) {
+		name.len = 0;
+		fold_name(fold.groups.items[i], &name);
+		columns_text(&table, name.data, name.len);
+		columns_end_row(&table, ROW_PLAIN);
+	}
+	TRY(buf_check(&name, err));
+	buf_puts(out, "\n");
+	return columns_print(&table, out, err);
+}
+
+int summary_print(const struct catalog *catalog, unsigned look, struct buf *out,
+		  struct ckptfs_error *err)
+{
+	add_totals(out, catalog);
+	if (catalog->tensors.count)
+		TRY(add_tensors(out, catalog, look, err));
+	if (catalog->values.count)
+		TRY(add_values(out, catalog, look, err));
+	return buf_check(out, err);
+}
+
+int view_summary(const struct catalog *catalog, struct view **out, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf text = { 0 };
+
+	TRY(summary_print(catalog, 0, &text, err));
+	return view_text(&text, out, err);
+}
