@@ -1,0 +1,23 @@
+libcore_la_SOURCES += \
+	src/format/mount.c \
+	src/format/mount.h \
+	src/view/columns.c \
+	src/view/columns.h \
+	src/view/data.c \
+	src/view/fold.c \
+	src/view/fold.h \
+	src/view/layout.h \
+	src/view/manifest.c \
+	src/view/names.c \
+	src/view/names.h \
+	src/view/npy.c \
+	src/view/safetensors.c \
+	src/view/stream.c \
+	src/view/stream.h \
+	src/view/suggest.c \
+	src/view/suggest.h \
+	src/view/summary.c \
+	src/view/summary.h \
+	src/view/value.c \
+	src/view/view.c \
+	src/view/view.h
