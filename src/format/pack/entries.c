@@ -1,0 +1,211 @@
+#include "format/pack/entries.h"
+
+struct parser {
+	struct catalog *catalog;
+	const struct store *store;
+	const char *path;
+	const char *at, *end;
+	struct ckptfs_error *err;
+};
+
+struct string {
+	const char *data;
+	uint32_t len;
+};
+
+static int malformed(const struct parser *parser, const char *cause)
+{
+	return error_set(parser->err, EBADMSG, "%s: the index %s", parser->path, cause);
+}
+
+/* `to` may be NULL. */
+static int take(struct parser *parser, void *to, size_t len)
+{
+	if (len > (size_t)(parser->end - parser->at))
+		return malformed(parser, "ends in the middle of an entry");
+	if (to)
+		memcpy(to, parser->at, len);
+	parser->at += len;
+	return 0;
+}
+
+static int take_string(struct parser *parser, struct string *string)
+{
+	TRY(take(parser, &string->len, sizeof(string->len)));
+	string->data = parser->at;
+	return take(parser, NULL, string->len);
+}
+
+/* The same for a string that has no NUL in it and fits in `size` bytes with one after it. */
+static int take_text(struct parser *parser, char *text, size_t size)
+{
+	struct string string;
+
+	TRY(take_string(parser, &string));
+	if (string.len >= size || memchr(string.data, '\0', string.len))
+		return malformed(parser, "has an impossible dtype or asset name");
+	memcpy(text, string.data, string.len);
+	text[string.len] = '\0';
+	return 0;
+}
+
+static int take_list(struct parser *parser, int (*take_entry)(struct parser *))
+{
+	uint32_t count;
+
+	TRY(take(parser, &count, sizeof(count)));
+	while (count--)
+		TRY(take_entry(parser));
+	return 0;
+}
+
+static int take_chunk(struct parser *parser, struct tensor *tensor)
+{
+	size_t terms = (size_t)tensor->ndim * sizeof(int64_t);
+	struct item item = { .store = parser->store };
+	struct chunk *chunk;
+	struct box box;
+
+	TRY(take(parser, box.start, terms));
+	TRY(take(parser, box.size, terms));
+	TRY(take(parser, &item.offset, sizeof(item.offset)));
+	if (!box_fits(tensor->ndim, box.start, box.size, tensor->shape))
+		return tensor_error(parser->err, EBADMSG, parser->path, tensor,
+				    "a chunk lies outside its shape");
+	item.length = dtype_bytes(tensor->stored, box_volume(tensor->ndim, box.size));
+	TRY(catalog_add_chunk(parser->catalog, tensor, box.start, box.size, &item, &chunk,
+			      parser->err));
+	return chunk ? chunk_place(tensor, chunk, item.store, item.offset, item.length, NULL, 0,
+				   parser->err) :
+		       0;
+}
+
+int pack_declare_tensor(struct catalog *catalog, const char *where, const char *name, size_t len,
+			enum ckptfs_dtype dtype, int ndim, const int64_t *shape,
+			struct tensor **out, struct ckptfs_error *err)
+{
+	*out = catalog_tensor(catalog, name, len);
+	if (!*out)
+		return catalog_add_tensor(catalog, where, name, len, dtype, ndim, shape, out, err);
+	if ((*out)->stored != dtype || (*out)->ndim != ndim ||
+	    (ndim && memcmp((*out)->shape, shape, (size_t)ndim * sizeof(*shape)) != 0))
+		return tensor_error(err, EBADMSG, where, *out,
+				    "its chunks disagree about its dtype or shape");
+	return 0;
+}
+
+static int take_tensor(struct parser *parser)
+{
+	int64_t shape[CKPTFS_MAX_DIMS];
+	struct tensor *tensor;
+	uint32_t ndim, chunks;
+	struct string name;
+	char dtype[32];
+
+	TRY(take_string(parser, &name));
+	TRY(take_text(parser, dtype, sizeof(dtype)));
+	TRY(take(parser, &ndim, sizeof(ndim)));
+	if (ndim > CKPTFS_MAX_DIMS)
+		return malformed(parser, "has a tensor with too many dimensions");
+	TRY(take(parser, shape, ndim * sizeof(*shape)));
+	TRY(pack_declare_tensor(parser->catalog, parser->path, name.data, name.len,
+				ckptfs_dtype_parse(dtype), (int)ndim, shape, &tensor, parser->err));
+	TRY(take(parser, &chunks, sizeof(chunks)));
+	while (chunks--)
+		TRY(take_chunk(parser, tensor));
+	return 0;
+}
+
+/* `bytes` is NULL for an entry that an earlier part has supplied. */
+static int take_range(struct parser *parser, struct bytes *bytes)
+{
+	uint64_t range[2];
+
+	TRY(take(parser, range, sizeof(range)));
+	if (!bytes || range[0] == PACK_ABSENT)
+		return 0;
+	return catalog_store_bytes(parser->catalog, parser->store, range[0], range[1], bytes,
+				   parser->err);
+}
+
+static int take_value(struct parser *parser)
+{
+	struct value *value = NULL;
+	struct string name;
+
+	TRY(take_string(parser, &name));
+	if (!catalog_value(parser->catalog, name.data, name.len))
+		TRY(catalog_add_value(parser->catalog, parser->path, name.data, name.len, &value,
+				      parser->err));
+	TRY(take_range(parser, value ? &value->text : NULL));
+	TRY(take_range(parser, value ? &value->blob : NULL));
+	if (value && !bytes_exist(&value->text) && !bytes_exist(&value->blob))
+		return malformed(parser, "has a value without content");
+	return 0;
+}
+
+static int take_asset(struct parser *parser)
+{
+	struct bytes bytes = { 0 };
+	char name[NAME_MAX + 1];
+
+	TRY(take_text(parser, name, sizeof(name)));
+	TRY(take_range(parser, &bytes));
+	if (!bytes_exist(&bytes))
+		return malformed(parser, "has an asset without content");
+	return catalog_add_asset(parser->catalog, name, &bytes, parser->err);
+}
+
+int pack_add_entries(struct catalog *catalog, const struct pack *pack, struct ckptfs_error *err)
+{
+	const char *index = pack->index;
+	struct parser parser = { .catalog = catalog,
+				 .store = &pack->store,
+				 .path = pack->store.file->path,
+				 .at = index,
+				 .end = index + pack->header.index_size,
+				 .err = err };
+
+	TRY(take(&parser, NULL, pack_frame_count(&pack->header) * sizeof(struct pack_frame)));
+	TRY(take_list(&parser, take_tensor));
+	TRY(take_list(&parser, take_value));
+	/* Whatever follows the assets is an addition that a reader may ignore. */
+	return take_list(&parser, take_asset);
+}
+
+static void put_count(struct buf *out, size_t count)
+{
+	buf_add(out, &(uint32_t){ count }, sizeof(uint32_t));
+}
+
+void pack_put_string(struct buf *out, const char *text, size_t len)
+{
+	put_count(out, len);
+	buf_add(out, text, len);
+}
+
+static void put_tensor(struct buf *out, const struct tensor *tensor)
+{
+	const char *dtype = dtypes[tensor->dtype].name;
+	size_t terms = (size_t)tensor->ndim * sizeof(int64_t);
+
+	pack_put_string(out, tensor->name, tensor->name_len);
+	pack_put_string(out, dtype, strlen(dtype));
+	put_count(out, tensor->ndim);
+	buf_add(out, tensor->shape, terms);
+	put_count(out, tensor->chunks.count);
+	for (size_t i = 0; i < tensor->chunks.count; i++) {
+		const struct chunk *chunk = &tensor->chunks.items[i];
+
+		buf_add(out, chunk->start, terms);
+		buf_add(out, chunk->size, terms);
+		buf_add(out, &chunk->item.offset, sizeof(chunk->item.offset));
+	}
+}
+
+void pack_put_tensors(struct buf *out, const struct catalog *catalog)
+{
+	put_count(out, catalog->tensors.count);
+	for (size_t i = 0; i < catalog->tensors.count; i++)
+		put_tensor(out, catalog->tensors.items[i]);
+}

@@ -1,0 +1,164 @@
+#include "format/pack/frames.h"
+
+/* Each takes at most a page more than its size in the scratch buffer. */
+#define MAX_GROUP 64
+_Static_assert(MAX_GROUP *(PACK_FRAME_SIZE + IO_ALIGN) <= FETCH_SCRATCH_SIZE, "scratch");
+
+/* Frames that are fetched in one request. */
+struct group {
+	const struct pack *pack;
+	struct fetcher *fetcher;
+	struct planes *planes;
+	struct member {
+		uint64_t number;
+		const uint8_t *stored; /* `data` itself, unless the frame is compressed */
+		uint8_t *data;
+	} members[MAX_GROUP];
+	struct span reads[MAX_GROUP];
+	size_t count, read_count;
+	uint64_t scratch_used;
+	uint64_t end; /* of the last frame, in the file */
+};
+
+static struct planes *take_decoder(struct decoder_shelf *shelf)
+{
+	for (size_t i = 0; i < COUNT_OF(shelf->places); i++) {
+		struct planes *planes =
+			shelf->places[i] ? atomic_exchange(&shelf->places[i], NULL) : NULL;
+
+		if (planes)
+			return planes;
+	}
+	return planes_new();
+}
+
+static void return_decoder(struct group *group)
+{
+	struct decoder_shelf *shelf = group->pack->shelf;
+
+	for (size_t i = 0; group->planes && i < COUNT_OF(shelf->places); i++)
+		if (!shelf->places[i])
+			group->planes = atomic_exchange(&shelf->places[i], group->planes);
+	planes_free(group->planes);
+}
+
+void decoder_shelf_free(struct decoder_shelf *shelf)
+{
+	for (size_t i = 0; i < COUNT_OF(shelf->places); i++)
+		planes_free(shelf->places[i]);
+}
+
+static const struct pack_frame *frame_at(const struct pack *pack, uint64_t number)
+{
+	return (const struct pack_frame *)pack->index + number;
+}
+
+static uint64_t frame_size(const struct pack *pack, uint64_t number)
+{
+	return MIN(PACK_FRAME_SIZE, pack->header.data_size - number * PACK_FRAME_SIZE);
+}
+
+static int damaged(const struct pack *pack, uint64_t number, const char *cause,
+		   struct ckptfs_error *err)
+{
+	return error_set(err, EBADMSG, "%s: frame %" PRIu64 " at byte %" PRIu64 " %s",
+			 pack->store.file->path, number, (uint64_t)frame_at(pack, number)->offset,
+			 cause);
+}
+
+/* Adds a read, and joins it to the one before if both the file and memory allow. */
+static void add_read(struct group *group, uint64_t offset, uint64_t length, uint8_t *data)
+{
+	struct span *last = group->read_count ? &group->reads[group->read_count - 1] : NULL;
+
+	if (last && last->offset + last->length == offset && last->data + last->length == data)
+		last->length += length;
+	else if (length)
+		group->reads[group->read_count++] = (struct span){ offset, length, data };
+}
+
+/* Compressed frames share pages, so the first page of one may be in the scratch buffer already. */
+static const uint8_t *add_compressed(struct group *group, uint64_t offset, uint64_t length)
+{
+	uint64_t begin = MAX(round_down(offset, IO_ALIGN), round_up(group->end, IO_ALIGN));
+	uint64_t bytes = round_up(offset + length, IO_ALIGN) - begin;
+	uint8_t *to = group->fetcher->scratch + group->scratch_used;
+
+	add_read(group, begin, bytes, to);
+	group->scratch_used += bytes;
+	return to + (int64_t)(offset - begin);
+}
+
+static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct ckptfs_error *err)
+{
+	const struct pack *pack = group->pack;
+	const struct pack_frame *frame = frame_at(pack, number);
+	uint64_t offset = frame->offset, length = pack_frame_length(frame);
+	uint64_t size = frame_size(pack, number);
+	struct member *member = &group->members[group->count++];
+
+	if (offset < group->end || offset + length > pack->header.index_offset || length > size ||
+	    (length == size && offset % IO_ALIGN))
+		return damaged(pack, number, "has an impossible place or length", err);
+	*member = (struct member){ number, data, data };
+	if (length == size)
+		add_read(group, offset, length, data);
+	else
+		member->stored = add_compressed(group, offset, length);
+	group->end = offset + length;
+	return 0;
+}
+
+static int open_frame(struct group *group, const struct member *member, struct ckptfs_error *err)
+{
+	const struct pack *pack = group->pack;
+	const struct pack_frame *frame = frame_at(pack, member->number);
+	int rc = -ENOMEM;
+
+	if (!pack_checksum_is(frame->checksum, member->stored, pack_frame_length(frame),
+			      member->number))
+		return damaged(pack, member->number, "does not match its checksum", err);
+	if (member->stored == member->data)
+		return 0;
+	if (group->planes || (group->planes = take_decoder(pack->shelf)))
+		rc = planes_decode(group->planes, member->stored, pack_frame_length(frame),
+				   member->data, frame_size(pack, member->number));
+	if (rc == -EBADMSG)
+		return damaged(pack, member->number, "cannot be decompressed", err);
+	return rc < 0 ? error_no_memory(err) : 0;
+}
+
+static int flush(struct group *group, struct ckptfs_error *err)
+{
+	if (group->count)
+		TRY(group->fetcher->read(group->fetcher, group->reads, group->read_count, err));
+	for (size_t i = 0; i < group->count; i++)
+		TRY(open_frame(group, &group->members[i], err));
+	group->count = group->read_count = 0;
+	group->scratch_used = group->end = 0;
+	return 0;
+}
+
+static int decode(const struct store *store, struct fetcher *fetcher, const struct span *spans,
+		  size_t count, struct ckptfs_error *err)
+{
+	CLEANUP(return_decoder) struct group group = { .pack = store->state, .fetcher = fetcher };
+	size_t limit = MAX_GROUP;
+
+	for (const struct span *span = spans; span < spans + count; span++) {
+		uint64_t end = MIN(span->offset + span->length, store->size);
+
+		for (uint64_t at = span->offset; at < end; at += PACK_FRAME_SIZE) {
+			TRY(add_frame(&group, at / PACK_FRAME_SIZE,
+				      span->data + (at - span->offset), err));
+			if (group.count == limit)
+				TRY(flush(&group, err));
+		}
+	}
+	return flush(&group, err);
+}
+
+const struct store_codec pack_codec_plain = { .grain = PACK_FRAME_SIZE, .decode = decode };
+const struct store_codec pack_codec_compressed = { .grain = PACK_FRAME_SIZE,
+						   .compressed = true,
+						   .decode = decode };

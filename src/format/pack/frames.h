@@ -1,0 +1,27 @@
+/* One pack file as a store: its frames are read, checked and decoded on the engine's workers. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "format/pack/planes.h"
+
+/* Decoders between uses. It has no lock, which a fork could leave held. Zero is an empty shelf. */
+struct decoder_shelf {
+	_Atomic(struct planes *) places[64];
+};
+
+void decoder_shelf_free(struct decoder_shelf *shelf);
+
+struct pack {
+	struct store store; /* its `state` is this pack */
+	struct pack_header header;
+	void *index; /* begins with the table of frames, whose entries are checked when used */
+	struct decoder_shelf *shelf;
+};
+
+extern const struct store_codec pack_codec_plain, pack_codec_compressed;
+
+static inline uint64_t pack_frame_count(const struct pack_header *header)
+{
+	return div_up(header->data_size, PACK_FRAME_SIZE);
+}

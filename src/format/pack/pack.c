@@ -1,0 +1,171 @@
+/* The pack as a row of the format table: a single file, or a folder with a commit file. */
+#include "format/pack/pack.h"
+
+#include <stdio.h>
+
+#include "format/format.h"
+#include "format/pack/entries.h"
+
+/* The catalog's state. */
+struct packs {
+	ARRAY(struct pack *) all;
+	struct decoder_shelf shelf;
+};
+
+static void free_packs(void *state)
+{
+	struct packs *packs = state;
+
+	for (size_t i = 0; i < packs->all.count; i++)
+		free(packs->all.items[i]->index);
+	free(packs->all.items);
+	decoder_shelf_free(&packs->shelf);
+}
+
+static struct pack *new_pack(struct catalog *catalog)
+{
+	struct pack *pack = arena_alloc(&catalog->arena, sizeof(*pack)), **place;
+	struct packs *packs = catalog->state;
+
+	if (!packs)
+		packs = catalog->state = arena_alloc(&catalog->arena, sizeof(*packs));
+	if (!pack || !packs)
+		return NULL;
+	catalog->free_state = free_packs;
+	pack->shelf = &packs->shelf;
+	place = ARRAY_PUSH(&packs->all);
+	return place ? *place = pack : NULL;
+}
+
+static int open_pack(struct catalog *catalog, const char *path, enum file_role role,
+		     struct pack **out, struct ckptfs_error *err)
+{
+	struct pack *pack = new_pack(catalog);
+	struct catalog_file *file;
+	AUTO_CLOSE int fd = -1;
+	struct source source;
+	bool shrank;
+
+	if (!pack)
+		return error_no_memory(err);
+	TRY(catalog_add_file(catalog, path, role, &file, &fd, err));
+	source = source_of_file(&file->file, fd);
+	TRY(pack_read_index(&source, PACK_MAGIC, &pack->header, &pack->index, err));
+	shrank = pack->header.index_offset < pack->header.data_size;
+	store_init(&pack->store, &file->file, shrank ? &pack_codec_compressed : &pack_codec_plain,
+		   0, pack->header.data_size);
+	pack->store.state = pack;
+	*out = pack;
+	return 0;
+}
+
+static char *path_in_folder(const struct catalog *catalog, const char *name)
+{
+	char *path;
+
+	return asprintf(&path, "%s/%s", catalog->path, name) < 0 ? NULL : path;
+}
+
+int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,
+		  struct ckptfs_error *err)
+{
+	AUTO_FREE char *path = path_in_folder(catalog, pack_part_name(save_id, part).text);
+	struct pack *pack;
+	int rc;
+
+	if (!path)
+		return error_no_memory(err);
+	rc = open_pack(catalog, path, FILE_DATA, &pack, err);
+	if (rc == -ENOENT)
+		return error_set(err, EBADMSG, "%s: this part of the save is missing", path);
+	TRY(rc);
+	if (!(pack->header.features & PACK_FEATURE_PART) || pack->header.save_id != save_id ||
+	    pack->header.part != part)
+		return error_set(err, EBADMSG, "%s: it is not the part that its name says", path);
+	*checksum = pack->header.checksum;
+	return pack_add_entries(catalog, pack, err);
+}
+
+int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **checksums,
+		     size_t *parts, struct ckptfs_error *err)
+{
+	AUTO_FREE char *path = path_in_folder(catalog, PACK_COMMIT_NAME);
+	AUTO_FREE void *index = NULL;
+	struct catalog_file *file;
+	struct pack_header header;
+	AUTO_CLOSE int fd = -1;
+	struct source source;
+
+	if (!path)
+		return error_no_memory(err);
+	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &fd, err));
+	source = source_of_file(&file->file, fd);
+	TRY(pack_read_index(&source, PACK_COMMIT_MAGIC, &header, &index, err));
+	if (!header.part || header.part > PACK_MAX_PARTS ||
+	    header.part > header.index_size / sizeof(**checksums))
+		return error_set(err, EBADMSG, "%s: its count of parts is impossible", path);
+	*save_id = header.save_id;
+	*parts = header.part;
+	*checksums = TAKE(index);
+	return 0;
+}
+
+static int scan_folder(struct catalog *catalog, struct ckptfs_error *err)
+{
+	AUTO_FREE uint64_t *checksums = NULL;
+	uint64_t save_id, checksum;
+	size_t parts;
+
+	TRY(pack_read_commit(catalog, &save_id, &checksums, &parts, err));
+	for (uint32_t part = 0; part < parts; part++) {
+		int rc = pack_add_part(catalog, save_id, part, &checksum, err);
+
+		/* A later save that commits meanwhile deletes the parts. That is no damage. */
+		if (rc < 0)
+			TRY(catalog_check(catalog, err));
+		TRY(rc);
+		if (checksum != checksums[part])
+			return error_set(err, EBADMSG,
+					 "%s/%s: it is not the part that was committed",
+					 catalog->path, pack_part_name(save_id, part).text);
+	}
+	return 0;
+}
+
+static int scan(struct catalog *catalog, const struct string_list *members,
+		struct ckptfs_error *err)
+{
+	struct pack *pack;
+
+	if (members)
+		return scan_folder(catalog, err);
+	TRY(open_pack(catalog, catalog->path, FILE_METADATA, &pack, err));
+	return pack_add_entries(catalog, pack, err);
+}
+
+static bool probe_file(const uint8_t *head, size_t head_len, uint64_t file_size)
+{
+	struct pack_header header = { 0 };
+
+	(void)file_size;
+	memcpy(&header, head, MIN(head_len, sizeof(header)));
+	return !memcmp(header.magic, PACK_MAGIC, sizeof(header.magic)) &&
+	       !(header.features & PACK_FEATURE_PART);
+}
+
+static int probe_folder(const struct listing *folder, struct string_list *members,
+			struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < folder->names.count; i++)
+		if (!strcmp(folder->names.items[i], PACK_COMMIT_NAME))
+			return string_list_add(members, PACK_COMMIT_NAME) ? error_no_memory(err) :
+									    1;
+	return 0;
+}
+
+const struct format format_pack = {
+	.name = "pack",
+	.probe_file = probe_file,
+	.probe_folder = probe_folder,
+	.scan = scan,
+};

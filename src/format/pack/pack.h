@@ -1,0 +1,13 @@
+/* What the writer needs of the pack reader, to commit a folder. */
+#pragma once
+
+#include "catalog/build.h"
+#include "format/pack/layout.h"
+
+/* Adds one part of a save in the catalog's folder, and gives its header's checksum. */
+int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,
+		  struct ckptfs_error *err);
+
+/* Reads the commit file in the catalog's folder. The caller frees `*checksums`, one per part. */
+int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **checksums,
+		     size_t *parts, struct ckptfs_error *err);
