@@ -1,0 +1,247 @@
+"""The rows of the scoreboard: what each one times, and the figure that it must reach."""
+
+import dataclasses
+from collections.abc import Callable
+
+from common import MIB
+
+from board.case import Case, Scene
+from board.savers import FORMATS
+
+PLAIN, DIRECT = "ckptfs", "ckptfs[io=direct]"
+MOUNT, KEPT = "ckptfs[mount]", "ckptfs[mount,keep_gpu]"
+
+# Each peer with the settings that its own documentation gives for the state.
+PEERS = {
+    "cold": ["safetensors", "instanttensor[io_depth=32]", "fastsafetensors", "runai"],
+    "warm": [
+        "safetensors",
+        "safetensors[device,backend=pread]",
+        "instanttensor[INSTANTTENSOR_BACKEND=BUFFERED]",
+        "instanttensor[INSTANTTENSOR_BACKEND=MMAP]",
+        "fastsafetensors[FASTSAFETENSORS_ODIRECT=0]",
+        "runai[RUNAI_STREAMER_FS_STRATEGY=sync_buffered]",
+        "runai[RUNAI_STREAMER_FS_STRATEGY=io_uring_buffered]",
+    ],
+    "tmpfs": ["safetensors", "instanttensor", "fastsafetensors", "runai"],
+    "converted": ["flashpack", "tensorizer[num_readers=8]", "torch.load"],
+}
+
+COLD = Scene("llama", "safetensors", "cold")
+WARM = COLD._replace(state="warm")
+TMPFS = WARM._replace(format="tmpfs")
+DCP_WARM = WARM._replace(format="dcp")
+MOE = WARM._replace(model="moe")
+
+
+@dataclasses.dataclass
+class Goal:
+    case: Case
+    what: str
+    figure: Callable  # of the Figures; LookupError if something was not measured
+    needs: list = dataclasses.field(default_factory=list)
+    rivals: list = dataclasses.field(default_factory=list)  # the fastest of these counts
+    ceiling: str | None = None
+    target: dict = dataclasses.field(default_factory=dict)
+    excuse: "Goal | None" = None  # meeting this instead is enough
+
+    @property
+    def cases(self):
+        return [self.case, *self.needs, *self.rivals]
+
+
+def peers(scene):
+    if scene.format == "dcp":
+        return [scene.by("dcp.load")]
+    if scene.format == "tmpfs":
+        return [scene.by(who) for who in PEERS["tmpfs"]]
+    scene = scene._replace(format="safetensors", state=scene.state.replace("again", "warm"))
+    converted = PEERS["converted"] if scene.model == "llama" else []
+    return [scene.by(who) for who in PEERS[scene.state] + converted]
+
+
+def speedup(case, at_least=None, rivals=None):
+    rivals = rivals or peers(case.scene)
+    return Goal(
+        case,
+        "speed beside the best peer",
+        lambda got: got.seconds(got.fastest(rivals)) / got.seconds(case),
+        rivals=rivals,
+        target={"at_least": at_least},
+    )
+
+
+def of_ceiling(case, ceiling, at_least=None):
+    return Goal(
+        case,
+        f"share of the {ceiling} ceiling",
+        lambda got: 100 * got.least_bytes(case) / got.seconds(case) / got.ceilings[ceiling],
+        ceiling=ceiling,
+        target={"at_least": at_least, "unit": "%"},
+    )
+
+
+def beside(case, other, at_least=None):
+    return Goal(
+        case,
+        f"speed beside {other.who if other.scene == case.scene else other.scene}",
+        lambda got: got.seconds(other) / got.seconds(case),
+        needs=[other],
+        target={"at_least": at_least},
+    )
+
+
+def context_cost(scene, at_most):
+    return Goal(
+        scene.by(MOUNT),
+        "time added without keep_gpu",
+        lambda got: got.seconds(scene.by(MOUNT)) - got.seconds(scene.by(KEPT)),
+        needs=[scene.by(KEPT)],
+        target={"at_most": at_most, "unit": "s"},
+    )
+
+
+def memory(case):
+    return Goal(
+        case,
+        "host memory added",
+        lambda got: got.most(case, "peak_bytes") / MIB,
+        target={"at_most": 512, "unit": "MiB"},
+    )
+
+
+def cold_row(scene, times, share=None):
+    """Without a `share` of the disk's ceiling to reach as well, 90% of it is enough by itself."""
+    for case in scene.by(DIRECT), scene.by(MOUNT):
+        excuse = None if share else of_ceiling(case, "read", 90)
+        yield dataclasses.replace(speedup(case, times), excuse=excuse)
+        yield of_ceiling(case, "read", share)
+    yield beside(scene.by(PLAIN), scene.by(DIRECT), 0.8)
+    yield memory(scene.by(DIRECT))
+
+
+def warm_row(scene, times=None, share=None):
+    for case in scene.by(PLAIN), scene.by(KEPT):
+        yield speedup(case, times)
+        yield of_ceiling(case, "PCIe", share)
+    yield context_cost(scene, 0.3)
+    yield memory(scene.by(PLAIN))
+
+
+def read_once(case, at_most=None):
+    return Goal(
+        case,
+        "disk reads beside the checkpoint's size",
+        lambda got: got.most(case, "disk_bytes") / got.least_bytes(case),
+        target={"at_most": at_most},
+    )
+
+
+def ranks_cold():
+    scene = COLD._replace(ways=4, together=True)
+    for case in scene.by(PLAIN), scene.by(MOUNT):
+        yield read_once(case, 1.1)
+        yield speedup(case, rivals=[scene.by("safetensors")])
+
+
+def ranks_warm():
+    scene = WARM._replace(ways=4, together=True)
+    for who, times in (PLAIN, 2), (KEPT, 2), (MOUNT, None):
+        yield speedup(scene.by(who), times, [scene.by("safetensors")])
+
+
+def second_load():
+    scene = COLD._replace(state="again")
+    yield speedup(scene.by(PLAIN), 5)
+    yield speedup(scene.by(KEPT), 5)
+    yield of_ceiling(scene.by(KEPT), "PCIe", 90)
+    yield context_cost(scene, 0.6)
+
+
+def save_of(model, format):
+    return Scene(model, format, "save").by(FORMATS[format].writer)
+
+
+def saving():
+    others = ["safetensors", "fastsafetensors", "flashpack", "tensorizer", "torch"]
+    rivals = [save_of("llama", format) for format in others]
+    for format, share, times in ("pack", 90, None), ("compressed", None, 1.5):
+        case, read_back = save_of("llama", format), COLD._replace(format=format).by(DIRECT)
+        yield of_ceiling(case, "write", share)
+        yield dataclasses.replace(speedup(case, times, rivals), needs=[read_back])
+
+
+def python():
+    for scene in WARM, DCP_WARM, MOE:
+        yield beside(scene.by("load_into"), scene.by(PLAIN), 0.9)
+        yield beside(scene.by("load_into[mount,keep_gpu]"), scene.by(KEPT), 0.9)
+        for who in "load", "stream", "dcp.Reader":
+            yield speedup(scene.by(who), 2)
+
+
+def allocators():
+    for kind in "expandable", "async", "vmm", "cupy":
+        yield beside(WARM.by(f"ckptfs[mount,keep_gpu,alloc={kind}]"), WARM.by(KEPT), 0.8)
+
+
+def packs():
+    yield beside(WARM._replace(format="pack").by(PLAIN), WARM.by(PLAIN), 0.9)
+    yield beside(WARM._replace(format="compressed").by(PLAIN), WARM.by(PLAIN))
+    both = Scene("llama", "tiled-compressed", "cold", 4).by(DIRECT)
+    yield speedup(both)
+    yield of_ceiling(both, "read")
+
+
+def headroom():
+    for scene in COLD._replace(format="sparse"), TMPFS:
+        yield of_ceiling(scene.by(DIRECT), "PCIe", 80)
+
+
+def untuned(*scenes):
+    for scene in scenes:
+        python = "load_into" if scene.ways == 1 else "dcp.Reader"
+        for who, times in (PLAIN, 1), (KEPT, 1), (MOUNT, None), (python, 1):
+            yield speedup(scene.by(who), times)
+
+
+ROWS = {
+    name: list(goals)
+    for name, goals in {
+        "G1": cold_row(COLD, 1, share=95),
+        "G2": warm_row(WARM, 5),
+        "G3": warm_row(TMPFS, share=80),
+        "G4": cold_row(COLD._replace(ways=4), 2),
+        "G5": warm_row(WARM._replace(ways=4), 3),
+        "G6": cold_row(COLD._replace(format="dcp"), 2.3),
+        "G7": warm_row(DCP_WARM, 20),
+        "G8": cold_row(COLD._replace(format="dcp", ways=4), 2.5),
+        "G9": warm_row(MOE, 4),
+        "G10": ranks_cold(),
+        "G11": second_load(),
+        "G12": cold_row(COLD._replace(format="tiled", ways=4), 4),
+        "G13": cold_row(COLD._replace(format="compressed"), 1.6),
+        "G14": saving(),
+        "G15": warm_row(WARM._replace(model="llama-f32"), 2),
+        "python": python(),
+        "ranks": ranks_warm(),
+        "allocators": allocators(),
+        "packs": packs(),
+        "headroom": headroom(),
+        "small": untuned(WARM._replace(model="small")),
+        "many": untuned(WARM._replace(model="many")),
+        "huge": untuned(WARM._replace(model="huge")),
+        "columns": untuned(DCP_WARM._replace(model="columns")),
+        "conv": untuned(DCP_WARM._replace(model="conv"), WARM._replace(model="conv", ways=3)),
+        "odd": untuned(DCP_WARM._replace(model="odd", ways=3)),
+    }.items()
+}
+
+# The rows that need no GPU are scripts of their own, beside scoreboard.py.
+SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage"]
+
+GROUPS = {
+    "G": [row for row in ROWS if row.startswith("G")],
+    "C": SCRIPTS,
+    "shapes": ["small", "many", "huge", "columns", "conv", "odd"],
+    "all": [*ROWS, *SCRIPTS],
+}

@@ -1,0 +1,122 @@
+"""Turns figures into a table for the terminal, Markdown for the manual, and a chart."""
+
+from html import escape
+
+from common import MIB, verdict_cells
+
+HEADLINES = {
+    "G1": "safetensors, cold",
+    "G13": "compressed pack, cold",
+    "G4": "one rank of four, cold",
+    "G12": "... from a tiled pack",
+    "G2": "safetensors, warm",
+    "G5": "one rank of four, warm",
+    "G7": "8-rank DCP, warm",
+    "G9": "3,122-tensor MoE, warm",
+}
+
+
+def latest_verdicts(runs):
+    """For each figure, the last run that has it; rows in their natural order."""
+    found = {(v["row"], v.get("case"), v["what"]): v for run in runs for v in run.verdicts()}
+
+    def position(verdict):
+        row = verdict["row"]
+        return (0, row[0] != "G", int(row[1:])) if row[1:].isdigit() else (1, 0, 0)
+
+    return sorted(found.values(), key=position)
+
+
+def verdict_table(verdicts):
+    yield "Row", "Case", "Contender", "Time", "Best peer", "Figure", "Value", "Target", "Result"
+    for v in verdicts:
+        row, what, *outcome = verdict_cells(v)
+        ours = (str(v["case"].scene), v["case"].who, f"{v['seconds']:.3f} s") if "case" in v else ()
+        peer = f"{v['peer_seconds']:.3f} s {v['peer']}" if "peer" in v else ""
+        yield row, *(ours or [""] * 3), peer, what, *outcome
+
+
+def time_table(run):
+    yield "Case", "Contender", "Median", "Runs", "Range", "Read from disk", "Memory added", "Notes"
+
+    def cells(seconds, times, line):
+        span = f"{min(times):.3f}-{max(times):.3f}" if len(times) > 1 else ""
+        disk = f"{line['disk_bytes'] / 1e9:.2f} GB" if "disk_bytes" in line else ""
+        peak = f"{line['peak_bytes'] / MIB:.0f} MiB" if "peak_bytes" in line else ""
+        return f"{seconds:.3f} s", str(len(times)), span, disk, peak, line.get("way", "")
+
+    for case in sorted(dict.fromkeys([*run.runs, *run.failures]), key=lambda case: case.scene):
+        if run.has(case):
+            times = run.values(case, "seconds")
+            yield str(case.scene), case.who, *cells(run.seconds(case), times, run.runs[case][-1])
+        else:
+            yield str(case.scene), case.who, *[""] * 5, f"failed: {run.failures[case]}"
+    for line in run.others:
+        if line["kind"] == "time":
+            yield line["row"], line["who"], *cells(line["seconds"], line["runs"], line)
+        elif line["kind"] == "failure":
+            yield line["row"], line["who"], *[""] * 5, f"failed: {line['reason']}"
+
+
+def without_empty_columns(table):
+    return list(zip(*(c for c in zip(*table, strict=True) if any(c[1:])), strict=True))
+
+
+def as_text(table):
+    table = without_empty_columns(table)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def as_markdown(table):
+    table = [[cell.replace("|", "\\|") for cell in row] for row in without_empty_columns(table)]
+    table[1:1] = [["---"] * len(head) for head in table[:1]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in table)
+
+
+def setting(run):
+    machine = run.machine
+    if not machine:
+        return ""
+    ceilings = ", ".join(f"{name} {speed / 1e9:.2f} GB/s" for name, speed in run.ceilings.items())
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"{machine['device']}, {machine['cores']} cores, Linux {machine['linux']}; "
+        f"{machine['layers']} layers. Ceilings: {ceilings or 'none measured'}.\n{versions}."
+    )
+
+
+def markdown(runs):
+    parts = ["## Results", as_markdown(verdict_table(latest_verdicts(runs)))]
+    for number, run in enumerate(runs, 1):
+        parts += [f"## Run {number}", setting(run), as_markdown(time_table(run))]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def chart(runs):
+    """Two bars for each headline row: ckptfs without a mount, and the best peer."""
+    verdicts = [v for v in latest_verdicts(runs) if "peer" in v and "mount" not in v["case"].who]
+    shown = [v for row in HEADLINES for v in verdicts if v["row"] == row]
+    longest = max((max(v["seconds"], v["peer_seconds"]) for v in shown), default=1)
+    title = f"Seconds to load onto one {runs[-1].machine.get('device')}; shorter is better"
+    height = 52 + 46 * len(shown)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {height}" width="800" '
+        'font-family="sans-serif" font-size="13" fill="#24292f">',
+        f'<rect width="800" height="{height}" rx="6" fill="#fff"/>',
+        f'<text x="16" y="26" font-size="15" font-weight="bold">{escape(title)}</text>',
+    ]
+    for index, v in enumerate(shown):
+        top = 46 + 46 * index
+        parts.append(f'<text x="190" y="{top + 22}" text-anchor="end">{HEADLINES[v["row"]]}</text>')
+        bars = [
+            (v["seconds"], f"ckptfs, {v['value']:.1f}x", "#0969da"),
+            (v["peer_seconds"], v["peer"], "#afb8c1"),
+        ]
+        for y, (seconds, label, colour) in zip((top, top + 18), bars, strict=True):
+            width = 430 * seconds / longest
+            parts += [
+                f'<rect x="200" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>',
+                f'<text x="{206 + width:.1f}" y="{y + 13}">{seconds:.2f} {escape(label)}</text>',
+            ]
+    return "\n".join([*parts, "</svg>\n"])

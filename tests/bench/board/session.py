@@ -1,0 +1,210 @@
+"""Runs cases in order: makes their files, sets the caches, starts the processes, notes results."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import time
+
+import common
+
+from board import ceilings, child, schedule
+from board.figures import Figures
+from board.savers import FORMATS
+
+CLOSE_ENOUGH = 1.25  # a peer further behind the best than this is not run again
+
+
+class Session(common.Results):
+    def __init__(self, args, models, folders):
+        super().__init__(args.out)
+        self.args, self.models, self.folders = args, models, folders
+        self.figures, self.leaving, self.began = Figures(), [], time.monotonic()
+
+    def write(self, kind, **fields):
+        super().write(kind, **fields)
+        self.figures.add({"kind": kind, **fields})
+
+    def say(self, text):
+        print(f"[{time.monotonic() - self.began:4.0f} s] {text}", flush=True)
+
+    def time_left(self):
+        return self.args.budget - (time.monotonic() - self.began)
+
+    def note_ceiling(self, name, speed):
+        self.write("ceiling", name=name, speed=speed)
+        self.say(f"{name} ceiling: {speed / 1e9:.2f} GB/s")
+
+    def note_failure(self, case, reason):
+        self.write("failure", scene=case.scene, who=case.who, reason=reason)
+        self.say(f"{case.scene}: {case.who}: FAILED: {reason}")
+
+    def folder(self, model, format):
+        root = self.folders["tmpfs" if format == "tmpfs" else "disk"]
+        return root / f"{model}-{self.models[model].nbytes}-{format}"
+
+    def await_leavers(self):
+        while self.leaving:
+            self.leaving.pop().join(30)
+
+    @contextlib.contextmanager
+    def children(self, jobs):
+        """The processes take a while to give back their memory, which overlaps the next start."""
+        deadline = time.monotonic() + min(self.args.timeout, self.time_left())
+        started = [child.Child(steps, deadline, self.args.verbose) for steps in jobs]
+        try:
+            self.await_leavers()
+            yield started
+        finally:
+            for one in started:
+                one.process.kill()
+                self.leaving.append(one.process)
+
+    def describe_device(self):
+        with self.children([child.describe_steps()]) as (probe,):
+            return probe.receive()
+
+    def race(self, jobs, prepare, daemon):
+        """Starts the jobs' clocks together, and checks only when all have stopped."""
+
+        def step(children):
+            for one in children:
+                one.resume()
+            return [one.receive() for one in children]
+
+        def daemon_reads():
+            return common.proc_field("io", "read_bytes", daemon.pid) if daemon else 0
+
+        with self.children(jobs) as children:
+            prepare()
+            for one in children:
+                one.receive()
+            before = daemon_reads()
+            runs = step(children)
+            disk_bytes = sum(run["disk_bytes"] for run in runs) + daemon_reads() - before
+            result = runs[0] | step(children)[0] | {"disk_bytes": disk_bytes}
+        seconds = max(run["ended"] for run in runs) - min(run["began"] for run in runs)
+        del result["began"], result["ended"]
+        result["peak_bytes"] = max(run["peak_bytes"] for run in runs)
+        if daemon:
+            result["daemon_bytes"] = common.proc_field("status", "VmHWM", daemon.pid) << 10
+        return seconds, result
+
+    def least_bytes(self, case):
+        model = self.models[case.scene.model]
+        if case.scene.state in ("warm", "again"):  # what crosses PCIe
+            return (
+                model.nbytes
+                // model.stored.itemsize
+                * 2
+                // (1 if case.scene.together else case.scene.ways)
+            )
+        stored = common.size_of(self.folder(case.scene.model, case.format))
+        return model.bytes_to_read(case.scene) * stored // model.nbytes
+
+    def note_run(self, case, seconds, details):
+        fields = {"seconds": seconds, "least_bytes": self.least_bytes(case), **details}
+        self.write("run", scene=case.scene, who=case.who, **fields)
+        self.say(f"{case.scene}: {case.who}: {seconds:.3f} s; {common.describe(details)}")
+
+    def save(self, case):
+        model, source = case.scene.model, FORMATS[case.format].source
+        folder, source = self.folder(model, case.format), source and self.folder(model, source)
+        if source and not source.exists():
+            raise child.RunError("its source was not made")
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        steps = child.save_steps(case, self.models[model], folder, source)
+        try:
+            self.note_run(case, *self.race([steps], lambda: None, None))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    @contextlib.contextmanager
+    def reachable(self, case, path):
+        """Yields the path to load from, and a fresh daemon if the case goes through a mount."""
+        if "mount" not in case.options:
+            yield path, None
+            return
+        point = self.folders["disk"] / "mount"
+        options = [f"{key}={value}" if value else key for key, value in case.settings.items()]
+        environment = os.environ | case.environment
+        with common.mounted(path, point, *options, env=environment) as daemon:
+            yield point, daemon
+
+    def load(self, case):
+        folder = self.folder(case.scene.model, case.format)
+        if not folder.exists():
+            raise child.RunError("its files were not made")
+        sequence = [case]
+        if case.scene.state == "again":
+            sequence = [case.scene._replace(state="cold").by(case.who)]
+            sequence += [case] * self.args.repeats["again"]
+        model = self.models[case.scene.model]
+        with self.reachable(case, folder / FORMATS[case.format].file) as (path, daemon):
+            for one in sequence:
+                jobs = [child.load_steps(one, model, r, folder, path) for r in one.scene.ranks]
+                prepare = CACHE_SETTERS[one.scene.state]
+                self.note_run(one, *self.race(jobs, lambda p=prepare: p(folder), daemon))
+
+    def deserves_run(self, case, turn):
+        state, got = case.scene.state, self.figures
+        if case in got.failures or len(got.runs.get(case, [])) > turn:
+            return False
+        if turn == 0:
+            return True
+        if turn >= self.args.repeats[state] or not got.has(case):
+            return False
+        best = case if case.is_ours else got.fastest([case])
+        return got.seconds(case) <= CLOSE_ENOUGH * got.seconds(best)
+
+    def attempt(self, case):
+        if schedule.run_seconds(case, self.models[case.scene.model]) > self.time_left():
+            if not self.figures.has(case):
+                self.note_failure(case, "out of time")
+            return
+        try:
+            (self.save if case.scene.state == "save" else self.load)(case)
+        except (child.RunError, AssertionError, OSError, subprocess.SubprocessError) as error:
+            self.note_failure(case, " ".join(str(error).split())[-400:] or repr(error))
+
+    def measure_disk(self, name, measure, folder):
+        if name in self.figures.ceilings or self.time_left() < 10:
+            return
+        self.await_leavers()
+        self.note_ceiling(name, measure(folder, 0.02 if self.args.tiny else 3))
+
+    def run_file(self, cases, wanted_ceilings, timed_saves):
+        """Runs the cases that share one model in one format. Repeats take turns."""
+        folder = self.folder(cases[0].scene.model, cases[0].format)
+        for state, group in itertools.groupby(cases, lambda case: case.scene.state):
+            group, turns = list(group), self.args.repeats[state]
+            if state == "save" and not timed_saves.intersection(group):
+                turns = 0 if folder.exists() else 1
+            elif state == "save" and "write" in wanted_ceilings:
+                self.measure_disk("write", ceilings.write_speed, self.folders["disk"])
+            on_disk = cases[0].format != "sparse" and folder.exists()
+            if state == "cold" and "read" in wanted_ceilings and on_disk:
+                self.measure_disk("read", ceilings.read_speed, folder)
+            for turn, case in itertools.product(range(turns), group):
+                if self.deserves_run(case, turn):
+                    self.attempt(case)
+
+    def run(self, cases, wanted_ceilings, timed_saves):
+        """Deletes each file once no later case needs it, so that two at most share the disk."""
+        files = [list(g) for _, g in itertools.groupby(cases, lambda c: (c.scene.model, c.format))]
+        made = set()
+        for index, group in enumerate(files):
+            self.run_file(group, wanted_ceilings, timed_saves)
+            made.add((group[0].scene.model, group[0].format))
+            needed = {(g[0].scene.model, FORMATS[g[0].format].source) for g in files[index + 1 :]}
+            for model, format in made - needed:
+                if format not in self.args.keep:
+                    shutil.rmtree(self.folder(model, format), ignore_errors=True)
+            made &= needed
+        self.await_leavers()
+
+
+CACHE_SETTERS = {"cold": common.make_cold, "warm": common.make_warm, "again": lambda folder: None}
