@@ -8,6 +8,8 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
+#include "format/format.h"
+
 #define KERNEL_ID_LEN 8
 #define ABANDONED_AFTER_S 3600
 
@@ -74,12 +76,12 @@ static void remove_if_abandoned(int folder_fd, const char *name)
 		remove_temp(folder_fd, name, fd, S_ISDIR(status.st_mode));
 }
 
-void output_sweep(int folder_fd)
+static void sweep(int folder_fd)
 {
 	CLEANUP(closedirp) DIR *folder = list_folder(folder_fd);
 
 	for (const struct dirent *entry; folder && (entry = readdir(folder));)
-		if (!strncmp(entry->d_name, OUTPUT_TEMP_PREFIX, strlen(OUTPUT_TEMP_PREFIX)))
+		if (format_is_temporary(entry->d_name))
 			remove_if_abandoned(folder_fd, entry->d_name);
 }
 
@@ -129,12 +131,28 @@ static bool is_empty_folder(const char *path)
 	return folder != NULL;
 }
 
+static bool is_in_use(const char *folder, const struct stat *status)
+{
+	struct statx details;
+	struct stat current;
+
+	return (!stat(".", &current) && current.st_dev == status->st_dev &&
+		current.st_ino == status->st_ino) ||
+	       (!statx(AT_FDCWD, folder, 0, 0, &details) &&
+		details.stx_attributes & STATX_ATTR_MOUNT_ROOT);
+}
+
 /* Refuses at the start what the rename would refuse at the end, and devices such as /dev/null. */
 static int check_replaced(const struct output *out, const struct stat *old,
 			  struct ckptfs_error *err)
 {
 	if (out->is_folder && !is_empty_folder(out->path))
 		return error_set(err, EEXIST, "%s: exists and is not an empty folder", out->path);
+	if (out->is_folder && is_in_use(out->path, old))
+		return error_set(
+			err, EBUSY,
+			"%s: is a mount point or the current folder; name a new folder in it",
+			out->path);
 	if (!out->is_folder && !S_ISREG(old->st_mode))
 		return error_set(err, S_ISDIR(old->st_mode) ? EISDIR : EEXIST,
 				 "%s: exists and is not a regular file", out->path);
@@ -151,17 +169,19 @@ static void inherit_access(int fd, const struct stat *old)
 
 static int create(struct output *out, const char *path, bool is_folder, struct ckptfs_error *err)
 {
-	AUTO_FREE char *copy = strdup(path);
+	/* A folder cannot be renamed over a link to one. */
+	AUTO_FREE char *copy = (is_folder ? realpath(path, NULL) : NULL) ?: strdup(path);
 	mode_t mode = is_folder ? 0777 : 0666;
 	const char *parent;
 	struct stat old;
 	bool replaces;
 	int made = 0;
 
-	*out = (struct output){ strdup(path), .fd = -1, .parent_fd = -1, .is_folder = is_folder };
-	if (!copy || !out->path)
+	*out = (struct output){ copy ? strdup(copy) : NULL, .fd = -1, .parent_fd = -1,
+				.is_folder = is_folder };
+	if (!out->path)
 		return error_no_memory(err);
-	for (size_t len = strlen(path); is_folder && len > 1 && path[len - 1] == '/'; len--)
+	for (size_t len = strlen(copy); is_folder && len > 1 && copy[len - 1] == '/'; len--)
 		out->path[len - 1] = '\0';
 	replaces = !stat(out->path, &old);
 	if (replaces)
@@ -172,7 +192,7 @@ static int create(struct output *out, const char *path, bool is_folder, struct c
 	out->parent_fd = open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (out->parent_fd < 0)
 		return failed(out, err);
-	output_sweep(out->parent_fd);
+	sweep(out->parent_fd);
 	while (!made)
 		made = try_create(out, parent, replaces ? mode & 0700 : mode, err);
 	TRY(made);

@@ -42,6 +42,3 @@ void output_close(struct output *out);
  * "`out->temp`/NAME", then the folder itself, with size 0.
  */
 int output_open_folder(struct output *out, const char *path, struct ckptfs_error *err);
-
-/* Removes what killed processes left in an open folder. */
-void output_sweep(int folder_fd);

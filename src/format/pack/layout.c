@@ -35,6 +35,11 @@ void pack_header_seal(struct pack_header *header, const char *magic, const void 
 	header->checksum = pack_checksum(header, HEADER_HASHED, 0);
 }
 
+bool pack_header_is_intact(const struct pack_header *header)
+{
+	return pack_checksum_is(header->checksum, header, HEADER_HASHED, 0);
+}
+
 static int check_header(const struct source *source, const char *magic,
 			const struct pack_header *header, struct ckptfs_error *err)
 {
@@ -44,7 +49,7 @@ static int check_header(const struct source *source, const char *magic,
 	if (memcmp(header->magic, magic, sizeof(header->magic)) != 0)
 		return error_set(err, EBADMSG, "%s: it does not begin with the right signature",
 				 path);
-	if (!pack_checksum_is(header->checksum, header, HEADER_HASHED, 0))
+	if (!pack_header_is_intact(header))
 		return error_set(err, EBADMSG, "%s: the header does not match its checksum", path);
 	if (header->version != PACK_VERSION || header->features & ~PACK_FEATURE_PART)
 		return error_set(err, ENOTSUP,

@@ -48,6 +48,7 @@ bool pack_checksum_is(uint64_t expected, const void *data, size_t len, uint64_t 
 
 /* Fills in the magic, the version, and the size and checksums of `index` and the header. */
 void pack_header_seal(struct pack_header *header, const char *magic, const void *index, size_t len);
+bool pack_header_is_intact(const struct pack_header *header);
 /* Reads and checks a file's header and index. The caller frees `*index`, after a failure too. */
 int pack_read_index(const struct source *source, const char *magic, struct pack_header *header,
 		    void **index, struct ckptfs_error *err);

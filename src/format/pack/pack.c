@@ -1,9 +1,7 @@
 /* The pack as a row of the format table: a single file, or a folder with a commit file. */
 #include "format/pack/pack.h"
 
-#include <stdio.h>
-
-#include "format/format.h"
+#include "format/folder.h"
 #include "format/pack/entries.h"
 
 /* The catalog's state. */
@@ -59,17 +57,10 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	return 0;
 }
 
-static char *path_in_folder(const struct catalog *catalog, const char *name)
-{
-	char *path;
-
-	return asprintf(&path, "%s/%s", catalog->path, name) < 0 ? NULL : path;
-}
-
 int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,
 		  struct ckptfs_error *err)
 {
-	AUTO_FREE char *path = path_in_folder(catalog, pack_part_name(save_id, part).text);
+	AUTO_FREE char *path = path_join(catalog->path, pack_part_name(save_id, part).text);
 	struct pack *pack;
 	int rc;
 
@@ -89,7 +80,7 @@ int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint
 int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **checksums,
 		     size_t *parts, struct ckptfs_error *err)
 {
-	AUTO_FREE char *path = path_in_folder(catalog, PACK_COMMIT_NAME);
+	AUTO_FREE char *path = path_join(catalog->path, PACK_COMMIT_NAME);
 	AUTO_FREE void *index = NULL;
 	struct catalog_file *file;
 	struct pack_header header;
@@ -143,14 +134,18 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 	return pack_add_entries(catalog, pack, err);
 }
 
+/* One wrong byte in the signature or the flags makes a damaged pack, not some other file. */
 static bool probe_file(const uint8_t *head, size_t head_len, uint64_t file_size)
 {
 	struct pack_header header = { 0 };
+	int wrong = 0;
 
 	(void)file_size;
 	memcpy(&header, head, MIN(head_len, sizeof(header)));
-	return !memcmp(header.magic, PACK_MAGIC, sizeof(header.magic)) &&
-	       !(header.features & PACK_FEATURE_PART);
+	for (size_t i = 0; i < sizeof(header.magic); i++)
+		wrong += header.magic[i] != PACK_MAGIC[i];
+	return wrong <= 1 &&
+	       !(header.features & PACK_FEATURE_PART && pack_header_is_intact(&header));
 }
 
 static int probe_folder(const struct listing *folder, struct string_list *members,

@@ -1,0 +1,101 @@
+/* ckptfs pack: write any checkpoint as a pack. */
+#include "cli/split.h"
+#include "format/format.h"
+#include "write/writer.h"
+
+static int refuse_own_source(const struct catalog *catalog, const char *path,
+			     struct ckptfs_error *err)
+{
+	struct stat status;
+
+	if (stat(path, &status))
+		return 0;
+	/* A mount does not tell which files lie behind it. */
+	if (catalog->mount_generation)
+		return error_set(
+			err, EEXIST,
+			"%s: exists, and may be a file of the mounted source; choose another name",
+			path);
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		const struct file_id *id = &catalog->files.items[i]->file.id;
+
+		if (id->device == status.st_dev && id->inode == status.st_ino)
+			return error_set(err, EINVAL,
+					 "%s: is a file of the source; choose another name", path);
+	}
+	return 0;
+}
+
+/* Tied tensors are stored once only if they are cut alike. The first that is cut decides. */
+static void share_cuts(struct split *split, const struct catalog *catalog)
+{
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		int *shared = &split->dims[catalog->tensors.items[i]->tied_to->index];
+
+		if (*shared < 0)
+			*shared = split->dims[i];
+	}
+	for (size_t i = 0; i < catalog->tensors.count; i++)
+		split->dims[i] = split->dims[catalog->tensors.items[i]->tied_to->index];
+}
+
+/* Adds one rank's tiles or, for rank -1, the tensors that every rank reads whole. */
+static int add_tiles(struct ckptfs_writer *writer, const struct catalog *catalog,
+		     const struct split *split, int64_t rank, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+		struct box box;
+
+		if ((split->dims[i] < 0) != (rank < 0))
+			continue;
+		split_box(split, tensor, rank, &box);
+		TRY(writer_add_box(writer, catalog, tensor, &box, err));
+	}
+	return 0;
+}
+
+static int run(const struct args *args, struct ckptfs_error *err)
+{
+	const struct ckptfs_options settings = { .engine = args->options->engine };
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
+	CLEANUP(split_free) struct split split = { 0 };
+	const char *path = args->operands[1];
+	struct cli_bar bar;
+	int rc;
+
+	TRY(format_open(args->operands[0], args->options, NULL, &catalog, err));
+	TRY(split_parse(&split, args, catalog, err));
+	share_cuts(&split, catalog);
+	TRY(refuse_own_source(catalog, path, err));
+	TRY(ckptfs_writer_new(path, args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0,
+			      &settings, &writer, err));
+	for (size_t i = 0; i < catalog->tensors.count; i++)
+		TRY(writer_declare(writer, catalog->tensors.items[i], err));
+	/* Each rank's tiles lie together, so that it reads one long range. */
+	for (int64_t rank = -1; rank < split.ways; rank++)
+		TRY(add_tiles(writer, catalog, &split, rank, err));
+	TRY(writer_add_values_and_assets(writer, catalog, err));
+	cli_bar_begin(&bar, "packing");
+	rc = ckptfs_writer_finish(writer, cli_bar_update, &bar, err);
+	cli_bar_end(&bar);
+	return rc;
+}
+
+const struct command command_pack = {
+	.name = "pack",
+	.operands = "SOURCE FILE",
+	.summary = "write a checkpoint as a checksummed pack",
+	.details =
+		"Writes the tensors, values and assets of SOURCE as a pack. FILE appears only when\n"
+		"it is complete and synced. With --ways and --split, tensors are tiled for the\n"
+		"ranks that will read them; any other split still loads.",
+	.min_operands = 2,
+	.max_operands = 2,
+	.takes = TAKES_OPTIONS,
+	.flags = (const struct flag[]){ { "compress", 0, NULL, "compress losslessly" },
+					SPLIT_FLAGS,
+					{ 0 } },
+	.run = run,
+};

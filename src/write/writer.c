@@ -1,0 +1,339 @@
+/* Collects what a pack will hold, and gives each piece its place. */
+#include "write/writer.h"
+
+#include "format/format.h"
+#include "format/pack/entries.h"
+
+#define SMALL_ALIGN 16 /* the largest cell */
+
+/* What the catalog calls damage in a file is a bad request when it comes from our caller. */
+static int as_request(int rc, struct ckptfs_error *err)
+{
+	if (rc == -EBADMSG && err)
+		err->code = EINVAL;
+	return rc == -EBADMSG ? -EINVAL : rc;
+}
+
+static int check_open(const struct ckptfs_writer *writer, struct ckptfs_error *err)
+{
+	if (writer->finished)
+		return error_set(err, EINVAL, "%s: the writer has finished", writer->file.path);
+	return 0;
+}
+
+static int add_piece(struct ckptfs_writer *writer, const struct origin *origin, uint64_t size,
+		     enum ckptfs_dtype dtype, uint64_t *offset, struct ckptfs_error *err)
+{
+	unsigned word = dtypes[dtype].cell_size / (dtypes[dtype].kind == DTYPE_COMPLEX ? 2 : 1);
+	struct piece *piece;
+
+	*offset = size ? round_up(writer->end, size < IO_ALIGN ? SMALL_ALIGN : IO_ALIGN) : 0;
+	if (!size)
+		return 0;
+	if (size > PACK_MAX_DATA_SIZE - *offset)
+		return error_set(err, EFBIG, "%s: one pack holds at most 8 TiB", writer->file.path);
+	piece = ARRAY_PUSH(&writer->pieces);
+	if (!piece)
+		return error_no_memory(err);
+	*piece = (struct piece){ *offset, size, word % 2 ? 1 : MIN(word, 4), *origin, NULL };
+	writer->end = *offset + size;
+	writer->bytes += size;
+	return 0;
+}
+
+/* Finds the place of bytes that are stored already, or makes one. */
+static int share_piece(struct ckptfs_writer *writer, const struct origin *origin, uint64_t size,
+		       enum ckptfs_dtype dtype, uint64_t *offset, struct ckptfs_error *err)
+{
+	const struct tensor *tensor = origin->tensor;
+	uint64_t identity[] = { (uintptr_t)(tensor ? tensor->tied_to : origin->data),
+				origin->memory, size };
+	CLEANUP(buf_free) struct buf key = { 0 };
+	struct arena *arena = &writer->contents->arena;
+	uint64_t *known;
+	void *kept;
+
+	buf_add(&key, identity, sizeof(identity));
+	if (tensor) {
+		buf_add(&key, origin->start, tensor->ndim * sizeof(int64_t));
+		buf_add(&key, origin->size, tensor->ndim * sizeof(int64_t));
+	}
+	TRY(buf_check(&key, err));
+	known = table_get(&writer->stored, key.data, key.len);
+	if (known) {
+		*offset = *known;
+		return 0;
+	}
+	TRY(add_piece(writer, origin, size, dtype, offset, err));
+	kept = arena_copy(arena, key.data, key.len);
+	known = arena_copy(arena, offset, sizeof(*offset));
+	if (!kept || !known || table_put(&writer->stored, kept, key.len, known))
+		return error_no_memory(err);
+	return 0;
+}
+
+static int add_chunk(struct ckptfs_writer *writer, struct tensor *tensor, const int64_t *start,
+		     const int64_t *size, struct origin origin, struct ckptfs_error *err)
+{
+	const struct item item = { .store = &writer->space };
+	struct chunk *chunk;
+	int rc;
+
+	if (size && !box_fits(tensor->ndim, start, size, tensor->shape))
+		return tensor_error(err, EINVAL, writer->file.path, tensor,
+				    "a chunk lies outside its shape");
+	TRY(catalog_add_chunk(writer->contents, tensor, start, size, &item, &chunk, err));
+	if (!chunk)
+		return 0;
+	origin.start = chunk->start;
+	origin.size = chunk->size;
+	if (!origin.tensor && !origin.data)
+		rc = tensor_error(err, EINVAL, writer->file.path, tensor, "its data is NULL");
+	else
+		rc = share_piece(writer, &origin,
+				 dtype_bytes(tensor->dtype, box_volume(tensor->ndim, chunk->size)),
+				 tensor->dtype, &chunk->item.offset, err);
+	if (rc < 0)
+		tensor->chunks.count--;
+	return rc;
+}
+
+int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+			     struct ckptfs_error *err)
+{
+	const struct origin origin = { .data = source->data, .memory = source->memory };
+	struct tensor *tensor;
+
+	TRY(check_open(writer, err));
+	TRY(as_request(pack_declare_tensor(writer->contents, writer->file.path, source->name,
+					   source->name_len, source->dtype, source->ndim,
+					   source->shape, &tensor, err),
+		       err));
+	if (!source->start != !source->size || (unsigned)source->memory > CKPTFS_MEMORY_CUDA)
+		return tensor_error(err, EINVAL, writer->file.path, tensor,
+				    "it needs both start and size or neither, and a known memory");
+	return add_chunk(writer, tensor, source->start, source->size, origin, err);
+}
+
+int writer_declare(struct ckptfs_writer *writer, const struct tensor *tensor,
+		   struct ckptfs_error *err)
+{
+	struct tensor *copy;
+
+	return catalog_add_tensor(writer->contents, writer->file.path, tensor->name,
+				  tensor->name_len, tensor->dtype, tensor->ndim, tensor->shape,
+				  &copy, err);
+}
+
+int writer_add_box(struct ckptfs_writer *writer, const struct catalog *catalog,
+		   const struct tensor *tensor, const struct box *box, struct ckptfs_error *err)
+{
+	return add_chunk(writer, catalog_tensor(writer->contents, tensor->name, tensor->name_len),
+			 box->start, box->size,
+			 (struct origin){ .catalog = catalog, .tensor = tensor }, err);
+}
+
+/* Gives the offset and size by which the index names the bytes. */
+static int add_bytes(struct ckptfs_writer *writer, const struct catalog *catalog,
+		     const struct bytes *bytes, uint64_t range[2], struct ckptfs_error *err)
+{
+	struct origin origin = { .catalog = catalog, .tensor = bytes->stored };
+
+	range[0] = PACK_ABSENT;
+	range[1] = bytes->size;
+	if (!bytes_exist(bytes))
+		return 0;
+	if (bytes->literal) {
+		origin.data = arena_copy(&writer->contents->arena, bytes->literal, bytes->size);
+		if (!origin.data)
+			return error_no_memory(err);
+	}
+	return add_piece(writer, &origin, range[1], CKPTFS_U8, &range[0], err);
+}
+
+static void add_entry(struct entry_list *list, const char *name, size_t len, const void *ranges,
+		      size_t size)
+{
+	list->count++;
+	pack_put_string(&list->entries, name, len);
+	buf_add(&list->entries, ranges, size);
+}
+
+static int add_value(struct ckptfs_writer *writer, const struct catalog *catalog,
+		     const struct value *value, struct ckptfs_error *err)
+{
+	uint64_t ranges[2][2];
+	struct value *named;
+
+	TRY(as_request(catalog_add_value(writer->contents, writer->file.path, value->name,
+					 value->name_len, &named, err),
+		       err));
+	TRY(add_bytes(writer, catalog, &value->text, ranges[0], err));
+	TRY(add_bytes(writer, catalog, &value->blob, ranges[1], err));
+	add_entry(&writer->values, value->name, value->name_len, ranges, sizeof(ranges));
+	return 0;
+}
+
+int ckptfs_writer_add_value(struct ckptfs_writer *writer, const char *name, size_t name_len,
+			    const char *text, const void *blob, size_t blob_len,
+			    struct ckptfs_error *err)
+{
+	const struct value value = { .name = name,
+				     .name_len = name_len,
+				     .text = { .literal = text, .size = text ? strlen(text) : 0 },
+				     .blob = { .literal = blob, .size = blob ? blob_len : 0 } };
+
+	TRY(check_open(writer, err));
+	if (!text && !blob)
+		return error_set(err, EINVAL, "%s: value '%.*s' has neither text nor bytes",
+				 writer->file.path, (int)name_len, name);
+	return add_value(writer, NULL, &value, err);
+}
+
+int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct catalog *catalog,
+				 struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->values.count; i++)
+		TRY(add_value(writer, catalog, catalog->values.items[i], err));
+	for (size_t i = 0; i < catalog->assets.count; i++) {
+		const struct asset *asset = catalog->assets.items[i];
+		uint64_t range[2];
+
+		TRY(add_bytes(writer, catalog, &asset->bytes, range, err));
+		add_entry(&writer->assets, asset->name, strlen(asset->name), range, sizeof(range));
+	}
+	return 0;
+}
+
+int writer_check_tensors(struct catalog *contents, bool whole, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < contents->tensors.count; i++) {
+		struct tensor *tensor = contents->tensors.items[i];
+
+		TRY(as_request(tensor_seal(contents, tensor, err), err));
+		if (whole && tensor->has_holes)
+			return tensor_error(err, EINVAL, contents->path, tensor,
+					    "its chunks do not cover it");
+	}
+	return 0;
+}
+
+static int add_asset_folder(struct ckptfs_writer *writer, const char *folder,
+			    struct ckptfs_error *err)
+{
+	TRY(catalog_new(folder, NULL, &writer->asset_files, err));
+	TRY(format_add_assets(writer->asset_files, folder, err));
+	TRY(catalog_seal(writer->asset_files, NULL, err));
+	return writer_add_values_and_assets(writer, writer->asset_files, err);
+}
+
+int ckptfs_writer_new(const char *path, unsigned flags, const struct ckptfs_options *options,
+		      struct ckptfs_writer **out, struct ckptfs_error *err)
+{
+	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = calloc(1, sizeof(*writer));
+
+	if (!writer)
+		return error_no_memory(err);
+	if (flags & ~CKPTFS_WRITE_COMPRESS)
+		return error_set(err, EINVAL, "%s: unknown flags %#x", path, flags);
+	writer->compress = flags & CKPTFS_WRITE_COMPRESS;
+	if (options)
+		writer->settings = options->engine;
+	TRY(catalog_new(path, NULL, &writer->contents, err));
+	writer->file.path = writer->contents->path;
+	writer->space.file = &writer->file;
+	if (options && options->assets)
+		TRY(add_asset_folder(writer, options->assets, err));
+	TRY(output_open(&writer->out, path, writer->settings.io != IO_BUFFERED, err));
+	*out = TAKE(writer);
+	return 0;
+}
+
+static void put_list(struct buf *index, const struct entry_list *list)
+{
+	buf_add(index, &list->count, sizeof(list->count));
+	if (list->count)
+		buf_add(index, list->entries.data, list->entries.len);
+	index->failed |= list->entries.failed;
+}
+
+/* The table of frames is left blank. */
+static int draft_index(const struct ckptfs_writer *writer, struct buf *index,
+		       struct ckptfs_error *err)
+{
+	buf_extend(index, pack_frame_count(&writer->header) * sizeof(struct pack_frame));
+	pack_put_tensors(index, writer->contents);
+	put_list(index, &writer->values);
+	put_list(index, &writer->assets);
+	if (index->len > PACK_MAX_INDEX_SIZE)
+		return error_set(err, EFBIG, "%s: its index is past the limit of 4 GiB",
+				 writer->file.path);
+	return buf_check(index, err);
+}
+
+/* Writes bytes of any length and alignment, with zeros to the end of their last page. */
+static int write_padded(const struct output *out, const void *data, size_t len, uint64_t offset,
+			struct ckptfs_error *err)
+{
+	size_t padded = round_up(len, IO_ALIGN);
+	AUTO_FREE char *pages = aligned_alloc(IO_ALIGN, padded);
+
+	if (!pages)
+		return error_no_memory(err);
+	memcpy(pages, data, len);
+	memset(pages + len, 0, padded - len);
+	return output_write(out, pages, padded, offset, err);
+}
+
+static int write_pack(void *arg, struct progress *progress, struct ckptfs_error *err)
+{
+	struct ckptfs_writer *writer = arg;
+	struct pack_header *header = &writer->header;
+	CLEANUP(buf_free) struct buf index = { 0 };
+	int rc;
+
+	progress->total = writer->bytes;
+	header->data_size = round_up(writer->end, IO_ALIGN);
+	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), err));
+	TRY(draft_index(writer, &index, err));
+	rc = output_reserve(&writer->out, IO_ALIGN + header->data_size + index.len, err);
+	/* What has no room as it is may have room when compressed. */
+	if (!writer->compress)
+		TRY(rc);
+	TRY(writer_write_frames(writer, (struct pack_frame *)index.data, &header->index_offset,
+				progress, err));
+	pack_header_seal(header, PACK_MAGIC, index.data, index.len);
+	TRY(write_padded(&writer->out, index.data, index.len, header->index_offset, err));
+	TRY(write_padded(&writer->out, header, sizeof(*header), 0, err));
+	TRY(progress_check(progress, err));
+	return output_publish(&writer->out, header->index_offset + index.len, err);
+}
+
+int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progress, void *arg,
+			 struct ckptfs_error *err)
+{
+	struct task task = { .run = write_pack, .arg = writer };
+	int rc;
+
+	TRY(check_open(writer, err));
+	writer->finished = true;
+	rc = task_start(&task, err);
+	if (rc == 0)
+		rc = task_wait(&task, progress, arg, err);
+	output_close(&writer->out);
+	return rc;
+}
+
+void ckptfs_writer_free(struct ckptfs_writer *writer)
+{
+	if (!writer)
+		return;
+	output_close(&writer->out);
+	catalog_free(writer->contents);
+	catalog_free(writer->asset_files);
+	buf_free(&writer->values.entries);
+	buf_free(&writer->assets.entries);
+	table_free(&writer->stored);
+	free(writer->pieces.items);
+	free(writer);
+}

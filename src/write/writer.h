@@ -1,0 +1,68 @@
+/*
+ * The writer behind ckptfs.h. Each thing added becomes a piece: a range of the pack's address
+ * space, and the place from which to fill it. Nothing is read or written until the end.
+ */
+#pragma once
+
+#include "engine/engine.h"
+#include "format/pack/layout.h"
+#include "plan/request.h"
+#include "write/output.h"
+
+/* A box of a catalog's tensor or, without a catalog, bytes in memory. Unused fields are zero. */
+struct origin {
+	const struct catalog *catalog;
+	const struct tensor *tensor;
+	const int64_t *start, *size;
+	const void *data;
+	enum ckptfs_memory memory;
+};
+
+struct piece {
+	uint64_t offset, size;
+	unsigned width; /* of the words to compress it in */
+	struct origin origin;
+	struct gpu *gpu; /* found when writing begins */
+};
+
+/* A list of the index, in its stored form. */
+struct entry_list {
+	uint32_t count;
+	struct buf entries;
+};
+
+struct ckptfs_writer {
+	struct output out;
+	struct pack_header header;
+	struct engine_settings settings;
+	bool compress, finished;
+	/* Checks names and boxes as the reader will. A chunk's item holds its piece's offset. */
+	struct catalog *contents;
+	struct file file;
+	struct store space;
+	struct entry_list values, assets;
+	ARRAY(struct piece) pieces; /* in ascending order */
+	uint64_t end, bytes;	    /* of the last piece, and of all together */
+	struct table stored;	    /* from the identity of a piece's bytes to its offset */
+	struct catalog *asset_files;
+};
+
+DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
+
+/*
+ * The catalog that these take from must outlive the writer's work. A tensor is listed where it is
+ * first declared; boxes lie in the file in the order in which they are added.
+ */
+int writer_declare(struct ckptfs_writer *writer, const struct tensor *tensor,
+		   struct ckptfs_error *err);
+int writer_add_box(struct ckptfs_writer *writer, const struct catalog *catalog,
+		   const struct tensor *tensor, const struct box *box, struct ckptfs_error *err);
+int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct catalog *catalog,
+				 struct ckptfs_error *err);
+
+/* Refuses overlaps and, if the tensors must be `whole`, holes. */
+int writer_check_tensors(struct catalog *contents, bool whole, struct ckptfs_error *err);
+
+/* Fills, encodes and writes every frame. Gives their table and the aligned offset after them. */
+int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
+			struct progress *progress, struct ckptfs_error *err);
