@@ -66,6 +66,28 @@ static int damaged(const struct pack *pack, uint64_t number, const char *cause,
 			 cause);
 }
 
+static int check_sum(const struct pack *pack, uint64_t number, const void *stored,
+		     struct ckptfs_error *err)
+{
+	const struct pack_frame *frame = frame_at(pack, number);
+
+	if (!pack_checksum_is(frame->checksum, stored, pack_frame_length(frame), number))
+		return damaged(pack, number, "does not match its checksum", err);
+	return 0;
+}
+
+int pack_check_frame(const struct pack *pack, int fd, uint64_t number, struct ckptfs_error *err)
+{
+	const struct pack_frame *frame = frame_at(pack, number);
+	struct source source = source_of_file(pack->store.file, fd);
+	AUTO_FREE void *stored = malloc(pack_frame_length(frame));
+
+	if (!stored)
+		return error_no_memory(err);
+	TRY(source_read(&source, stored, pack_frame_length(frame), frame->offset, err));
+	return check_sum(pack, number, stored, err);
+}
+
 /* Adds a read, and joins it to the one before if both the file and memory allow. */
 static void add_read(struct group *group, uint64_t offset, uint64_t length, uint8_t *data)
 {
@@ -115,9 +137,7 @@ static int open_frame(struct group *group, const struct member *member, struct c
 	const struct pack_frame *frame = frame_at(pack, member->number);
 	int rc = -ENOMEM;
 
-	if (!pack_checksum_is(frame->checksum, member->stored, pack_frame_length(frame),
-			      member->number))
-		return damaged(pack, member->number, "does not match its checksum", err);
+	TRY(check_sum(pack, member->number, member->stored, err));
 	if (member->stored == member->data)
 		return 0;
 	if (group->planes || (group->planes = take_decoder(pack->shelf)))

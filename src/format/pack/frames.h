@@ -16,6 +16,7 @@ struct pack {
 	struct store store; /* its `state` is this pack */
 	struct pack_header header;
 	void *index; /* begins with the table of frames, whose entries are checked when used */
+	uint64_t frames_before; /* in the earlier parts of its save */
 	struct decoder_shelf *shelf;
 };
 
@@ -25,3 +26,6 @@ static inline uint64_t pack_frame_count(const struct pack_header *header)
 {
 	return div_up(header->data_size, PACK_FRAME_SIZE);
 }
+
+/* Reads one frame without the engine, and checks its checksum. */
+int pack_check_frame(const struct pack *pack, int fd, uint64_t number, struct ckptfs_error *err);

@@ -7,6 +7,7 @@
 /* The catalog's state. */
 struct packs {
 	ARRAY(struct pack *) all;
+	uint64_t frame_count;
 	struct decoder_shelf shelf;
 };
 
@@ -42,6 +43,7 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	struct catalog_file *file;
 	AUTO_CLOSE int fd = -1;
 	struct source source;
+	struct packs *packs;
 	bool shrank;
 
 	if (!pack)
@@ -53,6 +55,9 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	store_init(&pack->store, &file->file, shrank ? &pack_codec_compressed : &pack_codec_plain,
 		   0, pack->header.data_size);
 	pack->store.state = pack;
+	packs = catalog->state;
+	pack->frames_before = packs->frame_count;
+	packs->frame_count += pack_frame_count(&pack->header);
 	*out = pack;
 	return 0;
 }
@@ -134,6 +139,54 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 	return pack_add_entries(catalog, pack, err);
 }
 
+/* Marks the frames that hold some chunk, value or asset. `used` has a flag per frame of a save. */
+static void mark_used(const struct tensor *tensor, bool *used)
+{
+	for (size_t i = 0; i < tensor->chunks.count; i++) {
+		const struct item *item = &tensor->chunks.items[i].item;
+		const struct pack *pack = item->store->state;
+
+		for (uint64_t at = round_down(item->offset, PACK_FRAME_SIZE);
+		     pack && at < item->offset + item->length; at += PACK_FRAME_SIZE)
+			used[pack->frames_before + at / PACK_FRAME_SIZE] = true;
+	}
+}
+
+static int check_unused(const struct pack *pack, const bool *used, struct ckptfs_error *err)
+{
+	AUTO_CLOSE int fd = file_open(pack->store.file, err);
+
+	TRY(fd);
+	for (uint64_t number = 0; number < pack_frame_count(&pack->header); number++)
+		if (!used[pack->frames_before + number])
+			TRY(pack_check_frame(pack, fd, number, err));
+	return 0;
+}
+
+/* Reading the tensors checks every frame but those of replicas that another part supplies. */
+static int verify(const struct catalog *catalog,
+		  void (*damaged)(void *, const struct ckptfs_error *), void *arg,
+		  struct ckptfs_error *err)
+{
+	const struct packs *packs = catalog->state;
+	AUTO_FREE bool *used = calloc(packs->frame_count + 1, sizeof(*used));
+
+	if (!used)
+		return error_no_memory(err);
+	for (size_t i = 0; i < catalog->owned.count; i++)
+		mark_used(catalog->owned.items[i], used);
+	for (size_t i = 0; i < packs->all.count; i++) {
+		struct ckptfs_error fault;
+		int rc = check_unused(packs->all.items[i], used, &fault);
+
+		if (rc == -EBADMSG)
+			damaged(arg, &fault);
+		else if (rc < 0)
+			return error_set(err, -rc, "%s", fault.message);
+	}
+	return 0;
+}
+
 /* One wrong byte in the signature or the flags makes a damaged pack, not some other file. */
 static bool probe_file(const uint8_t *head, size_t head_len, uint64_t file_size)
 {
@@ -163,4 +216,5 @@ const struct format format_pack = {
 	.probe_file = probe_file,
 	.probe_folder = probe_folder,
 	.scan = scan,
+	.verify = verify,
 };
