@@ -80,3 +80,13 @@ struct memory_status memory_status(void)
 	}
 	return status;
 }
+
+int memory_node_of_pci_device(const char *bus_id)
+{
+	char name[64];
+	uint64_t node;
+
+	snprintf(name, sizeof(name), "%s/numa_node", bus_id);
+	node = read_number("/sys/bus/pci/devices", name, "", UINT64_MAX);
+	return node <= INT_MAX ? (int)node : -1;
+}

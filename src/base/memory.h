@@ -1,4 +1,4 @@
-/* How much memory this process can still use. */
+/* How much memory this process can still use, and where. */
 #pragma once
 
 #include <stdint.h>
@@ -9,3 +9,6 @@ struct memory_status {
 };
 
 struct memory_status memory_status(void);
+
+/* The NUMA node nearest to a device such as "0000:3b:00.0", or -1. */
+int memory_node_of_pci_device(const char *bus_id);

@@ -90,6 +90,12 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit)
 	return div_up(value, unit) * unit;
 }
 
+/* Requests and copies hold host and device addresses alike as numbers. */
+static inline void *as_pointer(uint64_t address)
+{
+	return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* For qsort: -1, 0 or 1. */
 #define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 

@@ -48,6 +48,7 @@ static int record_file(struct catalog *catalog, const char *path, int fd, enum f
 		return error_no_memory(err);
 	entry->file = (struct file){ path, file_id_of(&status) };
 	entry->role = role;
+	catalog->file_bytes += entry->file.id.size;
 	store_init(&entry->store, &entry->file, NULL, 0, entry->file.id.size);
 	*out = entry;
 	return 0;

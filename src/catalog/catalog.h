@@ -107,6 +107,7 @@ struct catalog {
 	ARRAY(struct value *) values;
 	ARRAY(struct asset *) assets;
 	ARRAY(struct catalog_file *) files;
+	uint64_t file_bytes; /* their total size */
 
 	/*
 	 * Finds the layout of a chunk that has none yet and gives it to chunk_place(). `item` reads

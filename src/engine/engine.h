@@ -35,7 +35,8 @@ struct engine {
 	struct gpus *gpus; /* between engine_hold_gpus() and engine_release_gpus() */
 	struct tally tally;
 	/* private */
-	uint64_t available_memory;
+	_Atomic uint64_t available_memory;
+	_Atomic uint64_t busy_at; /* when a transfer last began */
 	pthread_mutex_t gpu_lock;
 	unsigned gpu_holders;
 	uint64_t gpu_idle_since;

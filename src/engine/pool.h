@@ -9,6 +9,9 @@
 #include "plan/pages.h"
 #include "sink/gpu.h"
 
+/* However full the cache is, one part in this many holds the blocks read last. */
+#define POOL_PASSING_SHARE 8
+
 struct pool;
 struct slot;
 

@@ -16,7 +16,9 @@ struct transfer {
 	 * cache. KEEP_HELD keeps every block, or fails with -ENOSPC.
 	 */
 	enum keep keep;
-	bool discard;		   /* read and check, but write nothing: addresses are ignored */
+	bool discard;  /* read and check, but write nothing: addresses are ignored */
+	bool prefetch; /* with `discard`: read only what would be kept, and stop before it is lost
+			*/
 	struct progress *progress; /* adds to its `done`, and obeys its cancelling */
 	struct tally *tally;	   /* adds to it, as well as to the engine's */
 };
@@ -34,3 +36,6 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err);
  */
 int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
 			bool release, struct ckptfs_error *err);
+
+/* Moves a worker's counts to the transfer's tally and the engine's. */
+void transfer_count(const struct transfer *transfer, struct tally *counts);

@@ -32,3 +32,13 @@ int request_check(const struct catalog *catalog, const struct request *request,
 /* The same for a request from a user, who may cast but not widen. */
 int request_check_user(const struct catalog *catalog, const struct request *request,
 		       struct request_size *size, struct ckptfs_error *err);
+
+/* A checked request with its defaults filled in. */
+struct request_shape {
+	struct box box;
+	enum ckptfs_dtype dtype;
+	uint64_t cell_size;		  /* of a stored cell, once converted */
+	int64_t strides[CKPTFS_MAX_DIMS]; /* between stored cells, once converted */
+};
+
+void request_shape(const struct request *request, struct request_shape *shape);

@@ -20,6 +20,8 @@ void gpus_close(struct gpus *gpus);
 void gpus_free(struct gpus *gpus);
 /* How many devices are open. */
 size_t gpus_count(struct gpus *gpus);
+/* Whether a copy has failed since gpus_close(), so that a context may be dead. */
+bool gpus_failed(struct gpus *gpus);
 
 int gpu_by_ordinal(struct gpus *gpus, int ordinal, struct gpu **out, struct ckptfs_error *err);
 int gpu_by_uuid(struct gpus *gpus, const uint8_t uuid[16], struct gpu **out,
@@ -34,6 +36,7 @@ struct gpu_allocation {
 	struct gpu *gpu;
 	uint64_t base, size;
 	bool exportable; /* by legacy IPC */
+	void *context;	 /* that it was made in, if that is not the device's primary context */
 };
 
 /* -EINVAL if `address` is not device memory. */
@@ -54,8 +57,9 @@ void gpu_unimport(const struct gpu_allocation *import);
 bool gpu_pin(struct gpu *gpu, void *data, size_t size);
 void gpu_unpin(struct gpu *gpu, void *data);
 
-/* Waits for all work on the device, or for one of the caller's streams. */
+/* Wait for all work in the primary context, in an allocation's, or in a caller's stream. */
 int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err);
+int gpu_wait_context(const struct gpu_allocation *allocation, struct ckptfs_error *err);
 int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err);
 
 enum gpu_direction { GPU_UPLOAD, GPU_DOWNLOAD, GPU_WITHIN };

@@ -1,0 +1,116 @@
+#include "engine/engine.h"
+
+#include <sched.h>
+
+#include "base/memory.h"
+#include "engine/reader.h"
+
+/* Sixteen threads fill a PCIe 5 link from the page cache; eight keep a disk's queue full. */
+#define MIN_THREADS 8U
+#define MAX_THREADS 16U
+#define DEFAULT_BLOCK_SIZE MIB
+#define DEFAULT_QUEUE_DEPTH 16
+#define CACHE_SHARE 4 /* of the available memory */
+
+#define GPU_IDLE_TIME (2 * NS_PER_S)
+#define MEMORY_IDLE_TIME (300 * NS_PER_S)
+#define MEMORY_RESERVE_SHARE 16 /* of all memory: with less available, the cache gives way */
+
+static unsigned count_cpus(void)
+{
+	cpu_set_t set;
+
+	return sched_getaffinity(0, sizeof(set), &set) ? MAX_THREADS : (unsigned)CPU_COUNT(&set);
+}
+
+static void fill_in_defaults(struct engine *engine)
+{
+	struct engine_settings *settings = &engine->settings;
+	unsigned cpus = count_cpus();
+
+	if (!settings->threads)
+		settings->threads = MIN(MAX(cpus, MIN_THREADS), MAX_THREADS);
+	engine->cpus = MIN(cpus, settings->threads);
+	if (!settings->block_size)
+		settings->block_size = DEFAULT_BLOCK_SIZE;
+	if (!settings->queue_depth)
+		settings->queue_depth = DEFAULT_QUEUE_DEPTH;
+	if (!settings->cache_given)
+		settings->cache =
+			engine->flags & ENGINE_DAEMON ? engine->available_memory / CACHE_SHARE : 0;
+}
+
+int engine_new(const struct engine_settings *settings, unsigned flags, struct engine **out,
+	       struct ckptfs_error *err)
+{
+	CLEANUP(engine_freep) struct engine *engine = calloc(1, sizeof(*engine));
+
+	if (!engine)
+		return error_no_memory(err);
+	if (settings)
+		engine->settings = *settings;
+	engine->flags = flags;
+	engine->available_memory = memory_status().available;
+	pthread_mutex_init(&engine->gpu_lock, NULL);
+	fill_in_defaults(engine);
+	engine->workers = workers_new(engine->settings.threads);
+	/* A worker holds at most two blocks and two staging slots. */
+	engine->pool =
+		pool_new(engine->settings.cache, 4 * MAX(engine->settings.threads, MIN_THREADS));
+	engine->gpus = gpus_new(flags & ENGINE_DAEMON);
+	engine->readers = readers_new();
+	if (!engine->workers || !engine->pool || !engine->gpus || !engine->readers)
+		return error_no_memory(err);
+	*out = TAKE(engine);
+	return 0;
+}
+
+void engine_free(struct engine *engine)
+{
+	if (!engine)
+		return;
+	workers_free(engine->workers);
+	readers_free(engine->readers);
+	pool_free(engine->pool);
+	gpus_free(engine->gpus);
+	free(engine);
+}
+
+void engine_hold_gpus(struct engine *engine)
+{
+	LOCKED(&engine->gpu_lock);
+	engine->gpu_holders++;
+}
+
+/* After a failure they are closed even if kept, so that the next load gets a fresh context. */
+static void close_gpus_if_idle(struct engine *engine, bool wanted)
+{
+	if (engine->gpu_holders ||
+	    !((wanted && !(engine->flags & ENGINE_KEEP_GPU)) || gpus_failed(engine->gpus)))
+		return;
+	pool_unpin_all(engine->pool);
+	gpus_close(engine->gpus);
+}
+
+void engine_release_gpus(struct engine *engine, bool now)
+{
+	LOCKED(&engine->gpu_lock);
+	engine->gpu_holders--;
+	engine->gpu_idle_since = now_ns();
+	close_gpus_if_idle(engine, now);
+}
+
+void engine_tend(struct engine *engine)
+{
+	struct memory_status memory = memory_status();
+	uint64_t reserve = memory.total / MEMORY_RESERVE_SHARE, now = now_ns();
+	uint64_t idle_since = now - MIN(now, MEMORY_IDLE_TIME);
+	bool is_short = memory.available < reserve;
+
+	engine->available_memory = memory.available;
+	pool_shrink(engine->pool, idle_since, is_short ? 2 * reserve - memory.available : 0);
+	if (is_short || engine->busy_at < idle_since)
+		readers_trim(engine->readers);
+	LOCKED(&engine->gpu_lock);
+	close_gpus_if_idle(engine, now_ns() - engine->gpu_idle_since >= GPU_IDLE_TIME);
+}

@@ -1,0 +1,325 @@
+#include "engine/reader.h"
+
+#include <fcntl.h>
+
+#include "engine/residency.h"
+#include "engine/ring.h"
+
+/* The largest gap that costs less to read than a further request does. */
+#define COLD_GAP (64 * KIB)
+#define WARM_GAP (8 * KIB)
+
+struct reader {
+	struct fetcher fetcher;
+	struct engine *engine;
+	struct tally *tally;
+	bool in_mount; /* the daemon caches and counts; reading its files is a plain pread */
+	bool fits;     /* the checkpoint could lie in the page cache */
+	struct ring ring;
+	ARRAY(struct span) queue; /* cold reads not yet made */
+	/* The open file. */
+	const struct file *file;
+	int fd;
+	struct residency residency;
+	bool direct;	/* cold reads use O_DIRECT */
+	bool fd_direct; /* the descriptor has it now */
+	SLIST_ENTRY(reader) link;
+};
+
+struct readers {
+	pthread_mutex_t lock;
+	SLIST_HEAD(, reader) idle;
+};
+
+struct readers *readers_new(void)
+{
+	struct readers *readers = calloc(1, sizeof(*readers));
+
+	if (readers)
+		pthread_mutex_init(&readers->lock, NULL);
+	return readers;
+}
+
+static struct reader *take_idle(struct readers *readers)
+{
+	LOCKED(&readers->lock);
+	struct reader *reader = SLIST_FIRST(&readers->idle);
+
+	if (reader)
+		SLIST_REMOVE_HEAD(&readers->idle, link);
+	return reader;
+}
+
+void readers_trim(struct readers *readers)
+{
+	for (struct reader *reader; (reader = take_idle(readers)); free(reader)) {
+		ring_close(&reader->ring);
+		free(reader->queue.items);
+		free(reader->fetcher.scratch);
+	}
+}
+
+void readers_free(struct readers *readers)
+{
+	if (readers)
+		readers_trim(readers);
+	free(readers);
+}
+
+int reader_take(struct engine *engine, const struct catalog *catalog, struct tally *tally,
+		struct reader **out, struct ckptfs_error *err)
+{
+	struct reader *reader = take_idle(engine->readers);
+
+	if (!reader)
+		reader = calloc(1, sizeof(*reader));
+	if (!reader)
+		return error_no_memory(err);
+	reader->engine = engine;
+	reader->tally = tally;
+	reader->in_mount = catalog->mount_generation;
+	reader->fits = catalog->file_bytes <= engine->available_memory;
+	*out = reader;
+	return 0;
+}
+
+static void close_file(struct reader *reader)
+{
+	if (reader->file) {
+		residency_close(&reader->residency);
+		close(reader->fd);
+	}
+	reader->file = NULL;
+}
+
+void reader_return(struct reader *reader)
+{
+	struct readers *readers = reader->engine->readers;
+
+	close_file(reader);
+	LOCKED(&readers->lock);
+	SLIST_INSERT_HEAD(&readers->idle, reader, link);
+}
+
+/*
+ * By default the page cache is bypassed unless it is the only cache that the next load would find
+ * (there is no daemon), or may hold the bytes unseen. Then it is used, if the checkpoint fits.
+ */
+static bool wants_direct(const struct reader *reader)
+{
+	const struct engine *engine = reader->engine;
+
+	if (reader->in_mount || engine->settings.io == IO_BUFFERED)
+		return false;
+	return engine->settings.io != IO_AUTO || !reader->fits ||
+	       (engine->flags & ENGINE_DAEMON && reader->residency.map);
+}
+
+int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err)
+{
+	enum io_mode io = reader->engine->settings.io;
+
+	if (reader->file == file)
+		return 0;
+	close_file(reader);
+	reader->fd = file_open(file, err);
+	TRY(reader->fd);
+	reader->file = file;
+	reader->fd_direct = false;
+	if (!reader->in_mount && (io == IO_AUTO || io == IO_BUFFERED))
+		residency_open(&reader->residency, reader->fd, file->id.size);
+	reader->direct = wants_direct(reader);
+	/* The plan knows what comes next; the kernel's guesses would read other ranks' parts. */
+	posix_fadvise(reader->fd, 0, 0, POSIX_FADV_RANDOM);
+	return 0;
+}
+
+bool reader_is_direct(const struct reader *reader)
+{
+	return reader->direct;
+}
+
+int reader_check(struct reader *reader, struct ckptfs_error *err)
+{
+	return file_check(reader->file, reader->fd, err);
+}
+
+struct pages reader_cold_pages(struct reader *reader, uint64_t base, const struct pages *pages)
+{
+	struct pages cold = *pages;
+
+	residency_remove(&reader->residency, base, &cold);
+	return cold;
+}
+
+static void set_direct(struct reader *reader, bool direct)
+{
+	if (direct != reader->fd_direct && !fcntl(reader->fd, F_SETFL, direct ? O_DIRECT : 0))
+		reader->fd_direct = direct;
+	if (direct && !reader->fd_direct)
+		reader->direct = false;
+}
+
+static void count_read(struct reader *reader, uint64_t bytes, bool cold)
+{
+	reader->tally->paths |= reader->fd_direct ? PATH_DIRECT : PATH_BUFFERED;
+	if (!reader->in_mount)
+		*(cold ? &reader->tally->disk : &reader->tally->page_cache) += bytes;
+}
+
+static uint64_t bytes_in_file(const struct reader *reader, uint64_t offset, uint64_t length)
+{
+	return MIN(length, reader->file->id.size - MIN(offset, reader->file->id.size));
+}
+
+/* Reads until `needed` bytes have come. With O_DIRECT the parts may ask for more, past the end. */
+static int read_fully(struct reader *reader, uint64_t offset, struct iovec *parts, int count,
+		      uint64_t needed, struct ckptfs_error *err)
+{
+	reader->tally->paths |= PATH_PREAD;
+	for (uint64_t end = offset + needed; offset < end;) {
+		ssize_t got = TEMP_FAILURE_RETRY(preadv(reader->fd, parts, count, (off_t)offset));
+
+		if (got < 0 && errno == EINVAL && reader->fd_direct && reader->direct) {
+			reader->direct = false;
+			set_direct(reader, false);
+			continue;
+		}
+		if (got <= 0)
+			return file_failed(reader->file, got ? errno : ESTALE, err);
+		offset += (uint64_t)got;
+		for (; count > 1 && (size_t)got >= parts->iov_len; parts++, count--)
+			got -= (ssize_t)parts->iov_len;
+		parts->iov_base = (char *)parts->iov_base + got;
+		parts->iov_len -= (size_t)got;
+	}
+	return 0;
+}
+
+static int read_span(struct reader *reader, struct span span, struct ckptfs_error *err)
+{
+	return read_fully(reader, span.offset, &(struct iovec){ span.data, span.length }, 1,
+			  bytes_in_file(reader, span.offset, span.length), err);
+}
+
+int reader_scatter(struct reader *reader, uint64_t offset, struct iovec *parts, int count,
+		   bool cold, struct ckptfs_error *err)
+{
+	uint64_t bytes = 0;
+
+	for (int i = 0; i < count; i++)
+		bytes += parts[i].iov_len;
+	set_direct(reader, false);
+	count_read(reader, bytes, cold);
+	return read_fully(reader, offset, parts, count, bytes, err);
+}
+
+static int read_warm(struct reader *reader, struct span span, struct ckptfs_error *err)
+{
+	struct iovec part = { span.data, bytes_in_file(reader, span.offset, span.length) };
+
+	return reader_scatter(reader, span.offset, &part, 1, false, err);
+}
+
+/* Direct reads are cut at multiples of the block size in the file, as its stripes are. */
+static int queue_cold(struct reader *reader, struct span span, struct ckptfs_error *err)
+{
+	uint64_t block = reader->engine->settings.block_size;
+	uint64_t end =
+		span.offset + round_up(bytes_in_file(reader, span.offset, span.length), IO_ALIGN);
+
+	while (span.offset < end) {
+		struct span *queued = ARRAY_PUSH(&reader->queue);
+
+		if (!queued)
+			return error_no_memory(err);
+		span.length = end - span.offset;
+		if (reader->direct)
+			span.length = MIN(span.length, block - span.offset % block);
+		*queued = span;
+		span.offset += span.length;
+		span.data += span.length;
+	}
+	return 0;
+}
+
+static int read_queued(struct reader *reader, struct ckptfs_error *err)
+{
+	unsigned depth = reader->engine->settings.queue_depth;
+	struct span *spans = reader->queue.items;
+	size_t count = reader->queue.count;
+	uint64_t bytes = 0;
+
+	if (!count)
+		return 0;
+	set_direct(reader, reader->direct);
+	for (size_t i = 0; i < count; i++) {
+		bytes += bytes_in_file(reader, spans[i].offset, spans[i].length);
+		if (i && depth > 1 && !reader->direct && !reader->in_mount)
+			posix_fadvise(reader->fd, (off_t)spans[i].offset, (off_t)spans[i].length,
+				      POSIX_FADV_WILLNEED);
+	}
+	if (reader->direct && count > 1 && depth > 1 &&
+	    ring_read(&reader->ring, depth, reader->fd, reader->file->id.size, spans, count))
+		reader->tally->paths |= PATH_URING;
+	for (size_t i = 0; i < count; i++)
+		if (spans[i].length)
+			TRY(read_span(reader, spans[i], err));
+	count_read(reader, bytes, true);
+	return 0;
+}
+
+int reader_fill(struct reader *reader, uint64_t base, uint8_t *slot, struct pages *pages,
+		const struct pages *cold, const struct pages *valid, struct ckptfs_error *err)
+{
+	struct pages far = *cold, near = *pages;
+
+	pages_widen(&far, IO_ALIGN, COLD_GAP);
+	pages_subtract(&far, valid);
+	pages_widen(&near, IO_ALIGN, WARM_GAP);
+	pages_subtract(&near, valid);
+	pages_subtract(&near, &far);
+	reader->queue.count = 0;
+	for (uint64_t begin, end = 0; pages_next_run(&near, &begin, &end);)
+		TRY(read_warm(reader, (struct span){ base + begin, end - begin, slot + begin },
+			      err));
+	for (uint64_t begin, end = 0; pages_next_run(&far, &begin, &end);)
+		TRY(queue_cold(reader, (struct span){ base + begin, end - begin, slot + begin },
+			       err));
+	pages_unite(pages, &near);
+	pages_unite(pages, &far);
+	return read_queued(reader, err);
+}
+
+static bool is_warm(const struct reader *reader, const struct span *span)
+{
+	for (uint64_t at = 0; at < span->length; at += SLOT_SIZE) {
+		struct pages pages = { 0 };
+
+		pages_add(&pages, 0, MIN(span->length - at, SLOT_SIZE));
+		residency_remove(&reader->residency, span->offset + at, &pages);
+		if (pages_bytes(&pages))
+			return false;
+	}
+	return true;
+}
+
+static int fetch(struct fetcher *fetcher, const struct span *spans, size_t count,
+		 struct ckptfs_error *err)
+{
+	struct reader *reader = (struct reader *)fetcher;
+
+	reader->queue.count = 0;
+	for (size_t i = 0; i < count; i++)
+		TRY(is_warm(reader, &spans[i]) ? read_warm(reader, spans[i], err) :
+						 queue_cold(reader, spans[i], err));
+	return read_queued(reader, err);
+}
+
+struct fetcher *reader_fetcher(struct reader *reader)
+{
+	reader->fetcher.read = fetch;
+	if (!reader->fetcher.scratch)
+		reader->fetcher.scratch = aligned_alloc(IO_ALIGN, FETCH_SCRATCH_SIZE);
+	return reader->fetcher.scratch ? &reader->fetcher : NULL;
+}

@@ -1,0 +1,127 @@
+/* The daemon's side of a load over CUDA IPC. */
+#include "base/table.h"
+#include "engine/transfer.h"
+
+#define ALLOCATION_KEY_SIZE offsetof(struct ckptfs_ioc_buffer, offset)
+
+struct remote {
+	struct transfer transfer; /* with `requests` aimed at the imports */
+	struct request *requests;
+	struct gpu_allocation *imports;
+	size_t import_count;
+	struct table by_handle;
+};
+
+static void remote_free(struct remote *remote)
+{
+	for (size_t i = 0; i < remote->import_count; i++)
+		gpu_unimport(&remote->imports[i]);
+	table_free(&remote->by_handle);
+	free(remote->imports);
+	free(remote->requests);
+}
+
+static int import_once(struct remote *remote, const struct ckptfs_ioc_buffer *buffer,
+		       struct gpu_allocation **out, struct ckptfs_error *err)
+{
+	struct gpu *gpu;
+
+	*out = table_get(&remote->by_handle, buffer, ALLOCATION_KEY_SIZE);
+	if (*out)
+		return 0;
+	*out = &remote->imports[remote->import_count];
+	TRY(gpu_by_uuid(remote->transfer.engine->gpus, buffer->device, &gpu, err));
+	TRY(gpu_import(gpu, buffer, *out, err));
+	remote->import_count++;
+	return table_put(&remote->by_handle, buffer, ALLOCATION_KEY_SIZE, *out) ?
+		       error_no_memory(err) :
+		       0;
+}
+
+static int aim(struct remote *remote, struct request *request,
+	       const struct ckptfs_ioc_buffer *buffer, struct ckptfs_error *err)
+{
+	const struct catalog *catalog = remote->transfer.catalog;
+	struct gpu_allocation *import;
+	struct request_size size;
+
+	TRY(progress_check(remote->transfer.progress, err));
+	TRY(request_check_user(catalog, request, &size, err));
+	if (!size.bytes)
+		return 0;
+	TRY(import_once(remote, buffer, &import, err));
+	if (buffer->offset > import->size || size.reach > import->size - buffer->offset)
+		return tensor_error(err, EINVAL, catalog->path, request->tensor,
+				    "%" PRIu64 " bytes at offset %" PRIu64
+				    " do not fit in the destination's allocation of %" PRIu64,
+				    size.reach, buffer->offset, import->size);
+	request->gpu = import->gpu;
+	request->address = import->base + buffer->offset;
+	return 0;
+}
+
+static int import_and_run(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
+			  struct ckptfs_error *err)
+{
+	CLEANUP(remote_free) struct remote remote = { .transfer = *transfer };
+
+	remote.requests = calloc(transfer->count, sizeof(*remote.requests));
+	remote.imports = calloc(transfer->count, sizeof(*remote.imports));
+	if (!remote.requests || !remote.imports)
+		return error_no_memory(err);
+	for (size_t i = 0; i < transfer->count; i++) {
+		remote.requests[i] = transfer->requests[i];
+		TRY(error_in_request(err, aim(&remote, &remote.requests[i], &buffers[i], err), i));
+	}
+	remote.transfer.requests = remote.requests;
+	return transfer_run(&remote.transfer, err);
+}
+
+static int prefetch(void *arg, struct progress *progress, struct ckptfs_error *err)
+{
+	struct transfer *transfer = arg;
+
+	transfer->progress = progress;
+	return transfer_run(transfer, err);
+}
+
+/* Creating a context takes a few tenths of a second, in which the disk can be reading. */
+static int run_behind_prefetch(const struct transfer *transfer,
+			       const struct ckptfs_ioc_buffer *buffers, struct ckptfs_error *err)
+{
+	struct tally early = { 0 }, *tally = transfer->tally;
+	struct transfer ahead = *transfer;
+	struct task task = { .run = prefetch, .arg = &ahead };
+	int rc;
+
+	ahead.discard = ahead.prefetch = true;
+	ahead.tally = &early;
+	if (task_start(&task, NULL) < 0)
+		return import_and_run(transfer, buffers, err);
+	rc = import_and_run(transfer, buffers, err);
+	task.progress.cancelled = true;
+	task_wait(&task, NULL, NULL, NULL);
+	if (tally) {
+		/* What this load read early was no hit. */
+		tally->cache -= MIN(tally->cache, early.disk + early.page_cache);
+		tally->disk += early.disk;
+		tally->page_cache += early.page_cache;
+		tally->paths |= early.paths;
+	}
+	return rc;
+}
+
+int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
+			bool release, struct ckptfs_error *err)
+{
+	struct engine *engine = transfer->engine;
+	int rc = 0;
+
+	engine_hold_gpus(engine);
+	if (transfer->count && transfer->keep && !gpus_count(engine->gpus))
+		rc = run_behind_prefetch(transfer, buffers, err);
+	else if (transfer->count)
+		rc = import_and_run(transfer, buffers, err);
+	engine_release_gpus(engine, release);
+	return rc;
+}

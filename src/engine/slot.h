@@ -1,0 +1,46 @@
+/* A slot's memory: mapping it, pinning it, and letting it go. Private to the pool. */
+#pragma once
+
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#include "engine/pool.h"
+
+/* Where a slot waits while nobody uses it. The cache evicts from them in this order. */
+enum shelf {
+	SHELF_SPARE,   /* holds nothing */
+	SHELF_PASSING, /* the part of a full cache that keeps turning over */
+	SHELF_STABLE,
+	SHELF_HELD,
+	SHELF_COUNT,
+};
+
+struct slot {
+	uint8_t *data;
+	int node;
+	/* Under the pool's lock. */
+	struct block_id id;
+	bool named, filling;
+	struct pages valid;
+	unsigned users;
+	_Atomic enum shelf shelf;
+	uint64_t used_at;
+	TAILQ_ENTRY(slot) on_shelf;
+	LIST_ENTRY(slot) on_all;
+	/* Written under the pins' lock. */
+	_Atomic(struct gpu *) pinned_by;
+	LIST_ENTRY(slot) on_pins;
+};
+
+/* Has a lock of its own, so that a slow driver call holds up no reader. */
+struct pins {
+	pthread_mutex_t lock;
+	LIST_HEAD(, slot) slots;
+	_Atomic uint64_t count;
+	bool refused; /* since the last pins_clear() */
+};
+
+struct slot *slot_new(int node);
+void slot_free(struct pins *pins, struct slot *slot);
+bool pins_add(struct pins *pins, struct slot *slot, struct gpu *gpu);
+void pins_clear(struct pins *pins);

@@ -1,0 +1,135 @@
+#include "engine/locate.h"
+#include "engine/unit.h"
+
+struct run {
+	struct job job;
+	const struct transfer *transfer;
+	struct plan plan;
+	pthread_mutex_t lock; /* over `cursor` and `at_end` */
+	struct unit cursor;
+	bool at_end;
+	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
+	struct first_error failure;
+};
+
+static void add_tally(struct tally *to, const struct tally *counts)
+{
+	to->disk += counts->disk;
+	to->page_cache += counts->page_cache;
+	to->cache += counts->cache;
+	to->delivered += counts->delivered;
+	to->uploaded += counts->uploaded;
+	to->paths |= counts->paths;
+}
+
+void transfer_count(const struct transfer *transfer, struct tally *counts)
+{
+	add_tally(&transfer->engine->tally, counts);
+	if (transfer->tally)
+		add_tally(transfer->tally, counts);
+	*counts = (struct tally){ 0 };
+}
+
+/* Takes the next unit, or all of a sequential store's, and returns how many that is. */
+static size_t take_units(struct run *run, struct unit *first)
+{
+	size_t count = 0;
+
+	LOCKED(&run->lock);
+	*first = run->cursor;
+	while (!run->at_end &&
+	       (!count || (run->cursor.store == first->store && first->store->codec &&
+			   first->store->codec->sequential))) {
+		run->at_end = !plan_next_unit(&run->plan, &run->cursor);
+		count++;
+	}
+	return count;
+}
+
+/* 1 once nothing is left to begin. */
+static int run_some(struct run *run, struct worker *worker, struct ckptfs_error *err)
+{
+	const struct transfer *transfer = run->transfer;
+	struct unit unit;
+	size_t count = take_units(run, &unit);
+
+	for (size_t i = 0; i < count; i++, plan_next_unit(&run->plan, &unit)) {
+		int rc;
+
+		if (run->failure.rc || (transfer->prefetch && run->allowance-- <= 0))
+			return 1;
+		TRY(progress_check(transfer->progress, err));
+		rc = unit_run(worker, &unit, err);
+		transfer_count(transfer, &worker->tally);
+		TRY(rc);
+	}
+	return !count;
+}
+
+static bool work(struct job *job)
+{
+	struct run *run = (struct run *)job;
+	const struct transfer *transfer = run->transfer;
+	struct worker worker = { .transfer = transfer, .plan = &run->plan };
+	struct ckptfs_error err;
+	int rc;
+
+	worker.uploader = (struct uploader){ .engine = transfer->engine, .tally = &worker.tally };
+	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
+	if (rc == 0) {
+		do
+			rc = run_some(run, &worker, &err);
+		while (rc == 0 && !job_is_crowded(job));
+		reader_return(worker.reader);
+	}
+	first_error_note(&run->failure, rc, &err);
+	first_error_note(&run->failure, uploader_finish(&worker.uploader, &err), &err);
+	return rc || run->failure.rc;
+}
+
+static unsigned count_units(const struct plan *plan, unsigned most)
+{
+	struct unit unit = { 0 };
+	unsigned count = 0;
+
+	while (count < most && plan_next_unit(plan, &unit))
+		count++;
+	return count;
+}
+
+static void run_free(struct run *run)
+{
+	plan_free(&run->plan);
+}
+
+int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
+{
+	struct engine *engine = transfer->engine;
+	unsigned width = transfer->width ? transfer->width : engine->settings.threads;
+	CLEANUP(run_free)
+	struct run run = { .job.work = work,
+			   .transfer = transfer,
+			   .lock = PTHREAD_MUTEX_INITIALIZER };
+	uint64_t asked = 0;
+
+	engine->busy_at = now_ns();
+	for (size_t i = 0; i < transfer->count; i++) {
+		struct request_size size;
+
+		TRY(error_in_request(
+			err, request_check(transfer->catalog, &transfer->requests[i], &size, err),
+			i));
+		asked += size.bytes;
+	}
+	TRY(progress_check(transfer->progress, err));
+	TRY(locate_chunks(transfer, width, err));
+	TRY(plan_build(&run.plan, transfer->catalog, transfer->requests, transfer->count, err));
+	if (transfer->progress)
+		transfer->progress->done += asked - run.plan.bytes;
+	if (!plan_next_unit(&run.plan, &run.cursor))
+		return 0;
+	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
+	run.job.width = count_units(&run.plan, width);
+	job_run(engine->workers, &run.job);
+	return first_error_result(&run.failure, err);
+}

@@ -1,0 +1,252 @@
+#include "engine/unit.h"
+
+#include <limits.h>
+
+#include "sink/host.h"
+
+/* Reading straight into host destinations saves a copy, but takes a call for each. */
+#define SCATTER_MIN_AVERAGE (16 * KIB)
+#define SCATTER_MIN_ROW 512
+
+struct block {
+	struct worker *worker;
+	const struct unit *unit;
+	struct block_id id;
+	uint64_t base; /* in the store */
+	struct ckptfs_error *err;
+	/* What its copies need. */
+	struct pages pages;
+	uint64_t copies, bytes, uploaded;
+	struct gpu *gpu; /* one of those that they write to */
+	bool can_scatter;
+	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
+	struct pages cold;
+	bool probed;
+	struct slot *slot;
+};
+
+/* Whether the copy takes one range of the file, unchanged, to rows of a good size. */
+static bool is_scatter(const struct copy *copy)
+{
+	uint64_t width = copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
+
+	return conversion_is_copy(copy->how) && copy_has_rows(copy) &&
+	       (copy->ndim < 2 || (width >= SCATTER_MIN_ROW && copy->dims[0].from == width));
+}
+
+static int survey(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+
+	copy_mark_pages(copy, &block->pages);
+	block->copies++;
+	block->bytes += copy_bytes(copy);
+	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
+	if (request->gpu) {
+		block->gpu = request->gpu;
+		block->uploaded += copy_bytes(copy);
+	}
+	return 0;
+}
+
+static int probe(struct block *block, const struct pages *pages)
+{
+	struct reader *reader = block->worker->reader;
+
+	TRY(reader_open(reader, block->unit->store->file, block->err));
+	block->cold = reader_cold_pages(reader, block->base, pages);
+	block->probed = true;
+	return 0;
+}
+
+static bool bypasses_page_cache(const struct block *block)
+{
+	return reader_is_direct(block->worker->reader) && pages_bytes(&block->cold);
+}
+
+static int scatter(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+	uint64_t width = copy_take_row(copy) * copy->to_size, offset = block->base + copy->from;
+	struct copy_dim rows = copy_take_dim(copy, copy->ndim - 1);
+	struct iovec parts[IOV_MAX];
+
+	(void)request;
+	if (copy->length) {
+		offset += copy->skip;
+		width = copy->length;
+	}
+	for (uint64_t first = 0; first < rows.count; first += IOV_MAX) {
+		uint64_t count = MIN(rows.count - first, IOV_MAX);
+
+		for (uint64_t i = 0; i < count; i++)
+			parts[i] = (struct iovec){ as_pointer(copy->to + (first + i) * rows.to),
+						   width };
+		TRY(reader_scatter(block->worker->reader, offset + first * width, parts, (int)count,
+				   pages_bytes(&block->cold), block->err));
+	}
+	return 0;
+}
+
+/* 1 if the block went from the page cache to its destinations without a slot. */
+static int try_scatter(struct block *block)
+{
+	struct worker *worker = block->worker;
+
+	if (!block->can_scatter ||
+	    (block->copies > 2 && block->bytes / block->copies < SCATTER_MIN_AVERAGE) ||
+	    pool_has_block(worker->transfer->engine->pool, &block->id))
+		return 0;
+	TRY(probe(block, &block->pages));
+	if (bypasses_page_cache(block))
+		return 0;
+	TRY(unit_copies(worker->plan, block->unit, scatter, block));
+	TRY(reader_check(worker->reader, block->err));
+	return 1;
+}
+
+static int decode(struct block *block, struct pages *pages, const struct pages *valid)
+{
+	const struct store *store = block->unit->store;
+	struct fetcher *fetcher = reader_fetcher(block->worker->reader);
+	struct span spans[SLOT_PAGES / 2];
+	size_t count = 0;
+
+	if (!fetcher)
+		return error_no_memory(block->err);
+	pages_widen(pages, store->codec->grain, 0);
+	pages_subtract(pages, valid);
+	for (uint64_t begin, end = 0; pages_next_run(pages, &begin, &end);)
+		spans[count++] = (struct span){ block->base + begin, end - begin,
+						slot_data(block->slot) + begin };
+	return store->codec->decode(store, fetcher, spans, count, block->err);
+}
+
+static int fill(struct block *block, struct pages *pages, const struct pages *valid)
+{
+	const struct store *store = block->unit->store;
+	struct reader *reader = block->worker->reader;
+	int rc;
+
+	if (store->codec) {
+		TRY(reader_open(reader, store->file, block->err));
+		rc = decode(block, pages, valid);
+	} else {
+		if (!block->probed)
+			TRY(probe(block, pages));
+		rc = reader_fill(reader, block->base, slot_data(block->slot), pages, &block->cold,
+				 valid, block->err);
+	}
+	/* A change of the file is the better explanation of any failure. */
+	TRY(reader_check(reader, block->err));
+	return rc;
+}
+
+/* Leaves block->slot holding the pages, and kept if that is worth it. */
+static int obtain(struct block *block)
+{
+	struct worker *worker = block->worker;
+	const struct transfer *transfer = worker->transfer;
+	const struct store_codec *codec = block->unit->store->codec;
+	struct pool *pool = transfer->engine->pool;
+	struct pages missing = block->pages, valid;
+	bool costly = false;
+
+	block->slot = pool_take_block(pool, &block->id, block->gpu ? gpu_numa_node(block->gpu) : -1,
+				      &missing, &valid);
+	if (!block->slot)
+		return error_no_memory(block->err);
+	uploader_adopt(&worker->uploader, block->slot);
+	worker->tally.cache += pages_bytes(&block->pages) - pages_bytes(&missing);
+	if (pages_bytes(&missing)) {
+		int rc = fill(block, &missing, &valid);
+
+		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
+		TRY(rc);
+		costly = worker->tally.paths & PATH_DIRECT || (codec && codec->compressed);
+	}
+	if ((transfer->keep == KEEP_HELD || (transfer->keep && costly)) &&
+	    pool_keep(pool, block->slot, transfer->keep))
+		return error_set(block->err, ENOSPC,
+				 "%s: it does not fit in the cache of %s; see the cache option",
+				 transfer->catalog->path,
+				 human_size(pool_status(pool, 0).limit).text);
+	return 0;
+}
+
+static int deliver(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+
+	copy->from += (uintptr_t)slot_data(block->slot);
+	if (request->gpu)
+		return uploader_copy(&block->worker->uploader, request->gpu, copy, block->err);
+	host_copy(copy);
+	return 0;
+}
+
+/*
+ * 1 if reading the block now would not save reading it later. An uncompressed pack's bytes lie
+ * close enough to their place in the store for the same test.
+ */
+static int is_not_worth_prefetching(struct block *block)
+{
+	const struct store_codec *codec = block->unit->store->codec;
+
+	if (codec && codec->compressed)
+		return 0;
+	TRY(probe(block, &block->pages));
+	return !bypasses_page_cache(block);
+}
+
+/* A block that serves one request makes that the one at fault. */
+static int blame(const struct block *block, int rc)
+{
+	const struct plan *plan = block->worker->plan;
+	size_t index = plan->pieces.items[block->unit->first_piece].request;
+
+	return block->unit->end_piece - block->unit->first_piece == 1 ?
+		       error_in_request(block->err, rc, index) :
+		       rc;
+}
+
+static int carry(struct block *block)
+{
+	struct worker *worker = block->worker;
+	const struct transfer *transfer = worker->transfer;
+	int done = transfer->prefetch ? is_not_worth_prefetching(block) : try_scatter(block);
+
+	if (done)
+		return done;
+	TRY(uploader_next(&worker->uploader, block->err));
+	TRY(obtain(block));
+	if (!transfer->discard)
+		TRY(unit_copies(worker->plan, block->unit, deliver, block));
+	return uploader_flush(&worker->uploader, block->err);
+}
+
+int unit_run(struct worker *worker, const struct unit *unit, struct ckptfs_error *err)
+{
+	const struct transfer *transfer = worker->transfer;
+	struct block block = {
+		.worker = worker,
+		.unit = unit,
+		.id = { unit->store->key, unit->block, transfer->catalog->generation },
+		.base = unit->block * BLOCK_SIZE_BYTES,
+		.err = err,
+		.can_scatter =
+			!unit->store->codec && !transfer->discard && transfer->keep != KEEP_HELD,
+	};
+
+	unit_copies(worker->plan, unit, survey, &block);
+	if (!block.copies)
+		return 0;
+	TRY(blame(&block, carry(&block)));
+	if (!transfer->discard) {
+		worker->tally.delivered += block.bytes;
+		worker->tally.uploaded += block.uploaded;
+	}
+	if (transfer->progress)
+		transfer->progress->done += block.bytes;
+	return 0;
+}

@@ -1,0 +1,136 @@
+#include "engine/upload.h"
+
+#include "sink/dma.h"
+#include "sink/host.h"
+
+#define CACHE_LINE 64
+
+static struct lane *current(struct uploader *uploader)
+{
+	return &uploader->lanes[uploader->turn % COUNT_OF(uploader->lanes)];
+}
+
+static int wait_for(struct lane *lane, struct ckptfs_error *err)
+{
+	lane->staged = 0;
+	lane->block_in_flight = false;
+	return lane->stream ? gpu_stream_wait(lane->stream, err) : 0;
+}
+
+static void drop_block(struct uploader *uploader, struct lane *lane)
+{
+	pool_release(uploader->engine->pool, TAKE(lane->block));
+}
+
+int uploader_next(struct uploader *uploader, struct ckptfs_error *err)
+{
+	int rc;
+
+	uploader->turn++;
+	rc = wait_for(current(uploader), err);
+	drop_block(uploader, current(uploader));
+	return rc;
+}
+
+void uploader_adopt(struct uploader *uploader, struct slot *block)
+{
+	current(uploader)->block = block;
+}
+
+static int aim(struct lane *lane, struct gpu *gpu, struct ckptfs_error *err)
+{
+	if (lane->stream && lane->gpu == gpu)
+		return 0;
+	TRY(wait_for(lane, err));
+	gpu_stream_return(TAKE(lane->stream));
+	lane->gpu = gpu;
+	return gpu_stream_take(gpu, &lane->stream, err);
+}
+
+static void pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
+{
+	if (!pool_pin(uploader->engine->pool, slot, gpu))
+		uploader->tally->paths |= PATH_UNPINNED;
+}
+
+struct staging {
+	struct uploader *uploader;
+	struct ckptfs_error *err;
+};
+
+/* Packs a part densely into the staging slot, in the destination's order, and uploads that. */
+static int stage(void *arg, const struct copy *part)
+{
+	const struct staging *staging = arg;
+	struct lane *lane = current(staging->uploader);
+	uint64_t bytes = copy_bytes(part), stride = part->to_size;
+	struct copy in, out;
+
+	if (lane->staged + bytes > SLOT_SIZE)
+		TRY(wait_for(lane, staging->err));
+	copy_assign(&in, part);
+	copy_assign(&out, part);
+	in.to = out.from = (uintptr_t)slot_data(lane->staging) + lane->staged;
+	for (int d = part->ndim - 1; d >= 0; d--) {
+		in.dims[d].to = out.dims[d].from = stride;
+		stride *= part->dims[d].count;
+	}
+	out.from_size = out.to_size = part->length ? part->length : part->to_size;
+	lane->staged += round_up(bytes, CACHE_LINE);
+	host_copy(&in);
+	return dma_copy(lane->stream, GPU_UPLOAD, &out, staging->err);
+}
+
+/*
+ * Pinning a cached block pays only if the context outlives the load: unpinning a whole cache takes
+ * longer than copying it through the staging slots.
+ */
+static bool is_worth_pinning(const struct engine *engine, const struct slot *block)
+{
+	return slot_is_pinned(block) || !slot_is_kept(block) || engine->flags & ENGINE_KEEP_GPU;
+}
+
+int uploader_copy(struct uploader *uploader, struct gpu *gpu, struct copy *copy,
+		  struct ckptfs_error *err)
+{
+	struct lane *lane = current(uploader);
+
+	TRY(aim(lane, gpu, err));
+	copy_simplify(copy, BY_DESTINATION);
+	if (dma_is_efficient(copy) && is_worth_pinning(uploader->engine, lane->block)) {
+		pin(uploader, lane->block, gpu);
+		lane->block_in_flight = true;
+		return dma_copy(lane->stream, GPU_UPLOAD, copy, err);
+	}
+	if (!lane->staging) {
+		lane->staging = pool_borrow(uploader->engine->pool, gpu_numa_node(gpu));
+		if (!lane->staging)
+			return error_no_memory(err);
+		pin(uploader, lane->staging, gpu);
+	}
+	return copy_split(copy, SLOT_SIZE, stage, &(struct staging){ uploader, err });
+}
+
+int uploader_flush(struct uploader *uploader, struct ckptfs_error *err)
+{
+	struct lane *lane = current(uploader);
+
+	if (!lane->block_in_flight)
+		drop_block(uploader, lane);
+	return lane->stream ? gpu_stream_flush(lane->stream, err) : 0;
+}
+
+int uploader_finish(struct uploader *uploader, struct ckptfs_error *err)
+{
+	int rc = 0;
+
+	for (size_t i = 0; i < COUNT_OF(uploader->lanes); i++) {
+		int waited = uploader_next(uploader, rc < 0 ? NULL : err);
+		struct lane *lane = current(uploader);
+
+		gpu_stream_return(TAKE(lane->stream));
+		pool_release(uploader->engine->pool, TAKE(lane->staging));
+		rc = rc < 0 ? rc : waited;
+	}
+	return rc;
+}

@@ -1,0 +1,38 @@
+/*
+ * One worker's uploads. It has two lanes, so that it reads one block while the last is on the bus.
+ * A copy leaves straight from the block's slot if it can; otherwise it is first gathered or
+ * converted into the lane's staging slot.
+ */
+#pragma once
+
+#include "engine/engine.h"
+#include "plan/copy.h"
+
+struct lane {
+	struct gpu *gpu;
+	struct gpu_stream *stream;
+	struct slot *block; /* held until its copies have ended */
+	bool block_in_flight;
+	struct slot *staging;
+	uint64_t staged;
+};
+
+/* Zero, apart from the first two fields, is an idle one. */
+struct uploader {
+	struct engine *engine;
+	struct tally *tally;
+	struct lane lanes[2];
+	unsigned turn;
+};
+
+/* Waits for the older lane and frees its block. Call it before taking the next block. */
+int uploader_next(struct uploader *uploader, struct ckptfs_error *err);
+/* Hands over the block that the following copies read. */
+void uploader_adopt(struct uploader *uploader, struct slot *block);
+/* Queues a copy whose `from` is an address in that block. Uses the copy up. */
+int uploader_copy(struct uploader *uploader, struct gpu *gpu, struct copy *copy,
+		  struct ckptfs_error *err);
+/* Starts all that is queued. */
+int uploader_flush(struct uploader *uploader, struct ckptfs_error *err);
+/* Waits for everything, whatever has failed, and gives back slots and streams. */
+int uploader_finish(struct uploader *uploader, struct ckptfs_error *err);

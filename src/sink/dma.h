@@ -1,0 +1,12 @@
+/* Carries out a copy to or on a GPU as rows with a pitch, which needs no kernel. */
+#pragma once
+
+#include "plan/copy.h"
+#include "sink/gpu.h"
+
+/* Whether the copy engine can take it at full speed. Needs BY_DESTINATION order. */
+bool dma_is_efficient(const struct copy *copy);
+
+/* Queues a copy that converts nothing and whose source cells are all apart. Uses the copy up. */
+int dma_copy(struct gpu_stream *stream, enum gpu_direction direction, struct copy *copy,
+	     struct ckptfs_error *err);

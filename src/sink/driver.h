@@ -1,0 +1,95 @@
+/* What the files that talk to the CUDA driver share. Everything else uses sink/gpu.h. */
+#pragma once
+
+#include <cuda.h>
+#include <sys/queue.h>
+
+#include "sink/gpu.h"
+
+/* cuda.h's macros turn each of these into its versioned name, here and wherever it is called. */
+#define DRIVER_CALLS(X)               \
+	X(cuInit)                     \
+	X(cuGetErrorName)             \
+	X(cuDeviceGetCount)           \
+	X(cuDeviceGet)                \
+	X(cuDeviceGetName)            \
+	X(cuDeviceGetUuid_v2)         \
+	X(cuDeviceGetPCIBusId)        \
+	X(cuDeviceGetAttribute)       \
+	X(cuDevicePrimaryCtxRetain)   \
+	X(cuDevicePrimaryCtxRelease)  \
+	X(cuDevicePrimaryCtxSetFlags) \
+	X(cuCtxPushCurrent)           \
+	X(cuCtxPopCurrent)            \
+	X(cuCtxSetLimit)              \
+	X(cuCtxSynchronize)           \
+	X(cuStreamCreate)             \
+	X(cuStreamDestroy)            \
+	X(cuStreamSynchronize)        \
+	X(cuMemAlloc)                 \
+	X(cuMemFree)                  \
+	X(cuMemGetAddressRange)       \
+	X(cuPointerGetAttributes)     \
+	X(cuIpcGetMemHandle)          \
+	X(cuIpcOpenMemHandle)         \
+	X(cuIpcCloseMemHandle)        \
+	X(cuMemHostRegister)          \
+	X(cuMemHostUnregister)        \
+	X(cuMemcpyHtoDAsync)          \
+	X(cuMemcpyDtoHAsync)          \
+	X(cuMemcpyDtoDAsync)          \
+	X(cuMemcpy2DAsync)
+
+#define HAVE_BATCH_COPY (CUDA_VERSION >= 13000)
+
+struct driver {
+#define DECLARE(name) __typeof__(name) *(name);
+	DRIVER_CALLS(DECLARE)
+#if HAVE_BATCH_COPY
+	DECLARE(cuMemcpyBatchAsync) /* NULL with an older driver */
+#endif
+#undef DECLARE
+};
+
+int driver_load(struct driver *driver, struct ckptfs_error *err);
+/* 0 for CUDA_SUCCESS; otherwise reports "CUDA: cannot ACTION: ERROR" as -ENODEV. */
+int driver_check(const struct driver *driver, CUresult result, const char *action,
+		 struct ckptfs_error *err);
+
+struct gpus {
+	bool daemon, loaded;
+	struct driver driver;
+	pthread_mutex_t lock; /* over the driver's loading and the list */
+	SLIST_HEAD(, gpu) open;
+	_Atomic size_t count;
+	_Atomic bool failed;
+};
+
+struct gpu {
+	struct gpus *gpus;
+	const struct driver *driver;
+	int ordinal, numa_node, max_pitch;
+	CUdevice device;
+	CUcontext context;
+	CUuuid uuid;
+	char name[128];
+	pthread_mutex_t lock; /* over the idle streams */
+	SLIST_HEAD(, gpu_stream) idle_streams;
+	SLIST_ENTRY(gpu) link;
+};
+
+/* Makes a driver call with a context current, and yields its result. */
+#define IN_CONTEXT(driver, context, call)                                \
+	({                                                               \
+		CUresult result_ = (driver)->cuCtxPushCurrent(context);  \
+		if (result_ == CUDA_SUCCESS) {                           \
+			result_ = (driver)->call;                        \
+			(driver)->cuCtxPopCurrent(&(CUcontext){ NULL }); \
+		}                                                        \
+		result_;                                                 \
+	})
+
+#define ON_GPU(gpu, call) IN_CONTEXT((gpu)->driver, (gpu)->context, call)
+
+int gpus_load_driver(struct gpus *gpus, struct ckptfs_error *err);
+void gpu_destroy_streams(struct gpu *gpu);
