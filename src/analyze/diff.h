@@ -1,0 +1,58 @@
+/* Compares two checkpoints by value, whatever their formats and shardings. */
+#pragma once
+
+#include "catalog/catalog.h"
+#include "engine/engine.h"
+
+/* From the worst to the best. */
+enum verdict {
+	DIFF_SHAPE,
+	DIFF_DTYPE,   /* of different kinds, such as integer and float */
+	DIFF_NUMBERS, /* some lie further apart than the tolerance */
+	DIFF_VALUE,   /* an entry that is no tensor */
+	DIFF_ONLY_A,
+	DIFF_ONLY_B,
+	DIFF_CLOSE, /* within the tolerance */
+	DIFF_EQUAL,
+};
+
+/* Elements match if |a - b| <= absolute + relative * |b|, or if both are NaN or the same Inf. */
+struct tolerance {
+	double absolute, relative;
+};
+
+struct distance {
+	uint64_t mismatches;
+	uint64_t unmeasured; /* of those: with a NaN or Inf, or F6. The rest leaves them out. */
+	long double max_abs;
+	long double squares, reference; /* the sums of |a - b|^2 and of |b|^2 */
+};
+
+struct diff_entry {
+	const char *name;
+	size_t name_len;
+	enum verdict verdict;
+	const struct tensor *tensors[2]; /* NULL where that side has none of this name */
+	const struct value *values[2];
+	struct distance distance;
+	/* private */
+	const struct tolerance *tolerance;
+	size_t order;
+};
+
+struct diff {
+	struct engine *engine;
+	const struct catalog *catalogs[2];
+	struct tolerance tolerance;
+	/* 1 if two entries that are no tensors are the same, else 0. Called on many threads. */
+	int (*same_values)(const struct diff *diff, const struct value *const values[2],
+			   struct ckptfs_error *err);
+	ARRAY(struct diff_entry) entries; /* the result: every name, worst first */
+};
+
+/* Adds the bytes to read to the total of `progress`, which may be NULL. */
+int diff_run(struct diff *diff, struct progress *progress, struct ckptfs_error *err);
+void diff_free(struct diff *diff);
+
+/* The L2 norm of a - b over that of b. */
+long double distance_relative(const struct distance *distance);

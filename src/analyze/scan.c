@@ -1,0 +1,273 @@
+#include "analyze/scan.h"
+
+#include "engine/locate.h"
+
+#define BATCH_BYTES (512 * KIB) /* of each side: one transfer, and the most that a piece holds */
+#define BATCH_PIECES ((size_t)64)
+#define ROUND_PIECES ((size_t)4096) /* measured before any is merged */
+#define PIECE_ALIGN 64
+
+_Static_assert(2 * BATCH_BYTES <= SLOT_SIZE, "both sides of a batch share a slot");
+
+struct batch {
+	size_t first, count; /* pieces */
+	uint64_t bytes;
+};
+
+struct round {
+	const struct scan *scan;
+	int sides;
+	ARRAY(struct piece) pieces;
+	ARRAY(struct batch) batches;
+	char *results;
+};
+
+static void round_free(struct round *round)
+{
+	free(round->pieces.items);
+	free(round->batches.items);
+	free(round->results);
+}
+
+static bool is_ragged(const struct subject *subject)
+{
+	return tensor_is_ragged(subject->tensors[0]) ||
+	       (subject->tensors[1] && tensor_is_ragged(subject->tensors[1]));
+}
+
+static unsigned widest_bits(const struct subject *subject)
+{
+	return MAX(ckptfs_dtype_bits(subject->tensors[0]->dtype),
+		   subject->tensors[1] ? ckptfs_dtype_bits(subject->tensors[1]->dtype) : 0);
+}
+
+static uint64_t piece_room(const struct piece *piece)
+{
+	return round_up(piece->count * widest_bits(piece->subject) / 8, PIECE_ALIGN);
+}
+
+/* ---- Reading and measuring ---- */
+
+static struct request piece_request(const struct piece *piece, int side, const uint8_t *to)
+{
+	const struct tensor *tensor = piece->subject->tensors[side];
+	struct request request = { .tensor = tensor, .address = (uintptr_t)to };
+
+	if (is_ragged(piece->subject)) {
+		request.skip = dtype_bytes(tensor->dtype, piece->first);
+		request.length = dtype_bytes(tensor->dtype, piece->count);
+	} else {
+		request.start = piece->box.start;
+		request.size = piece->box.size;
+	}
+	return request;
+}
+
+static int measure_in(const struct round *round, const struct batch *batch, uint8_t *memory,
+		      struct ckptfs_error *err)
+{
+	const struct scan *scan = round->scan;
+	const struct piece *pieces = round->pieces.items + batch->first;
+	const void *data[BATCH_PIECES][2] = { 0 };
+	struct request requests[BATCH_PIECES];
+
+	for (int side = 0; side < round->sides; side++) {
+		for (size_t i = 0; i < batch->count; i++) {
+			requests[i] = piece_request(&pieces[i], side, memory);
+			data[i][side] = memory;
+			memory += piece_room(&pieces[i]);
+		}
+		TRY(transfer_run(&(struct transfer){ scan->engine, scan->catalogs[side], requests,
+						     batch->count, .width = 1,
+						     .progress = scan->progress },
+				 err));
+	}
+	for (size_t i = 0; i < batch->count; i++)
+		scan->measure(&pieces[i], data[i],
+			      round->results + (batch->first + i) * scan->result_size);
+	return 0;
+}
+
+static int measure_batch(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct round *round = arg;
+	struct pool *pool = round->scan->engine->pool;
+	struct slot *slot = pool_borrow(pool, -1);
+	int rc;
+
+	if (!slot)
+		return error_no_memory(err);
+	rc = measure_in(round, &round->batches.items[index], slot_data(slot), err);
+	pool_release(pool, slot);
+	return rc;
+}
+
+static int finish_round(struct round *round, struct ckptfs_error *err)
+{
+	const struct scan *scan = round->scan;
+
+	if (!round->pieces.count)
+		return 0;
+	free(round->results);
+	round->results = calloc(round->pieces.count, scan->result_size);
+	if (!round->results)
+		return error_no_memory(err);
+	TRY(workers_for(scan->engine->workers, round->batches.count, scan->engine->cpus,
+			measure_batch, round, scan->progress, err));
+	for (size_t i = 0; i < round->pieces.count; i++)
+		if (scan->merge(&round->pieces.items[i], round->results + i * scan->result_size))
+			return error_no_memory(err);
+	round->pieces.count = round->batches.count = 0;
+	return 0;
+}
+
+static int add_piece(struct round *round, const struct piece *piece, struct ckptfs_error *err)
+{
+	uint64_t room = piece_room(piece);
+	struct batch *batch =
+		round->batches.count ? &round->batches.items[round->batches.count - 1] : NULL;
+	struct piece *added = ARRAY_PUSH(&round->pieces);
+
+	if (!batch || batch->count == BATCH_PIECES || batch->bytes + room > BATCH_BYTES)
+		batch = ARRAY_PUSH(&round->batches);
+	if (!added || !batch)
+		return error_no_memory(err);
+	*added = *piece;
+	if (!batch->count++)
+		batch->first = round->pieces.count - 1;
+	batch->bytes += room;
+	return round->pieces.count == ROUND_PIECES ? finish_round(round, err) : 0;
+}
+
+/* ---- Cutting ---- */
+
+/* The most values in a piece: a whole number of cells of any dtype. */
+static uint64_t piece_limit(const struct subject *subject)
+{
+	return round_down(BATCH_BYTES * 8 / widest_bits(subject), 4);
+}
+
+/* Doubles a tile, within its limit, along the dimension that lies closest together in a chunk. */
+static bool grow_tile(int64_t *tile, const struct box *box, const struct chunk *chunk,
+		      uint64_t limit)
+{
+	const struct layout *layout = chunk ? chunk->layout : NULL;
+	int64_t times = (int64_t)MIN(limit / box_volume(box->ndim, tile), 2);
+	int best = -1;
+
+	for (int d = box->ndim - 1; d >= 0; d--)
+		if (tile[d] < box->size[d] &&
+		    (best < 0 || (layout && layout->strides[d] < layout->strides[best])))
+			best = d;
+	if (best < 0 || times < 2)
+		return false;
+	tile[best] = MIN(2 * tile[best], box->size[best]);
+	return true;
+}
+
+/*
+ * A tile follows the order in which values are stored: rows of a transposed chunk would each touch
+ * all of its pages. When the two sides' orders differ, it grows along each in turn.
+ */
+static void choose_tile(const struct subject *subject, const struct chunk *chunk,
+			const struct box *box, int64_t *tile)
+{
+	uint64_t limit = piece_limit(subject);
+
+	for (int d = 0; d < box->ndim; d++)
+		tile[d] = d == box->ndim - 1 ? MIN(4, box->size[d]) : 1;
+	for (bool grew = true; grew;) {
+		grew = false;
+		for (int side = 0; side < 2 && subject->tensors[side]; side++)
+			grew |= grow_tile(tile, box,
+					  chunk ? chunk : subject->tensors[side]->chunks.items,
+					  limit);
+	}
+}
+
+/* Moves `part` to the next tile of `box`; false after the last. */
+static bool next_tile(struct box *part, const struct box *box, const int64_t *tile)
+{
+	for (int d = box->ndim - 1; d >= 0; d--) {
+		part->start[d] += tile[d];
+		if (part->start[d] < box->start[d] + box->size[d])
+			return true;
+		part->start[d] = box->start[d];
+	}
+	return false;
+}
+
+static int add_tiles(struct round *round, const struct subject *subject, const struct chunk *chunk,
+		     struct ckptfs_error *err)
+{
+	const struct tensor *tensor = subject->tensors[0];
+	struct piece piece = { .subject = subject, .chunk = chunk };
+	int64_t tile[CKPTFS_MAX_DIMS];
+	struct box box;
+
+	box_set(&box, tensor->ndim, chunk ? chunk->start : NULL,
+		chunk ? chunk->size : tensor->shape);
+	choose_tile(subject, chunk, &box, tile);
+	piece.box = box;
+	do {
+		for (int d = 0; d < box.ndim; d++)
+			piece.box.size[d] =
+				MIN(tile[d], box.start[d] + box.size[d] - piece.box.start[d]);
+		piece.count = box_volume(box.ndim, piece.box.size);
+		TRY(add_piece(round, &piece, err));
+	} while (next_tile(&piece.box, &box, tile));
+	return 0;
+}
+
+static int add_subject(struct round *round, const struct subject *subject, struct ckptfs_error *err)
+{
+	const struct tensor *tensor = subject->tensors[0];
+	uint64_t volume = box_volume(tensor->ndim, tensor->shape), limit = piece_limit(subject);
+
+	if (!volume)
+		return 0;
+	if (is_ragged(subject)) {
+		for (uint64_t first = 0; first < volume; first += limit)
+			TRY(add_piece(round,
+				      &(struct piece){ subject, tensor->chunks.items,
+						       MIN(limit, volume - first), .first = first },
+				      err));
+		return 0;
+	}
+	/* Going by chunks would hide a hole, which the transfer must refuse. */
+	if (round->sides == 2 || tensor->has_holes)
+		return add_tiles(round, subject, NULL, err);
+	for (size_t i = 0; i < tensor->chunks.count; i++)
+		TRY(add_tiles(round, subject, &tensor->chunks.items[i], err));
+	return 0;
+}
+
+/* Finds every chunk's layout in one go, which tells how to cut it. */
+static int locate_side(const struct scan *scan, const struct subject *subjects, size_t count,
+		       int side, struct ckptfs_error *err)
+{
+	AUTO_FREE struct request *requests = calloc(count + 1, sizeof(*requests));
+
+	if (!requests)
+		return error_no_memory(err);
+	for (size_t i = 0; i < count; i++) {
+		requests[i].tensor = subjects[i].tensors[side];
+		if (scan->progress)
+			scan->progress->total += tensor_bytes(requests[i].tensor);
+	}
+	return locate_chunks(&(struct transfer){ scan->engine, scan->catalogs[side], requests,
+						 count, .progress = scan->progress },
+			     scan->engine->settings.threads, err);
+}
+
+int scan_run(const struct scan *scan, const struct subject *subjects, size_t count,
+	     struct ckptfs_error *err)
+{
+	CLEANUP(round_free) struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1 };
+
+	for (int side = 0; side < round.sides; side++)
+		TRY(locate_side(scan, subjects, count, side, err));
+	for (size_t i = 0; i < count; i++)
+		TRY(add_subject(&round, &subjects[i], err));
+	return finish_round(&round, err);
+}

@@ -1,0 +1,344 @@
+/* ckptfs diff: how two checkpoints differ, worst first. */
+#include "analyze/diff.h"
+
+#include <jansson.h>
+#include <math.h>
+
+#include "analyze/numbers.h"
+#include "cli/cli.h"
+#include "cli/print.h"
+#include "format/format.h"
+#include "view/columns.h"
+#include "view/fold.h"
+#include "view/view.h"
+
+static const char *const verdict_names[] = {
+	[DIFF_SHAPE] = "shape", [DIFF_DTYPE] = "dtype",	  [DIFF_NUMBERS] = "numbers",
+	[DIFF_VALUE] = "value", [DIFF_ONLY_A] = "only_a", [DIFF_ONLY_B] = "only_b",
+	[DIFF_CLOSE] = "close", [DIFF_EQUAL] = "equal",
+};
+
+/* ---- Entries that are no tensors ---- */
+
+static int read_value(const struct diff *diff, int side, const struct value *value, bool blob,
+		      struct buf *out, struct ckptfs_error *err)
+{
+	CLEANUP(view_freep) struct view *view = NULL;
+
+	out->len = 0;
+	TRY(blob ? view_bytes(diff->catalogs[side], &value->blob, &view, err) :
+		   view_value(diff->engine, diff->catalogs[side], value, &view, err));
+	return view_read_all(view, diff->engine, out, err);
+}
+
+static bool same_bytes(const struct buf *a, const struct buf *b)
+{
+	return a->len == b->len && (!a->len || !memcmp(a->data, b->data, a->len));
+}
+
+static bool is_plain_data(const struct buf *text)
+{
+	json_auto_t *json =
+		json_loadb(text->data, text->len,
+			   JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+
+	return json;
+}
+
+/* The text of an object may leave out some of what it holds, so its stored bytes decide. */
+static int same_values(const struct diff *diff, const struct value *const values[2],
+		       struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf a = { 0 }, b = { 0 };
+
+	TRY(read_value(diff, 0, values[0], false, &a, err));
+	TRY(read_value(diff, 1, values[1], false, &b, err));
+	if (same_bytes(&a, &b) && bytes_exist(&values[0]->blob) && bytes_exist(&values[1]->blob) &&
+	    !is_plain_data(&a)) {
+		TRY(read_value(diff, 0, values[0], true, &a, err));
+		TRY(read_value(diff, 1, values[1], true, &b, err));
+	}
+	return same_bytes(&a, &b);
+}
+
+/* ---- Output ---- */
+
+static bool was_measured(const struct diff_entry *entry)
+{
+	return entry->tensors[0] &&
+	       (entry->verdict == DIFF_NUMBERS || entry->verdict >= DIFF_CLOSE);
+}
+
+static bool differs(const struct diff *diff)
+{
+	return diff->entries.count && diff->entries.items[0].verdict < DIFF_CLOSE;
+}
+
+static void add_shape(const struct tensor *tensor, struct buf *out)
+{
+	buf_puts(out, "[");
+	for (int d = 0; d < tensor->ndim; d++)
+		buf_printf(out, "%s%" PRId64, d ? ", " : "", tensor->shape[d]);
+	buf_puts(out, "]");
+}
+
+static void add_entry_json(const struct diff_entry *entry, struct buf *out)
+{
+	buf_puts(out, "{\"name\": ");
+	buf_add_json(out, entry->name, entry->name_len);
+	buf_printf(out, ", \"verdict\": \"%s\"", verdict_names[entry->verdict]);
+	for (int side = 0; side < 2; side++) {
+		if (!entry->tensors[side])
+			continue;
+		buf_printf(out, ", \"%c\": {\"dtype\": \"%s\", \"shape\": ", 'a' + side,
+			   dtypes[entry->tensors[side]->dtype].name);
+		add_shape(entry->tensors[side], out);
+		buf_puts(out, "}");
+	}
+	if (was_measured(entry)) {
+		number_add_json(out, "max_abs", entry->distance.max_abs, false);
+		number_add_json(out, "relative_l2", distance_relative(&entry->distance), false);
+		number_add_json(out, "mismatches", entry->distance.mismatches, true);
+		number_add_json(out, "unmeasured", entry->distance.unmeasured, true);
+	}
+	buf_puts(out, "}");
+}
+
+static void add_json(const struct diff *diff, struct buf *out)
+{
+	buf_printf(out, "{\"same\": %s, \"entries\": [", differs(diff) ? "false" : "true");
+	for (size_t i = 0; i < diff->entries.count; i++) {
+		buf_puts(out, i ? ",\n  " : "\n  ");
+		add_entry_json(&diff->entries.items[i], out);
+	}
+	buf_puts(out, "]}\n");
+}
+
+static void describe_side(const struct tensor *tensor, struct buf *out)
+{
+	buf_printf(out, "%s ", tensor ? dtypes[tensor->dtype].name : "no");
+	if (tensor)
+		add_shape(tensor, out);
+	else
+		buf_puts(out, "tensor");
+}
+
+static void describe(const struct diff_entry *entry, struct buf *out)
+{
+	switch (entry->verdict) {
+	case DIFF_SHAPE:
+	case DIFF_DTYPE:
+		describe_side(entry->tensors[0], out);
+		buf_puts(out, " in A, ");
+		describe_side(entry->tensors[1], out);
+		buf_puts(out, " in B");
+		break;
+	case DIFF_NUMBERS:
+		if (!numbers_known(entry->tensors[0]->dtype))
+			buf_puts(out, "different bytes");
+		else if (entry->distance.unmeasured)
+			buf_puts(out, "NaN or Inf in different places");
+		break;
+	case DIFF_VALUE:
+		buf_puts(out, "different value");
+		break;
+	case DIFF_ONLY_A:
+	case DIFF_ONLY_B:
+		buf_puts(out, entry->verdict == DIFF_ONLY_A ? "only in A" : "only in B");
+		break;
+	default:
+		buf_puts(out, "within the tolerance");
+	}
+}
+
+/* The entries under one folded name: their largest figures, and all their mismatches. */
+struct row {
+	long double max_abs, relative;
+	uint64_t mismatches, count;
+};
+
+static void add_row(struct columns *table, const struct diff_entry *entry, const struct row *row,
+		    const struct buf *name, const struct buf *note)
+{
+	columns_text(table, name->data, name->len);
+	if (was_measured(entry)) {
+		columns_printf(table, "%s", number_text(row->max_abs, false).text);
+		columns_printf(table, "%s", number_text(row->relative, false).text);
+		columns_printf(table, "%" PRIu64 " of %" PRIu64, row->mismatches, row->count);
+	} else {
+		for (int i = 0; i < 3; i++)
+			columns_printf(table, "-");
+	}
+	if (note->len)
+		columns_text(table, note->data, note->len);
+	columns_end_row(table, entry->verdict == DIFF_CLOSE ? ROW_FAINT :
+			       entry->verdict < DIFF_NUMBERS || entry->distance.unmeasured ?
+							      ROW_BAD :
+							      ROW_PLAIN);
+}
+
+static void join_row(struct row *row, const struct diff_entry *entry)
+{
+	row->max_abs = MAX(row->max_abs, entry->distance.max_abs);
+	row->relative = MAX(row->relative, distance_relative(&entry->distance));
+	row->mismatches += entry->distance.mismatches;
+	row->count += box_volume(entry->tensors[0]->ndim, entry->tensors[0]->shape);
+}
+
+static int add_table(const struct diff_entry *entries, size_t count, struct buf *out,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(columns_free)
+	struct columns table = { .align = "lrrrl", .look = columns_look_of(stdout) };
+	CLEANUP(fold_free) struct fold fold = { 0 };
+	CLEANUP(buf_free) struct buf name = { 0 }, note = { 0 };
+	AUTO_FREE struct row *rows = calloc(count, sizeof(*rows));
+
+	for (size_t i = 0; i < count; i++) {
+		const struct fold_group *group;
+
+		note.len = 0;
+		describe(&entries[i], &note);
+		if (!(table.look & LOOK_FOLD) || count <= FOLD_ABOVE)
+			buf_add(&note, &i, sizeof(i));
+		group = fold_add(&fold, entries[i].name, entries[i].name_len, note.data, note.len);
+		if (!group || !rows)
+			return error_no_memory(err);
+		if (was_measured(&entries[i]))
+			join_row(&rows[group->index], &entries[i]);
+	}
+	columns_heading(&table, "NAME\tMAX ABS\tREL L2\tMISMATCHES");
+	for (size_t i = 0; i < fold.groups.count; i++) {
+		const struct diff_entry *entry = &entries[fold.groups.items[i]->first];
+
+		name.len = note.len = 0;
+		fold_name(fold.groups.items[i], &name);
+		describe(entry, &note);
+		add_row(&table, entry, &rows[i], &name, &note);
+	}
+	TRY(buf_check(&name, err));
+	TRY(buf_check(&note, err));
+	return columns_print(&table, out, err);
+}
+
+static int add_text(const struct diff *diff, struct buf *out, struct ckptfs_error *err)
+{
+	size_t counts[DIFF_EQUAL + 1] = { 0 }, total = diff->entries.count, alone;
+
+	for (size_t i = 0; i < total; i++)
+		counts[diff->entries.items[i].verdict]++;
+	alone = counts[DIFF_ONLY_A] + counts[DIFF_ONLY_B];
+	if (counts[DIFF_EQUAL] < total) {
+		TRY(add_table(diff->entries.items, total - counts[DIFF_EQUAL], out, err));
+		buf_puts(out, "\n");
+	}
+	if (differs(diff))
+		buf_printf(out, "Different: %zu unequal, %zu only in A, %zu only in B, ",
+			   total - alone - counts[DIFF_CLOSE] - counts[DIFF_EQUAL],
+			   counts[DIFF_ONLY_A], counts[DIFF_ONLY_B]);
+	else
+		buf_puts(out, "Same: ");
+	if (counts[DIFF_CLOSE])
+		buf_printf(out, "%zu within the tolerance, ", counts[DIFF_CLOSE]);
+	buf_printf(out, "%zu equal.\n", counts[DIFF_EQUAL]);
+	if (alone == total && counts[DIFF_ONLY_A] && counts[DIFF_ONLY_B])
+		buf_puts(out,
+			 "No name is on both sides: --strip-a and --strip-b remove prefixes.\n");
+	return 0;
+}
+
+/* ---- The command ---- */
+
+static int parse_tolerance(const struct args *args, const char *flag, double *out,
+			   struct ckptfs_error *err)
+{
+	const char *text = args_flag(args, flag);
+	char *end;
+
+	if (!text)
+		return 0;
+	*out = strtod(text, &end);
+	if (end == text || *end || !isfinite(*out) || *out < 0)
+		return error_set(err, EINVAL, "%s: '%s' is not a number of 0 or more", flag, text);
+	return 0;
+}
+
+/* A side's own flags, such as --strip-a, add to the lists that both sides share. */
+static int open_side(const struct args *args, int side, struct catalog **out,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(string_list_free) struct string_list select = { 0 }, strip = { 0 };
+	struct ckptfs_options options = *args->options;
+	int rc = 0;
+
+	for (size_t i = 0; i < options.select.count; i++)
+		rc |= string_list_add(&select, options.select.items[i]);
+	for (const struct given_flag *flag = args->flags.items;
+	     flag != args->flags.items + args->flags.count; flag++) {
+		if (!strcmp(flag->name, side ? "select-b" : "select-a"))
+			rc |= string_list_add(&select, flag->value);
+		if (!strcmp(flag->name, side ? "strip-b" : "strip-a"))
+			rc |= string_list_add(&strip, flag->value);
+	}
+	for (size_t i = 0; i < options.strip.count; i++)
+		rc |= string_list_add(&strip, options.strip.items[i]);
+	if (rc)
+		return error_no_memory(err);
+	options.select = select;
+	options.strip = strip;
+	return format_open(args->operands[side], &options, NULL, out, err);
+}
+
+static int compare(void *diff, struct progress *progress, struct ckptfs_error *err)
+{
+	return diff_run(diff, progress, err);
+}
+
+static int run_diff(const struct args *args, struct ckptfs_error *err)
+{
+	CLEANUP(catalog_freep) struct catalog *a = NULL, *b = NULL;
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+	CLEANUP(diff_free) struct diff diff = { .same_values = same_values };
+	CLEANUP(buf_free) struct buf out = { 0 };
+
+	TRY(parse_tolerance(args, "atol", &diff.tolerance.absolute, err));
+	TRY(parse_tolerance(args, "rtol", &diff.tolerance.relative, err));
+	TRY(open_side(args, 0, &a, err));
+	TRY(open_side(args, 1, &b, err));
+	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	diff.engine = engine;
+	diff.catalogs[0] = a;
+	diff.catalogs[1] = b;
+	TRY(cli_run_task("comparing", compare, &diff, err));
+	if (args_flag(args, "json"))
+		add_json(&diff, &out);
+	else
+		TRY(add_text(&diff, &out, err));
+	TRY(cli_print(&out, err));
+	return differs(&diff);
+}
+
+const struct command command_diff = {
+	.name = "diff",
+	.operands = "A B",
+	.summary = "compare two checkpoints by value",
+	.details =
+		"Compares two checkpoints by value, whatever their formats and shardings, and lists\n"
+		"the differences, worst first. Elements match if |a - b| <= atol + rtol * |b|, or\n"
+		"if both are NaN. Exits with 0 if everything matches, and with 1 if not.",
+	.min_operands = 2,
+	.max_operands = 2,
+	.takes = TAKES_OPTIONS,
+	.flags =
+		(const struct flag[]){
+			{ "json", 0, NULL, "print JSON" },
+			{ "atol", 0, "X", "the absolute tolerance; 0 by default" },
+			{ "rtol", 0, "X", "the relative tolerance; 0 by default" },
+			{ "select-a", 0, "GLOB", "as --select, for A alone" },
+			{ "select-b", 0, "GLOB", "as --select, for B alone" },
+			{ "strip-a", 0, "PREFIX", "as --strip, for A alone" },
+			{ "strip-b", 0, "PREFIX", "as --strip, for B alone" },
+			{ 0 },
+		},
+	.run = run_diff,
+};

@@ -1,0 +1,343 @@
+/* ckptfs stats: each tensor of a checkpoint, or each checkpoint of a run. */
+#include "analyze/stats.h"
+
+#include "analyze/numbers.h"
+#include "cli/cli.h"
+#include "cli/print.h"
+#include "format/format.h"
+#include "view/columns.h"
+#include "view/fold.h"
+#include "view/summary.h"
+
+#define MAX_CHUNKS_SHOWN 20
+
+/* One checkpoint and what it holds. */
+struct reading {
+	struct engine *engine;
+	const struct ckptfs_options *options;
+	const char *path;
+	struct catalog *catalog;
+	struct stats_list list;
+	size_t bad_tensors;
+	uint64_t nans, infs;
+};
+
+static void reading_free(struct reading *reading)
+{
+	stats_list_free(&reading->list);
+	catalog_freep(&reading->catalog);
+}
+
+static int read_checkpoint(void *arg, struct progress *progress, struct ckptfs_error *err)
+{
+	struct reading *reading = arg;
+
+	TRY(stats_measure(reading->engine, reading->catalog, progress, &reading->list, err));
+	for (size_t i = 0; i < reading->list.count; i++) {
+		const struct stats *stats =
+			stats_of(&reading->list, reading->catalog->tensors.items[i]);
+
+		reading->bad_tensors += stats->bad.count > 0;
+		reading->nans += stats->nans;
+		reading->infs += stats->infs;
+	}
+	return 0;
+}
+
+static int reading_fill(struct reading *reading, struct ckptfs_error *err)
+{
+	TRY(format_open(reading->path, reading->options, NULL, &reading->catalog, err));
+	return cli_run_task("reading", read_checkpoint, reading, err);
+}
+
+/* ---- One checkpoint ---- */
+
+static void add_tensor_json(const struct tensor *tensor, const struct stats *stats, struct buf *out)
+{
+	struct figure figures[STATS_FIGURES];
+
+	buf_add_json(out, tensor->name, tensor->name_len);
+	buf_printf(out, ": {\"dtype\": \"%s\", \"count\": %" PRIu64, dtypes[tensor->dtype].name,
+		   box_volume(tensor->ndim, tensor->shape));
+	stats_figures(tensor, stats, figures);
+	for (int i = 0; i < STATS_FIGURES; i++)
+		number_add_json(out, figures[i].name, figures[i].value, figures[i].integer);
+	if (numbers_known(tensor->dtype))
+		number_add_json(out, "zero", stats->finite.zeros, true);
+	buf_printf(out, ", \"nan\": %" PRIu64 ", \"inf\": %" PRIu64 ", \"bad_chunks\": [",
+		   stats->nans, stats->infs);
+	for (size_t i = 0; i < stats->bad.count; i++) {
+		const struct bad_chunk *bad = &stats->bad.items[i];
+
+		buf_printf(out, "%s{\"box\": \"", i ? ", " : "");
+		box_format(out, tensor->ndim, bad->chunk->start, bad->chunk->size);
+		buf_puts(out, "\", \"file\": ");
+		buf_add_json(out, bad->chunk->origin, strlen(bad->chunk->origin));
+		buf_printf(out, ", \"nan\": %" PRIu64 ", \"inf\": %" PRIu64 "}", bad->nans,
+			   bad->infs);
+	}
+	buf_puts(out, "]}");
+}
+
+static void add_json(const struct reading *reading, struct buf *out)
+{
+	buf_puts(out, "{\"path\": ");
+	buf_add_json(out, reading->path, strlen(reading->path));
+	buf_printf(out, ", \"nan\": %" PRIu64 ", \"inf\": %" PRIu64 ", \"tensors\": {",
+		   reading->nans, reading->infs);
+	for (size_t i = 0; i < reading->list.count; i++) {
+		const struct tensor *tensor = reading->catalog->tensors.items[i];
+
+		buf_puts(out, i ? ",\n  " : "\n  ");
+		add_tensor_json(tensor, stats_of(&reading->list, tensor), out);
+	}
+	buf_puts(out, "}}");
+}
+
+static void add_row(struct columns *table, const struct buf *name, const struct tensor *tensor,
+		    const struct stats *stats)
+{
+	struct figure figures[STATS_FIGURES];
+
+	columns_text(table, name->data, name->len);
+	columns_printf(table, "%s", dtypes[tensor->dtype].name);
+	stats_figures(tensor, stats, figures);
+	for (int i = 0; i < STATS_FIGURES; i++)
+		columns_printf(table, "%s",
+			       stats->finite.count ?
+				       number_text(figures[i].value, figures[i].integer).text :
+				       "-");
+	columns_printf(table, "%s",
+		       numbers_known(tensor->dtype) ? number_text(stats->finite.zeros, true).text :
+						      "-");
+	columns_printf(table, "%" PRIu64, stats->nans);
+	columns_printf(table, "%" PRIu64, stats->infs);
+	columns_end_row(table, stats->nans || stats->infs ? ROW_BAD : ROW_PLAIN);
+}
+
+/* A folded row describes its tensors' values taken together. Bad and sound ones stay apart. */
+static int add_table(const struct reading *reading, struct buf *out, struct ckptfs_error *err)
+{
+	CLEANUP(columns_free)
+	struct columns table = { .align = "llrrrrrrr", .look = columns_look_of(stdout) };
+	CLEANUP(fold_free) struct fold fold = { 0 };
+	CLEANUP(buf_free) struct buf name = { 0 };
+	AUTO_FREE struct stats *rows = calloc(reading->list.count + 1, sizeof(*rows));
+	struct tensor **tensors = reading->catalog->tensors.items;
+	bool folded = table.look & LOOK_FOLD && reading->list.count > FOLD_ABOVE;
+
+	for (size_t i = 0; i < reading->list.count; i++) {
+		const struct stats *stats = stats_of(&reading->list, tensors[i]);
+		size_t kind[] = { tensors[i]->dtype, stats->bad.count > 0, folded ? 0 : i };
+		const struct fold_group *group =
+			fold_add(&fold, tensors[i]->name, tensors[i]->name_len, kind, sizeof(kind));
+
+		if (!group || !rows)
+			return error_no_memory(err);
+		moments_join(&rows[group->index].finite, &stats->finite);
+		rows[group->index].nans += stats->nans;
+		rows[group->index].infs += stats->infs;
+	}
+	columns_heading(&table, "TENSOR\tDTYPE\tMIN\tMAX\tMEAN\tSTD\tZERO\tNAN\tINF");
+	for (size_t i = 0; i < fold.groups.count; i++) {
+		name.len = 0;
+		fold_name(fold.groups.items[i], &name);
+		add_row(&table, &name, tensors[fold.groups.items[i]->first], &rows[i]);
+	}
+	TRY(buf_check(&name, err));
+	return columns_print(&table, out, err);
+}
+
+static void add_findings(const struct reading *reading, struct buf *out)
+{
+	size_t chunks = 0;
+
+	if (!reading->bad_tensors) {
+		buf_puts(out, "No NaN or Inf.\n");
+		return;
+	}
+	buf_printf(out, "NaN or Inf in %zu of %zu tensors:\n", reading->bad_tensors,
+		   reading->list.count);
+	for (size_t i = 0; i < reading->list.count; i++) {
+		const struct tensor *tensor = reading->catalog->tensors.items[i];
+		const struct stats *stats = stats_of(&reading->list, tensor);
+
+		for (size_t j = 0; j < stats->bad.count; j++) {
+			if (chunks++ >= MAX_CHUNKS_SHOWN)
+				continue;
+			buf_puts(out, "  ");
+			buf_add_printable(out, tensor->name, tensor->name_len);
+			buf_puts(out, ": ");
+			stats_describe_chunk(tensor, &stats->bad.items[j], out);
+			buf_puts(out, "\n");
+		}
+	}
+	if (chunks > MAX_CHUNKS_SHOWN)
+		buf_printf(out, "  and %zu more; --json lists them all\n",
+			   chunks - MAX_CHUNKS_SHOWN);
+}
+
+static int show_checkpoint(struct reading *reading, bool json, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf out = { 0 };
+
+	TRY(reading_fill(reading, err));
+	if (json) {
+		add_json(reading, &out);
+		buf_puts(&out, "\n");
+	} else {
+		TRY(add_table(reading, &out, err));
+		buf_puts(&out, "\n");
+		add_findings(reading, &out);
+	}
+	TRY(cli_print(&out, err));
+	return reading->bad_tensors > 0;
+}
+
+/* ---- A run ---- */
+
+struct run {
+	const struct reading *like; /* the engine and options, and the run's folder */
+	bool json;
+	struct columns table;
+	struct buf first_bad; /* the end of the report */
+	size_t count, unreadable;
+};
+
+static void run_free(struct run *run)
+{
+	columns_free(&run->table);
+	buf_free(&run->first_bad);
+}
+
+static void note_first_bad(struct run *run, const struct reading *reading)
+{
+	if (run->json) {
+		buf_add_json(&run->first_bad, reading->path, strlen(reading->path));
+		return;
+	}
+	buf_puts(&run->first_bad, "First in ");
+	buf_add_printable(&run->first_bad, reading->path, strlen(reading->path));
+	buf_puts(&run->first_bad, ". ");
+	add_findings(reading, &run->first_bad);
+}
+
+static void add_step_row(struct columns *table, const struct reading *reading, const char *fault)
+{
+	columns_text(table, reading->path, strlen(reading->path));
+	if (fault) {
+		columns_printf(table, "unreadable");
+	} else {
+		columns_printf(table, "%s",
+			       human_size(catalog_totals(reading->catalog).bytes).text);
+		columns_printf(table, "%zu", reading->list.count);
+		columns_printf(table, "%zu", reading->bad_tensors);
+		columns_printf(table, "%" PRIu64, reading->nans);
+		columns_printf(table, "%" PRIu64, reading->infs);
+	}
+	columns_end_row(table, fault || reading->bad_tensors ? ROW_BAD : ROW_PLAIN);
+}
+
+/* JSON leaves at once, so that a long run takes no more memory than one checkpoint. */
+static int print_step_json(const struct run *run, const struct reading *reading, const char *fault,
+			   struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf out = { 0 };
+
+	buf_puts(&out, run->count ? ",\n" : "{\"checkpoints\": [\n");
+	if (fault) {
+		buf_puts(&out, "{\"path\": ");
+		buf_add_json(&out, reading->path, strlen(reading->path));
+		buf_puts(&out, ", \"error\": ");
+		buf_add_json(&out, fault, strlen(fault));
+		buf_puts(&out, "}");
+	} else {
+		add_json(reading, &out);
+	}
+	return cli_print(&out, err);
+}
+
+/* One unreadable step, often the last of a run that crashed, does not hide the others. */
+static int visit_step(void *arg, const char *path, struct ckptfs_error *err)
+{
+	struct run *run = arg;
+	CLEANUP(reading_free)
+	struct reading reading = { run->like->engine, run->like->options, .path = path };
+	int rc = reading_fill(&reading, err);
+	const char *fault = rc < 0 ? err->message : NULL;
+
+	if (cli_caught_signal())
+		return error_set(err, ECANCELED, "cancelled");
+	if (fault) {
+		fprintf(stderr, "ckptfs: %s\n", fault);
+		run->unreadable++;
+	} else if (reading.bad_tensors && !run->first_bad.len) {
+		note_first_bad(run, &reading);
+	}
+	if (run->json)
+		TRY(print_step_json(run, &reading, fault, err));
+	else
+		add_step_row(&run->table, &reading, fault);
+	run->count++;
+	return 0;
+}
+
+static int show_run(const struct reading *like, bool json, struct ckptfs_error *err)
+{
+	CLEANUP(run_free)
+	struct run run = { like, json,
+			   .table = { .align = "lrrrrr", .look = columns_look_of(stdout) } };
+	CLEANUP(buf_free) struct buf out = { 0 };
+
+	columns_heading(&run.table, "CHECKPOINT\tSIZE\tTENSORS\tBAD\tNAN\tINF");
+	TRY(format_walk(like->path, visit_step, &run, err));
+	TRY(buf_check(&run.first_bad, err));
+	if (!run.count)
+		return error_set(err, ENODATA, "%s: holds no checkpoint", like->path);
+	if (json) {
+		buf_printf(&out, "],\n\"first_bad\": %s}\n",
+			   run.first_bad.len ? run.first_bad.data : "null");
+	} else {
+		TRY(columns_print(&run.table, &out, err));
+		if (run.first_bad.len || !run.unreadable)
+			buf_printf(&out, "\n%s",
+				   run.first_bad.len ? run.first_bad.data : "No NaN or Inf.\n");
+	}
+	TRY(cli_print(&out, err));
+	if (run.unreadable && !run.first_bad.len)
+		return error_set(err, EBADMSG, "%s: %zu of %zu checkpoints could not be read",
+				 like->path, run.unreadable, run.count);
+	return run.first_bad.len > 0;
+}
+
+static int run_stats(const struct args *args, struct ckptfs_error *err)
+{
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	CLEANUP(reading_free)
+	struct reading reading = { .options = args->options, .path = args->operands[0] };
+	bool json = args_flag(args, "json");
+	struct stat status;
+
+	TRY(format_survey(reading.path, &survey, err));
+	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	reading.engine = engine;
+	if (!survey.format && !stat(reading.path, &status) && S_ISDIR(status.st_mode))
+		return show_run(&reading, json, err);
+	return show_checkpoint(&reading, json, err);
+}
+
+const struct command command_stats = {
+	.name = "stats",
+	.operands = "SOURCE",
+	.summary = "show each tensor's range and spread, and find NaN and Inf",
+	.details =
+		"Shows each tensor's minimum, maximum, mean and standard deviation, and names the\n"
+		"chunks and files that hold NaN or Inf. For a folder of checkpoints, goes through\n"
+		"them in step order. Exits with 1 if it finds NaN or Inf.",
+	.min_operands = 1,
+	.max_operands = 1,
+	.takes = TAKES_OPTIONS,
+	.flags = (const struct flag[]){ { "json", 0, NULL, "print JSON" }, { 0 } },
+	.run = run_stats,
+};
