@@ -179,8 +179,8 @@ class Session(common.Results):
     def run_file(self, cases, wanted_ceilings, timed_saves):
         """Runs the cases that share one model in one format. Repeats take turns."""
         folder = self.folder(cases[0].scene.model, cases[0].format)
-        for state, group in itertools.groupby(cases, lambda case: case.scene.state):
-            group, turns = list(group), self.args.repeats[state]
+        for state, members in itertools.groupby(cases, lambda case: case.scene.state):
+            group, turns = list(members), self.args.repeats[state]
             if state == "save" and not timed_saves.intersection(group):
                 turns = 0 if folder.exists() else 1
             elif state == "save" and "write" in wanted_ceilings:
