@@ -7,6 +7,8 @@
  *   EINTR    a signal cancelled the call, which can be made again
  *   ESTALE   the checkpoint changed after the handle was opened
  *   ENODEV   the daemon cannot upload to that buffer: read the file and upload it yourself
+ *   EBUSY    another ADD or RUN is under way on the handle
+ *   EDQUOT   the user has too many requests queued or loads running
  *
  * Synchronise the streams that use a buffer before asking for a load into it. Once LOAD or RUN has
  * returned, for whatever reason, no copy is in flight and the daemon has closed its imports, so the
@@ -105,6 +107,28 @@ struct ckptfs_ioc_version {
 	uint64_t reserved[5];
 };
 
+/* The ways that reads have gone since the mount began. */
+#define CKPTFS_IOC_PATH_URING 1U
+#define CKPTFS_IOC_PATH_PREAD 2U
+#define CKPTFS_IOC_PATH_DIRECT 4U
+#define CKPTFS_IOC_PATH_BUFFERED 8U
+#define CKPTFS_IOC_PATH_UNPINNED 16U
+#define CKPTFS_IOC_PATH_CUFILE 32U
+
+/* On any handle. Sizes are in bytes, and `cached` includes `held`. */
+struct ckptfs_ioc_status {
+	uint64_t checkpoint_cached, checkpoint_held; /* of the handle's checkpoint, if it has one */
+	uint64_t cache_limit, cached, held;
+	uint64_t mapped, pinned; /* all buffers, in the cache or not */
+	uint64_t disk_bytes, page_cache_bytes,
+		cache_bytes;			  /* read so far, by where they were found */
+	uint64_t delivered_bytes, uploaded_bytes; /* written: anywhere, and to GPUs */
+	uint64_t slots_in_use, running_loads, queued_requests, open_gpus;
+	uint64_t open_handles, open_checkpoints, nodes;
+	uint64_t paths; /* a set of CKPTFS_IOC_PATH_* */
+	uint64_t reserved[12];
+};
+
 #define CKPTFS_IOC_TYPE 0xCE
 #define CKPTFS_IOC_VERSION _IOR(CKPTFS_IOC_TYPE, 0, struct ckptfs_ioc_version)
 #define CKPTFS_IOC_LOAD _IOWR(CKPTFS_IOC_TYPE, 1, struct ckptfs_ioc_load)
@@ -113,5 +137,13 @@ struct ckptfs_ioc_version {
 #define CKPTFS_IOC_PROGRESS _IOR(CKPTFS_IOC_TYPE, 4, struct ckptfs_ioc_progress)
 /* From another thread: make the handle's running call, if any, fail with ECANCELED. */
 #define CKPTFS_IOC_CANCEL _IO(CKPTFS_IOC_TYPE, 5)
+#define CKPTFS_IOC_STATUS _IOR(CKPTFS_IOC_TYPE, 6, struct ckptfs_ioc_status)
+/*
+ * On a checkpoint's directory, for the mount's owner, without flags. WARM holds all of it in the
+ * daemon's cache until EVICT, or fails with ENOSPC. EVICT also drops the kernel's copy of its
+ * files.
+ */
+#define CKPTFS_IOC_WARM _IOWR(CKPTFS_IOC_TYPE, 7, struct ckptfs_ioc_run)
+#define CKPTFS_IOC_EVICT _IOWR(CKPTFS_IOC_TYPE, 8, struct ckptfs_ioc_run)
 
 #endif

@@ -1,0 +1,148 @@
+#include "fs/config.h"
+
+#include <libgen.h>
+#include <pwd.h>
+#include <stdio.h>
+
+#include "fs/mountpoint.h"
+#include "fs/resolve.h"
+
+/* Those that mount(8) and fstab may pass, which mean nothing here or are overruled. */
+static const char *const ignored[] = {
+	"defaults", "ro",      "rw",	   "suid",	  "nosuid",	   "dev",
+	"nodev",    "exec",    "auto",	   "noauto",	  "user",	   "nouser",
+	"users",    "owner",   "group",	   "nofail",	  "_netdev",	   "comment",
+	"atime",    "noatime", "diratime", "nodiratime",  "relatime",	   "norelatime",
+	"lazytime", "sync",    "async",	   "strictatime", "nostrictatime", "default_permissions",
+};
+
+static bool is_ignored(const char *key)
+{
+	for (size_t i = 0; i < COUNT_OF(ignored); i++)
+		if (!strcmp(key, ignored[i]))
+			return true;
+	return !*key || !strncasecmp(key, "x-", 2);
+}
+
+/* USER, or UID:GID for one that has no name. */
+static int set_user(struct mount_config *config, char *value, struct ckptfs_error *err)
+{
+	const char *user = strsep(&value, ":");
+	const struct passwd *known = getpwnam(user);
+	uint64_t uid = 0, gid = 0;
+
+	if (geteuid() != 0)
+		return error_set(err, EPERM, "run_as: only root can run as another user");
+	if (value) {
+		TRY(parse_number("run_as", user, 0, UINT32_MAX - 1, &uid, err));
+		TRY(parse_number("run_as", value, 0, UINT32_MAX - 1, &gid, err));
+		known = NULL;
+	} else if (!known) {
+		return error_set(err, EINVAL, "run_as: '%s' is neither a user's name nor UID:GID",
+				 user);
+	}
+	config->drops_root = true;
+	config->uid = known ? known->pw_uid : (uid_t)uid;
+	config->gid = known ? known->pw_gid : (gid_t)gid;
+	snprintf(config->user, sizeof(config->user), "%s", known ? known->pw_name : "");
+	return 0;
+}
+
+static bool *find_switch(struct mount_config *config, const char *key)
+{
+	const struct {
+		const char *key;
+		bool *value;
+	} switches[] = { { "keep_gpu", &config->keep_gpu },
+			 { "allow_other", &config->allow_other },
+			 { "auto_unmount", &config->auto_unmount },
+			 { "noexec", &config->noexec } };
+
+	for (size_t i = 0; i < COUNT_OF(switches); i++)
+		if (!strcmp(key, switches[i].key))
+			return switches[i].value;
+	return NULL;
+}
+
+static int set_option(struct mount_config *config, char *value, struct ckptfs_error *err)
+{
+	const char *key = strsep(&value, "=");
+	const struct option_spec *spec = option_specs;
+	bool *flag = find_switch(config, key);
+
+	if (flag && value)
+		return error_set(err, EINVAL, "%s: takes no value", key);
+	if (flag) {
+		*flag = true;
+		return 0;
+	}
+	while (spec->key && strcmp(spec->key, key) != 0)
+		spec++;
+	if (!spec->key && strcmp(key, "run_as") != 0) {
+		if (config->sloppy || is_ignored(key))
+			return 0;
+		return error_set(err, EINVAL, "unknown mount option '%s'", key);
+	}
+	if (!value)
+		return error_set(err, EINVAL, "%s: needs a value, as in %s=...", key, key);
+	return spec->key ? spec->set(config->options, value, err) : set_user(config, value, err);
+}
+
+int config_parse(struct mount_config *config, const char *list, struct ckptfs_error *err)
+{
+	AUTO_FREE char *option = malloc(strlen(list) + 1);
+
+	if (!option)
+		return error_no_memory(err);
+	for (const char *at = list; *at; at += *at == ',') {
+		bool quoted = false;
+		char *end = option;
+
+		for (; *at && (quoted || *at != ','); at++) {
+			if (*at == '"')
+				quoted = !quoted;
+			else /* other backslashes belong to a glob */
+				*end++ =
+					*at == '\\' && (at[1] == ',' || at[1] == '"') ? *++at : *at;
+		}
+		if (quoted)
+			return error_set(err, EINVAL, "a quote is left open in the options '%s'",
+					 list);
+		*end = '\0';
+		TRY(set_option(config, option, err));
+	}
+	return 0;
+}
+
+/* A file keeps its last name even if that is a symlink, since its assets lie beside the name. */
+static int find_source(const char *given, char *path, struct ckptfs_error *err)
+{
+	char copy[PATH_MAX], folder[PATH_MAX];
+	struct stat status;
+
+	if (stat(given, &status) || !realpath(given, path))
+		return error_set(err, errno, "%s: %m", given);
+	if (S_ISDIR(status.st_mode))
+		return 0;
+	snprintf(copy, sizeof(copy), "%s", given);
+	if (!realpath(dirname(copy), folder))
+		return error_set(err, errno, "%s: %m", given);
+	snprintf(copy, sizeof(copy), "%s", given);
+	return path_join(path, folder, basename(copy), err);
+}
+
+int config_set_paths(struct mount_config *config, const char *source, const char *mountpoint,
+		     struct ckptfs_error *err)
+{
+	const char *assets = config->options->assets;
+
+	TRY(mountpoint_find(mountpoint, config->mountpoint, err));
+	TRY(find_source(source, config->source, err));
+	if (path_is_within(config->source, config->mountpoint) ||
+	    (assets && path_is_within(assets, config->mountpoint)))
+		return error_set(
+			err, EINVAL,
+			"%s: a mount there would hide the files that it is to show; choose another folder",
+			mountpoint);
+	return 0;
+}

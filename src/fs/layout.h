@@ -1,0 +1,64 @@
+/* The files and folders that a checkpoint's directory shows. */
+#pragma once
+
+#include "fs/snapshot.h"
+#include "view/names.h"
+
+enum kind {
+	KIND_PLACE, /* a folder of the tree, or a checkpoint's own directory */
+	KIND_TENSORS,
+	KIND_CHUNKS,
+	KIND_VALUES,
+	KIND_BLOBS,
+	KIND_NPYS,
+	KIND_STATS,
+	KIND_MODEL,
+	KIND_BOXES, /* chunks/FQN, the last kind of folder */
+	KIND_SUMMARY,
+	KIND_MANIFEST,
+	KIND_DATA,
+	KIND_ERROR,
+	KIND_MODEL_ERROR,
+	KIND_MODEL_FILE,
+	KIND_TENSOR,
+	KIND_BOX,
+	KIND_VALUE,
+	KIND_BLOB,
+	KIND_NPY,
+	KIND_STAT,
+};
+
+struct entry {
+	enum kind kind;
+	size_t index; /* of its tensor, value or model file */
+};
+
+static inline bool kind_is_folder(enum kind kind)
+{
+	return kind <= KIND_BOXES;
+}
+
+/* Whether some checkpoint's directory may have an entry of this name, `len` bytes long. */
+bool layout_reserves(const char *name, size_t len);
+/* -ENOENT, with no message, if there is none. */
+int layout_find(struct snapshot *snapshot, struct entry folder, const char *name, struct entry *out,
+		struct ckptfs_error *err);
+/* 1 with the name at a position, which layout_find() may still turn down; 0 past the end. */
+int layout_name(struct snapshot *snapshot, struct entry folder, size_t position,
+		struct entry_name *name, struct ckptfs_error *err);
+
+/* A file's view, which is either the snapshot's or made for the occasion. */
+struct content {
+	const struct view *view;
+	struct view *owned;
+};
+
+/* Only KIND_STAT reads tensors, and obeys `progress`, which may be NULL. */
+int layout_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
+		   const char *name, struct progress *progress, struct content *out,
+		   struct ckptfs_error *err);
+void content_free(struct content *content);
+
+/* The box behind a KIND_TENSOR or KIND_BOX. */
+int layout_box(const struct snapshot *snapshot, struct entry file, const char *name,
+	       struct box *box, struct ckptfs_error *err);

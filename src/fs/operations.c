@@ -1,0 +1,267 @@
+/* The FUSE operations. Each has a thread to itself for as long as it takes. */
+#include <signal.h>
+
+#include "fs/lookup.h"
+
+#define MAX_BACKGROUND 256 /* read-ahead requests in flight, of all readers together */
+
+/* What a program is told of a failure. If that cannot carry the reason, the log gets it. */
+static int errno_for(int rc, const struct ckptfs_error *err, bool log)
+{
+	if (rc == -ENOENT || rc == -ESTALE || rc == -EINTR || rc == -EDEADLK)
+		return -rc;
+	if (log)
+		fuse_log(FUSE_LOG_ERR, "%s\n", err->message);
+	return rc == -ENOMEM || rc == -EACCES || rc == -EDQUOT ? -rc : EIO;
+}
+
+/* If a file of the source led us here after all, answering could mean waiting for ourselves. */
+static int refuse_own_thread(fuse_req_t req, const struct node *node)
+{
+	pid_t thread = fuse_req_ctx(req)->pid;
+
+	if (node->facts.entry.kind != KIND_PLACE && kind_is_folder(node->facts.entry.kind))
+		return 0;
+	return thread > 0 && !tgkill(getpid(), thread, 0) ? -EDEADLK : 0;
+}
+
+static void fs_init(void *fs, struct fuse_conn_info *connection)
+{
+	(void)fs;
+	/* Nodes never change, so there is nothing to invalidate, and every listing is worth
+	 * caching. */
+	connection->want &= ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_READDIRPLUS_AUTO);
+	connection->max_background = MAX_BACKGROUND;
+	connection->congestion_threshold = MAX_BACKGROUND;
+}
+
+static void fs_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	struct fuse_entry_param entry;
+	struct ckptfs_error err;
+	int rc = refuse_own_thread(req, fs_node(fs, parent));
+
+	if (rc == 0)
+		rc = lookup_name(fs, fs_node(fs, parent), name, &entry, &err);
+	if (rc < 0)
+		fuse_reply_err(req, errno_for(rc, &err, true));
+	else if (fuse_reply_entry(req, &entry))
+		node_put(&fs->nodes, fs_node(fs, entry.ino), 1);
+}
+
+static void fs_forget(fuse_req_t req, fuse_ino_t id, uint64_t count)
+{
+	struct fs *fs = fuse_req_userdata(req);
+
+	node_put(&fs->nodes, fs_node(fs, id), count);
+	fuse_reply_none(req);
+}
+
+static void fs_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	const struct node *node = fs_node(fs, id);
+	struct ckptfs_error err;
+	struct facts facts;
+	int rc = lookup_facts(fs, node, &facts, &err);
+	struct stat status = lookup_stat(node->inode, &facts);
+
+	(void)info;
+	if (rc < 0)
+		fuse_reply_err(req, errno_for(rc, &err, true));
+	else
+		fuse_reply_attr(req, &status, lookup_attr_timeout(fs, node));
+}
+
+static void note_interrupt(fuse_req_t req, void *arg)
+{
+	struct call *call = arg;
+
+	(void)req;
+	call->interrupted = true;
+	call->progress.cancelled = true;
+}
+
+int fs_begin_call(fuse_req_t req, struct handle *handle, struct call *call,
+		  struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+
+	TRY(call_begin(&fs->handles, handle, call, err));
+	fuse_req_interrupt_func(req, note_interrupt, call);
+	return 0;
+}
+
+int fs_end_call(fuse_req_t req, struct call *call, int rc, struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+
+	fuse_req_interrupt_func(req, NULL, NULL);
+	call_end(&fs->handles, call);
+	if (rc == -ECANCELED && call->interrupted)
+		return error_set(err, EINTR, "interrupted by a signal");
+	if (rc == -ECANCELED && fuse_session_exited(fs->session))
+		return error_set(err, ENOTCONN, "%s: the mount is shutting down",
+				 fs->rules.mountpoint);
+	return rc;
+}
+
+static int make_content(fuse_req_t req, struct handle *handle, struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	const struct node *node = handle->node;
+	bool is_slow = node->facts.entry.kind == KIND_STAT;
+	struct call call = { 0 };
+	int rc;
+
+	if (is_slow)
+		TRY(fs_begin_call(req, handle, &call, err));
+	rc = layout_content(handle->snapshot, fs->engine, node->facts.entry, node->name,
+			    &call.progress, &handle->content, err);
+	return is_slow ? fs_end_call(req, &call, rc, err) : rc;
+}
+
+static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_info *info,
+		     struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	enum kind kind = handle->node->facts.entry.kind;
+	struct view_stream *stream;
+
+	TRY(refuse_own_thread(req, handle->node));
+	TRY(lookup_current(fs, handle->node, &handle->snapshot, err));
+	info->fh = (uint64_t)handle;
+	info->keep_cache = kind != KIND_PLACE;
+	info->noflush = true;
+	if (kind_is_folder(kind)) {
+		info->cache_readdir = info->keep_cache;
+		return 0;
+	}
+	TRY(make_content(req, handle, err));
+	/* O_DIRECT passes the kernel's cache by without this flag, which would rule out MAP_SHARED.
+	 */
+	info->direct_io = kind == KIND_DATA || kind == KIND_STAT;
+	TRY(view_stream_new(handle->content.view, fs->engine,
+			    info->direct_io || info->flags & O_DIRECT ? KEEP_CACHED : KEEP_NOTHING,
+			    &stream, err));
+	handle_set_stream(&fs->handles, handle, stream);
+	return 0;
+}
+
+static void fs_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	uid_t uid = fuse_req_ctx(req)->uid;
+	struct handle *handle = NULL;
+	struct ckptfs_error err;
+	int rc = handle_new(&fs->handles, fs_node(fs, id), uid, config_is_owner(fs->config, uid),
+			    &handle, &err);
+
+	if (rc == 0)
+		rc = open_node(req, handle, info, &err);
+	if (rc < 0)
+		fuse_reply_err(req, errno_for(rc, &err, rc != -EDQUOT));
+	if ((rc < 0 || fuse_reply_open(req, info)) && handle)
+		handle_free(&fs->handles, handle);
+}
+
+static void fs_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
+{
+	struct fs *fs = fuse_req_userdata(req);
+
+	(void)id;
+	handle_free(&fs->handles, fs_handle(info));
+	fuse_reply_err(req, 0);
+}
+
+static int send_bytes(void *req, const struct iovec *parts, int count)
+{
+	fuse_reply_iov(req, parts, count);
+	return 0;
+}
+
+static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
+		    struct fuse_file_info *info)
+{
+	struct handle *handle = fs_handle(info);
+	struct ckptfs_error err;
+	int rc;
+
+	(void)id;
+	handle->node->was_read = true;
+	pthread_rwlock_rdlock(&handle->reading);
+	rc = view_stream_read(handle->stream, (uint64_t)offset, size, send_bytes, req, &err);
+	pthread_rwlock_unlock(&handle->reading);
+	if (rc == -ESTALE)
+		snapshot_doubt(handle->snapshot);
+	if (rc < 0)
+		fuse_reply_err(req,
+			       errno_for(rc, &err, !atomic_exchange(&handle->complained, true)));
+}
+
+/* Position 0 is "." and 1 is "..". */
+static int next_listed(struct fs *fs, struct handle *handle, size_t position,
+		       struct entry_name *name, struct fuse_entry_param *entry,
+		       struct ckptfs_error *err)
+{
+	const struct node *node = handle->node;
+
+	if (position >= 2)
+		return lookup_listed(fs, handle, position - 2, name, entry, err);
+	if (position == 0 && node->facts.entry.kind == KIND_PLACE)
+		TRY(lookup_children(handle, err));
+	if (position == 1 && node->parent)
+		node = node->parent;
+	*name = position ? (struct entry_name){ ".." } : (struct entry_name){ "." };
+	*entry = (struct fuse_entry_param){ .attr = { .st_ino = node->inode, .st_mode = S_IFDIR } };
+	return 1;
+}
+
+static void fs_readdirplus(fuse_req_t req, fuse_ino_t id, size_t size, off_t position,
+			   struct fuse_file_info *info)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	AUTO_FREE char *reply = malloc(size);
+	struct ckptfs_error err;
+	int rc = reply ? 1 : error_no_memory(&err);
+	size_t used = 0;
+
+	(void)id;
+	while (rc > 0 || rc == -ENOENT) {
+		struct fuse_entry_param entry;
+		struct entry_name name;
+		size_t needed;
+
+		rc = next_listed(fs, fs_handle(info), (size_t)position++, &name, &entry, &err);
+		if (rc <= 0)
+			continue;
+		needed = fuse_add_direntry_plus(req, reply + used, size - used, name.text, &entry,
+						position);
+		if (needed > size - used) {
+			if (entry.ino)
+				node_put(&fs->nodes, fs_node(fs, entry.ino), 1);
+			break;
+		}
+		used += needed;
+	}
+	/* The entries so far hold references. A lasting failure comes up again in the next call. */
+	if (rc < 0 && !used)
+		fuse_reply_err(req, errno_for(rc, &err, true));
+	else
+		fuse_reply_buf(req, reply, used);
+}
+
+const struct fuse_lowlevel_ops fs_operations = {
+	.init = fs_init,
+	.lookup = fs_lookup,
+	.forget = fs_forget,
+	.getattr = fs_getattr,
+	.open = fs_open,
+	.read = fs_read,
+	.release = fs_release,
+	.opendir = fs_open,
+	.readdirplus = fs_readdirplus,
+	.releasedir = fs_release,
+	.ioctl = fs_ioctl,
+};

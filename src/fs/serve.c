@@ -1,0 +1,212 @@
+#include "fs/serve.h"
+
+#include <malloc.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/sysmacros.h>
+
+#include "fs/lookup.h"
+#include "fs/mountpoint.h"
+#include "fs/privileges.h"
+#include "fs/tree.h"
+
+/* libfuse starts a thread whenever none is free, so loads that block theirs hold nothing up. */
+#define MAX_THREADS 16384
+#define MAX_IDLE_THREADS 64
+#define READ_AHEAD_KB 4096
+
+static void fs_free(struct fs *fs)
+{
+	handles_free(&fs->handles);
+	nodes_free(&fs->nodes);
+	sites_free(fs->sites);
+	engine_freep(&fs->engine);
+	if (fs->session)
+		fuse_session_destroy(fs->session);
+}
+
+static bool has_children(struct fs *fs)
+{
+	struct handle handle = { .node = fs->root };
+	struct fuse_entry_param entry;
+	struct entry_name name;
+	int rc = lookup_children(&handle, NULL) < 0 ? 0 : -ENOENT;
+
+	for (size_t i = 0; rc < 0; i++)
+		rc = lookup_listed(fs, &handle, i, &name, &entry, NULL);
+	string_list_free(&handle.children);
+	return rc;
+}
+
+/* Refuses a source that has nothing to show but an error. A folder may yet be filled. */
+static int open_source(struct fs *fs, struct ckptfs_error *err)
+{
+	CLEANUP(snapshot_unrefp) struct snapshot *snapshot = NULL;
+	const char *source = fs->config->source;
+	struct resolved found;
+
+	TRY(path_resolve(&fs->rules, source, NULL, &found, err));
+	fs->root = node_get(&fs->nodes, fs->sites, NULL, "",
+			    &(struct facts){ .audience = found.audience }, source);
+	if (!fs->root)
+		return error_no_memory(err);
+	TRY(site_current(fs->root->site, &snapshot, err));
+	if (!snapshot && !S_ISDIR(found.status.st_mode))
+		return error_set(err, ENODATA, "%s: is neither a checkpoint nor a folder", source);
+	if (snapshot && !snapshot->catalog && snapshot->error.code != EINPROGRESS &&
+	    !has_children(fs))
+		return error_set(err, snapshot->error.code, "%s", snapshot->error.message);
+	return 0;
+}
+
+static int new_session(struct fs *fs, struct ckptfs_error *err)
+{
+	const struct mount_config *config = fs->config;
+	CLEANUP(buf_free) struct buf options = { 0 };
+	CLEANUP(fuse_opt_free_args) struct fuse_args args = { 0 };
+	char *argv[] = { "ckptfs", "-o", NULL, NULL };
+
+	buf_printf(&options, "ro,nosuid,nodev,%s%s%ssubtype=" MOUNT_SUBTYPE ",fsname=",
+		   config->allow_other ? "allow_other,default_permissions," : "",
+		   config->auto_unmount ? "auto_unmount," : "", config->noexec ? "noexec," : "");
+	for (const char *at = config->source; *at; at++)
+		buf_printf(&options, "%s%c", *at == ',' || *at == '\\' ? "\\" : "", *at);
+	TRY(buf_check(&options, err));
+	argv[2] = options.data;
+	args = (struct fuse_args)FUSE_ARGS_INIT(3, argv);
+	fs->session = fuse_session_new(&args, &fs_operations, sizeof(fs_operations), fs);
+	return fs->session ? 0 : error_set(err, EINVAL, "libfuse could not start a session");
+}
+
+/* The kernel resets read-ahead when INIT is answered, and only root may raise it afterwards. */
+static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
+{
+	struct fuse_buf request = { 0 };
+	int rc = fuse_session_receive_buf(fs->session, &request);
+	AUTO_CLOSE int setting = -1;
+	struct statx status;
+	char path[64];
+
+	if (rc > 0)
+		fuse_session_process_buf(fs->session, &request);
+	free(request.mem);
+	if (rc <= 0 || fuse_session_exited(fs->session))
+		return error_set(err, EIO, "%s: the mount ended as it began", fs->rules.mountpoint);
+	/* Asking for nothing sends us no request. */
+	if (statx(AT_FDCWD, fs->rules.mountpoint, AT_STATX_DONT_SYNC, 0, &status))
+		return error_set(err, errno, "%s: %m", fs->rules.mountpoint);
+	fs->rules.device = makedev(status.stx_dev_major, status.stx_dev_minor);
+	snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", status.stx_dev_major,
+		 status.stx_dev_minor);
+	setting = open(path, O_WRONLY | O_CLOEXEC);
+	if (setting >= 0)
+		dprintf(setting, "%d\n", READ_AHEAD_KB);
+	return 0;
+}
+
+struct tender {
+	struct fs *fs;
+	sem_t stop;
+	pthread_t thread;
+};
+
+static void *tend(void *arg)
+{
+	struct tender *tender = arg;
+	struct fs *fs = tender->fs;
+
+	for (;;) {
+		struct timespec until;
+
+		clock_gettime(CLOCK_MONOTONIC, &until);
+		until.tv_sec++;
+		if (!sem_clockwait(&tender->stop, CLOCK_MONOTONIC, &until))
+			return NULL;
+		/* The loop does not return while a call runs. */
+		if (fuse_session_exited(fs->session))
+			calls_cancel(&fs->handles, NULL);
+		handles_rest(&fs->handles);
+		engine_tend(fs->engine);
+		sites_tend(fs->sites);
+	}
+}
+
+static int loop(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_error *err)
+{
+	struct fuse_loop_config *threads = fuse_loop_cfg_create();
+	struct tender tender = { .fs = fs };
+	int rc;
+
+	if (!threads)
+		return error_no_memory(err);
+	fuse_loop_cfg_set_max_threads(threads, MAX_THREADS);
+	fuse_loop_cfg_set_idle_threads(threads, MAX_IDLE_THREADS);
+	sem_init(&tender.stop, 0, 0);
+	rc = thread_start(&tender.thread, tend, &tender);
+	if (rc == 0) {
+		ready(arg);
+		rc = fuse_session_loop_mt(fs->session, threads);
+		sem_post(&tender.stop);
+		pthread_join(tender.thread, NULL);
+	}
+	fuse_loop_cfg_destroy(threads);
+	return rc < 0 ? error_set(err, -rc, "%s: %s", fs->rules.mountpoint, strerror(-rc)) : 0;
+}
+
+static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
+			  struct ckptfs_error *err)
+{
+	struct keeper keeper = { 0 };
+	int rc;
+
+	if (fuse_session_mount(fs->session, fs->rules.mountpoint))
+		return error_set(err, EIO, "%s: cannot mount there", fs->rules.mountpoint);
+	rc = greet_kernel(fs, err);
+	if (rc == 0)
+		rc = privileges_drop(fs, &keeper, err);
+	if (rc == 0)
+		rc = loop(fs, ready, arg, err);
+	if (keeper.pid)
+		keeper_dismiss(&keeper);
+	fuse_session_unmount(fs->session);
+	return rc;
+}
+
+/* The usual soft limit is there for select(), which nothing here uses. */
+static void raise_file_limit(void)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_NOFILE, &limit))
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+}
+
+int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg,
+	  struct ckptfs_error *err)
+{
+	CLEANUP(fs_free)
+	struct fs fs = {
+		.config = config,
+		.rules = { .mountpoint = config->mountpoint, .shared = config->allow_other },
+		.nodes.lock = PTHREAD_MUTEX_INITIALIZER,
+		.handles.lock = PTHREAD_MUTEX_INITIALIZER,
+	};
+	int rc;
+
+	raise_file_limit();
+	TRY(mountpoint_prepare(config->mountpoint, err));
+	TRY(engine_new(&config->options->engine,
+		       ENGINE_DAEMON | (config->keep_gpu ? ENGINE_KEEP_GPU : 0), &fs.engine, err));
+	fs.sites = sites_new(config->options, &fs.rules, fs.engine->pool);
+	if (!fs.sites)
+		return error_no_memory(err);
+	TRY(privileges_suspend(config, err));
+	TRY(open_source(&fs, err));
+	TRY(privileges_resume(config, err));
+	TRY(new_session(&fs, err));
+	if (fuse_set_signal_handlers(fs.session))
+		return error_set(err, errno, "cannot handle signals: %m");
+	rc = mount_and_loop(&fs, ready, arg, err);
+	fuse_remove_signal_handlers(fs.session);
+	return rc;
+}

@@ -1,0 +1,202 @@
+#include "fs/snapshot.h"
+
+#include <xxhash.h>
+
+#include "format/format.h"
+#include "fs/tree.h"
+
+/*
+ * With more files than this, data files are looked at once a second and not at every open. Reading
+ * one checks it in any case.
+ */
+#define MANY_FILES 128
+#define BYTES_PER_CHUNK 256 /* with its layout and its line of the manifest */
+
+struct guard {
+	const struct path_rules *rules;
+	const char *checkpoint;
+	struct audience audience;
+};
+
+/* Narrows the guard's audience to that of the file at `path`, which must be the one in `id`. */
+static int admit(struct guard *guard, const char *path, const struct file_id *id,
+		 struct ckptfs_error *err)
+{
+	struct resolved found;
+
+	TRY(path_resolve(guard->rules, path, guard->checkpoint, &found, err));
+	if (id && (found.status.st_dev != id->device || found.status.st_ino != id->inode))
+		return error_set(err, ESTALE, "%s: was replaced while it was opened", path);
+	guard->audience = audience_meet(found.audience, guard->audience);
+	return 0;
+}
+
+static int admit_open_file(void *guard, const char *path, int fd, struct ckptfs_error *err)
+{
+	struct stat status;
+	struct file_id id;
+
+	if (fstat(fd, &status))
+		return error_set(err, errno, "%s: %m", path);
+	id = file_id_of(&status);
+	return admit(guard, path, &id, err);
+}
+
+/* A private asset closes safetensors/, which shows it, and not the whole checkpoint. */
+static int find_audiences(const struct catalog *catalog, const struct path_rules *rules,
+			  struct audience *weights, struct audience *assets,
+			  struct ckptfs_error *err)
+{
+	struct guard of_weights = { rules, catalog->path, AUDIENCE_ALL }, of_assets = of_weights;
+
+	/* Where nobody else gets in, owners and modes are only for show, and one file will do. */
+	for (size_t i = 0; i < catalog->files.count && (rules->shared || !i); i++) {
+		const struct catalog_file *entry = catalog->files.items[i];
+
+		TRY(admit(entry->role == FILE_ASSET ? &of_assets : &of_weights, entry->file.path,
+			  &entry->file.id, err));
+	}
+	*weights = of_weights.audience;
+	*assets = audience_meet(*weights, of_assets.audience);
+	return 0;
+}
+
+/* An error may quote the files, so all of them count towards who may read it. */
+static int admit_members(struct guard *guard, struct ckptfs_error *err)
+{
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	char path[PATH_MAX];
+	int rc = tree_survey(guard->rules, guard->checkpoint, &survey, err);
+
+	if (rc < 0 && guard->rules->shared)
+		guard->audience = AUDIENCE_ROOT;
+	TRY(rc);
+	for (size_t i = 0; i < survey.members.count && guard->rules->shared; i++) {
+		TRY(path_join(path, guard->checkpoint, survey.members.items[i], err));
+		rc = admit(guard, path, NULL, err);
+		if (rc != -ENOENT) /* the reader explains that one better */
+			TRY(rc);
+	}
+	return 0;
+}
+
+static int read_catalog(struct snapshot *snapshot, struct guard *guard,
+			const struct ckptfs_options *options, struct ckptfs_error *err)
+{
+	struct file_guard hook = { guard->rules->shared ? admit_open_file : NULL, guard };
+	struct catalog *catalog;
+
+	TRY(admit_members(guard, err));
+	TRY(format_open(guard->checkpoint, options, &hook, &snapshot->catalog, err));
+	catalog = snapshot->catalog;
+	catalog->guard = (struct file_guard){ 0 };
+	for (size_t i = 0; i < catalog->files.count; i++)
+		snapshot->mtime_ns =
+			MAX(snapshot->mtime_ns, catalog->files.items[i]->file.id.mtime_ns);
+	return find_audiences(catalog, guard->rules, &snapshot->audience, &snapshot->asset_audience,
+			      err);
+}
+
+static void set_stamp(struct snapshot *snapshot, uint64_t content)
+{
+	struct audience both[] = { snapshot->audience, snapshot->asset_audience };
+
+	snapshot->stamp = XXH3_64bits_withSeed(both, sizeof(both), content);
+}
+
+void snapshot_refuse(struct snapshot *snapshot, const struct ckptfs_error *why)
+{
+	catalog_free(TAKE(snapshot->catalog));
+	snapshot->error = *why;
+	set_stamp(snapshot, XXH3_64bits(why->message, strlen(why->message)));
+}
+
+int snapshot_open(const char *path, const struct ckptfs_options *options,
+		  const struct path_rules *rules, struct snapshot **out, struct ckptfs_error *err)
+{
+	struct snapshot *snapshot = calloc(1, sizeof(*snapshot));
+	struct guard guard = { rules, path, AUDIENCE_ALL };
+	struct ckptfs_error why;
+
+	if (!snapshot)
+		return error_no_memory(err);
+	pthread_mutex_init(&snapshot->lock, NULL);
+	snapshot->refs = 1;
+	if (read_catalog(snapshot, &guard, options, &why) == 0) {
+		set_stamp(snapshot, snapshot->catalog->generation);
+	} else {
+		snapshot->audience = snapshot->asset_audience = guard.audience;
+		snapshot->mtime_ns = time(NULL) * (int64_t)NS_PER_S;
+		snapshot_refuse(snapshot, &why);
+	}
+	*out = snapshot;
+	return 0;
+}
+
+struct snapshot *snapshot_ref(struct snapshot *snapshot)
+{
+	if (snapshot)
+		snapshot->refs++;
+	return snapshot;
+}
+
+void snapshot_unref(struct snapshot *snapshot)
+{
+	if (!snapshot || --snapshot->refs)
+		return;
+	view_freep(&snapshot->summary);
+	view_freep(&snapshot->manifest);
+	view_freep(&snapshot->data);
+	view_folder_free(&snapshot->model);
+	catalog_free(snapshot->catalog);
+	pthread_mutex_destroy(&snapshot->lock);
+	free(snapshot);
+}
+
+/* A folder on a symlink's way can be closed without any change to the file. */
+static int check_audiences(const struct snapshot *snapshot, const struct path_rules *rules,
+			   struct ckptfs_error *err)
+{
+	struct audience weights, assets;
+
+	if (find_audiences(snapshot->catalog, rules, &weights, &assets, NULL) < 0 ||
+	    memcmp(&weights, &snapshot->audience, sizeof(weights)) != 0 ||
+	    memcmp(&assets, &snapshot->asset_audience, sizeof(assets)) != 0)
+		return error_set(err, ESTALE, "%s: its permissions have changed",
+				 snapshot->catalog->path);
+	return 0;
+}
+
+int snapshot_check(struct snapshot *snapshot, const struct path_rules *rules,
+		   struct ckptfs_error *err)
+{
+	const struct catalog *catalog = snapshot->catalog;
+	uint64_t now = now_ns();
+
+	if (catalog->files.count <= MANY_FILES || now > snapshot->checked_at + NS_PER_S) {
+		TRY(catalog_check(catalog, err));
+		if (rules->shared)
+			TRY(check_audiences(snapshot, rules, err));
+		snapshot->checked_at = now;
+		return 0;
+	}
+	for (size_t i = 0; i < catalog->files.count; i++)
+		if (catalog->files.items[i]->role != FILE_DATA)
+			TRY(file_check_path(&catalog->files.items[i]->file, err));
+	return 0;
+}
+
+void snapshot_doubt(struct snapshot *snapshot)
+{
+	snapshot->checked_at = 0;
+}
+
+uint64_t snapshot_weight(const struct snapshot *snapshot)
+{
+	const struct catalog *catalog = snapshot->catalog;
+	uint64_t bytes = catalog->arena.total;
+
+	for (size_t i = 0; i < catalog->owned.count; i++)
+		bytes += catalog->owned.items[i]->chunks.count * BYTES_PER_CHUNK;
+	return bytes;
+}

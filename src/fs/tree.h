@@ -1,0 +1,15 @@
+/* Which folders and files of the source the mount shows. */
+#pragma once
+
+#include "format/format.h"
+#include "fs/resolve.h"
+
+/* Appends the names in a folder. A file has none. */
+int tree_names(const char *path, struct string_list *names, struct ckptfs_error *err);
+
+/* format_survey(), unless that might follow a symlink into the mount. */
+int tree_survey(const struct path_rules *rules, const char *path, struct survey *survey,
+		struct ckptfs_error *err);
+
+/* Whether a path, resolved as `found`, is a checkpoint or a folder that may lead to one. */
+bool tree_shows(const struct path_rules *rules, const char *path, const struct resolved *found);
