@@ -128,7 +128,7 @@ static int find_source(const char *given, char *path, struct ckptfs_error *err)
 	if (!realpath(dirname(copy), folder))
 		return error_set(err, errno, "%s: %m", given);
 	snprintf(copy, sizeof(copy), "%s", given);
-	return path_join(path, folder, basename(copy), err);
+	return path_under(path, folder, basename(copy), err);
 }
 
 int config_set_paths(struct mount_config *config, const char *source, const char *mountpoint,

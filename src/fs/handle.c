@@ -106,7 +106,7 @@ void handle_free(struct handles *handles, struct handle *handle)
 	view_stream_freep(&handle->stream);
 	content_free(&handle->content);
 	request_list_free(&handle->list);
-	string_list_free(&handle->children);
+	listing_free(&handle->children);
 	snapshot_unref(handle->snapshot);
 	free(handle);
 }

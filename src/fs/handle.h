@@ -1,6 +1,7 @@
 /* Open files and directories, the long calls on them, and each user's share. Thread-safe. */
 #pragma once
 
+#include "format/folder.h"
 #include "fs/node.h"
 #include "fs/requests.h"
 #include "view/stream.h"
@@ -18,7 +19,7 @@ struct handle {
 	atomic_bool complained;
 
 	/* The kernel lets one thread at a time list a directory. */
-	struct string_list children;
+	struct listing children;
 
 	atomic_bool busy; /* whoever sets it may use `list` */
 	struct request_list list;

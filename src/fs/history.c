@@ -1,5 +1,6 @@
 #include "fs/history.h"
 
+#include <fcntl.h>
 #include <xxhash.h>
 
 /* Sums up a set of files by inode, size and mtime, which a chmod or a new link leaves alone. */
@@ -26,13 +27,24 @@ static struct fingerprint fingerprint(const struct catalog *catalog, enum file_r
 	return sum;
 }
 
+/* Inode numbers are used again at once. */
+static uint64_t identify_folder(const struct catalog *catalog)
+{
+	struct statx status = { 0 };
+
+	statx(AT_FDCWD, catalog->path, 0, STATX_INO | STATX_BTIME, &status);
+	return status.stx_ino + (uint64_t)status.stx_btime.tv_sec * NS_PER_S +
+	       status.stx_btime.tv_nsec;
+}
+
 int history_check(const struct history *history, const struct catalog *catalog,
 		  struct ckptfs_error *err)
 {
 	struct fingerprint data = fingerprint(catalog, FILE_DATA);
 	struct fingerprint metadata = fingerprint(catalog, FILE_METADATA);
 
-	if (!history->known || !data.newest || !metadata.newest || data.hash == history->data)
+	if (!history->known || !data.newest || !metadata.newest || data.hash == history->data ||
+	    identify_folder(catalog) != history->folder)
 		return 0;
 	/* New metadata is not enough: the save after it may have begun. */
 	if (metadata.hash != history->metadata &&
@@ -54,8 +66,12 @@ int history_record(struct history *history, const struct catalog *catalog, struc
 	if (!witness.path)
 		return error_no_memory(err);
 	history_free(history);
-	*history = (struct history){ true, catalog->generation,
-				     fingerprint(catalog, FILE_DATA).hash, metadata.hash, witness };
+	*history = (struct history){ true,
+				     catalog->generation,
+				     identify_folder(catalog),
+				     fingerprint(catalog, FILE_DATA).hash,
+				     metadata.hash,
+				     witness };
 	return 0;
 }
 

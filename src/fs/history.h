@@ -10,6 +10,7 @@
 struct history {
 	bool known;
 	uint64_t generation;
+	uint64_t folder;	 /* tells it from a new one of the same name */
 	uint64_t data, metadata; /* hashes */
 	struct file witness;	 /* the newest metadata file */
 };

@@ -2,6 +2,10 @@
 
 #include <stdio.h>
 
+#include "analyze/stats.h"
+
+#pragma weak view_value
+
 #define ERROR_NAME "ERROR"
 #define NPY_SUFFIX ".npy"
 
@@ -213,8 +217,10 @@ static int view_stats(struct engine *engine, const struct catalog *catalog,
 		      const struct tensor *tensor, struct progress *progress, struct view **out,
 		      struct ckptfs_error *err)
 {
-	(void)engine, (void)catalog, (void)tensor, (void)progress, (void)out;
-	return error_set(err, ENOTSUP, "no statistics");
+	CLEANUP(buf_free) struct buf text = { 0 };
+
+	TRY(stats_text(engine, catalog, tensor, progress, &text, err));
+	return view_text(&text, out, err);
 }
 
 static int make_view(struct snapshot *snapshot, struct engine *engine, struct entry file,

@@ -99,7 +99,7 @@ static int find_child(struct fs *fs, const struct node *parent, const char *name
 {
 	const char *folder = site_path(parent->site);
 	char path[PATH_MAX];
-	int rc = path_join(path, folder, name, err);
+	int rc = path_under(path, folder, name, err);
 
 	if (rc == 0)
 		rc = path_resolve(&fs->rules, path, folder, found, err);
@@ -148,7 +148,7 @@ int lookup_facts(struct fs *fs, const struct node *node, struct facts *out,
 			*out = place_facts(&found);
 		return 0;
 	}
-	TRY(path_join(path, folder, node->name, err));
+	TRY(path_under(path, folder, node->name, err));
 	if (path_resolve(&fs->rules, path, folder, &found, err) == 0) {
 		*out = place_facts(&found);
 		if (out->stamp == node->stamp)
@@ -250,9 +250,9 @@ int lookup_children(struct handle *handle, struct ckptfs_error *err)
 {
 	int rc;
 
-	string_list_free(&handle->children);
-	rc = tree_names(site_path(handle->node->site), &handle->children, err);
-	return rc == -ENOENT ? 0 : rc;
+	listing_free(&handle->children);
+	rc = listing_read(&handle->children, site_path(handle->node->site), err);
+	return rc == -ENOENT || rc == -ENOTDIR ? 0 : rc;
 }
 
 static int list_child(struct fs *fs, struct handle *handle, const char *child,
@@ -262,6 +262,9 @@ static int list_child(struct fs *fs, struct handle *handle, const char *child,
 	struct resolved found;
 	struct facts facts;
 
+	/* Such as .git and .cache, which still open by name. */
+	if (child[0] == '.')
+		return -ENOENT;
 	TRY(find_child(fs, handle->node, child, &found, err));
 	facts = place_facts(&found);
 	out->attr = lookup_stat(node_inode(handle->node, child, facts.stamp), &facts);
@@ -281,9 +284,10 @@ int lookup_listed(struct fs *fs, struct handle *handle, size_t position, struct 
 	int rc;
 
 	*out = (struct fuse_entry_param){ 0 };
-	if (position < handle->children.count)
-		return list_child(fs, handle, handle->children.items[position], name, out, err);
-	position -= handle->children.count;
+	if (position < handle->children.names.count)
+		return list_child(fs, handle, handle->children.names.items[position], name, out,
+				  err);
+	position -= handle->children.names.count;
 	rc = snapshot ? layout_name(snapshot, folder, position, name, err) : 0;
 	if (rc <= 0)
 		return rc;

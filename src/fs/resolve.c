@@ -21,7 +21,7 @@ bool path_is_within(const char *path, const char *folder)
 	return !strncmp(path, folder, len) && (!path[len] || path[len] == '/');
 }
 
-int path_join(char *out, const char *folder, const char *name, struct ckptfs_error *err)
+int path_under(char *out, const char *folder, const char *name, struct ckptfs_error *err)
 {
 	if (snprintf(out, PATH_MAX, "%s/%s", strcmp(folder, "/") ? folder : "", name) >= PATH_MAX)
 		return error_set(err, ENAMETOOLONG, "%s/%s: the path is too long", folder, name);
@@ -109,7 +109,7 @@ static int follow(struct walk *walk, const char *path, struct ckptfs_error *err)
 			snprintf(next, sizeof(next), "%.*s",
 				 MAX((int)(strrchr(here, '/') - here), 1), here);
 		else
-			TRY(path_join(next, here, name, err));
+			TRY(path_under(next, here, name, err));
 		TRY(enter(walk, name, next, err));
 	}
 	return 0;

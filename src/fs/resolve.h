@@ -33,4 +33,4 @@ int path_resolve(const struct path_rules *rules, const char *path, const char *p
 /* Whether `path` is `folder` or lies under it, by their text. */
 bool path_is_within(const char *path, const char *folder);
 /* Into a buffer of PATH_MAX bytes. */
-int path_join(char *out, const char *folder, const char *name, struct ckptfs_error *err);
+int path_under(char *out, const char *folder, const char *name, struct ckptfs_error *err);

@@ -1,6 +1,5 @@
 #include "fs/serve.h"
 
-#include <malloc.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/sysmacros.h>
@@ -8,7 +7,6 @@
 #include "fs/lookup.h"
 #include "fs/mountpoint.h"
 #include "fs/privileges.h"
-#include "fs/tree.h"
 
 /* libfuse starts a thread whenever none is free, so loads that block theirs hold nothing up. */
 #define MAX_THREADS 16384
@@ -34,7 +32,7 @@ static bool has_children(struct fs *fs)
 
 	for (size_t i = 0; rc < 0; i++)
 		rc = lookup_listed(fs, &handle, i, &name, &entry, NULL);
-	string_list_free(&handle.children);
+	listing_free(&handle.children);
 	return rc;
 }
 

@@ -72,7 +72,7 @@ static int admit_members(struct guard *guard, struct ckptfs_error *err)
 		guard->audience = AUDIENCE_ROOT;
 	TRY(rc);
 	for (size_t i = 0; i < survey.members.count && guard->rules->shared; i++) {
-		TRY(path_join(path, guard->checkpoint, survey.members.items[i], err));
+		TRY(path_under(path, guard->checkpoint, survey.members.items[i], err));
 		rc = admit(guard, path, NULL, err);
 		if (rc != -ENOENT) /* the reader explains that one better */
 			TRY(rc);

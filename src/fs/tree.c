@@ -17,18 +17,6 @@ static const struct dirent *next_entry(DIR *folder)
 	return entry;
 }
 
-int tree_names(const char *path, struct string_list *names, struct ckptfs_error *err)
-{
-	CLEANUP(closedirp) DIR *folder = opendir(path);
-
-	if (!folder)
-		return errno == ENOTDIR ? 0 : error_set(err, errno, "%s: %m", path);
-	for (const struct dirent *entry; (entry = next_entry(folder));)
-		if (string_list_add(names, entry->d_name))
-			return error_no_memory(err);
-	return 0;
-}
-
 int tree_survey(const struct path_rules *rules, const char *path, struct survey *survey,
 		struct ckptfs_error *err)
 {
@@ -39,7 +27,7 @@ int tree_survey(const struct path_rules *rules, const char *path, struct survey 
 	for (const struct dirent *entry; folder && (entry = next_entry(folder));) {
 		if (entry->d_type != DT_LNK && entry->d_type != DT_UNKNOWN)
 			continue;
-		TRY(path_join(link, path, entry->d_name, err));
+		TRY(path_under(link, path, entry->d_name, err));
 		if (path_resolve(rules, link, NULL, &found, err) == -EDEADLK)
 			return -EDEADLK;
 	}
@@ -65,7 +53,7 @@ static bool may_hold_checkpoints(const struct path_rules *rules, const char *pat
 	unsigned probes = 0;
 
 	for (const struct dirent *entry; folder && (entry = next_entry(folder));) {
-		if (path_join(child, path, entry->d_name, NULL) < 0 ||
+		if (entry->d_name[0] == '.' || path_under(child, path, entry->d_name, NULL) < 0 ||
 		    path_resolve(rules, child, path, &found, NULL) < 0)
 			continue;
 		if (S_ISDIR(found.status.st_mode) || ++probes > MAX_PROBES ||
@@ -77,6 +65,8 @@ static bool may_hold_checkpoints(const struct path_rules *rules, const char *pat
 
 bool tree_shows(const struct path_rules *rules, const char *path, const struct resolved *found)
 {
+	if (format_is_temporary(basename(path)))
+		return false;
 	if (S_ISDIR(found->status.st_mode))
 		return is_checkpoint(rules, found->path) ||
 		       may_hold_checkpoints(rules, found->path);

@@ -4,9 +4,6 @@
 #include "format/format.h"
 #include "fs/resolve.h"
 
-/* Appends the names in a folder. A file has none. */
-int tree_names(const char *path, struct string_list *names, struct ckptfs_error *err);
-
 /* format_survey(), unless that might follow a symlink into the mount. */
 int tree_survey(const struct path_rules *rules, const char *path, struct survey *survey,
 		struct ckptfs_error *err);
