@@ -1,5 +1,8 @@
 ckptfs_SOURCES += \
+	src/cli/cache.c \
 	src/cli/mount.c \
+	src/cli/page_cache.c \
+	src/cli/page_cache.h \
 	src/fs/audience.c \
 	src/fs/audience.h \
 	src/fs/config.c \
@@ -37,3 +40,5 @@ ckptfs_SOURCES += \
 	src/fs/tree.h \
 	src/fs/warm.c \
 	src/fs/warm.h
+
+EXTRA_DIST += tests/mount

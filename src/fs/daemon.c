@@ -31,6 +31,9 @@ static void detach(void *arg)
 	int null = open("/dev/null", O_RDWR);
 	struct ckptfs_error note;
 
+	/* No sooner: outside the automounter's process group, a look at the mount point would hang.
+	 */
+	setsid();
 	for (int fd = STDIN_FILENO; null >= 0 && fd <= STDERR_FILENO; fd++)
 		dup2(null, fd);
 	if (null > STDERR_FILENO)
@@ -52,7 +55,6 @@ static int be_daemon(const struct mount_config *config, int report, struct ckptf
 	struct start start = { config, report };
 	int rc;
 
-	setsid();
 	/* The caller's pipes and locks must not live as long as the mount. */
 	close_range(STDERR_FILENO + 1, (unsigned)report - 1, 0);
 	close_range((unsigned)report + 1, ~0U, 0);
