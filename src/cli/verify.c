@@ -1,12 +1,12 @@
 /* ckptfs verify: read all of a checkpoint, or of a tree of them, and name what is damaged. */
 #include "cli/cli.h"
-#include "client/checkpoint.h"
+#include "engine/transfer.h"
 #include "format/format.h"
 
 #define BATCH 4096 /* requests in one transfer */
 
 struct totals {
-	const struct ckptfs_options *options;
+	struct engine *engine;
 	size_t seen, damaged, unchecked;
 };
 
@@ -126,20 +126,16 @@ static int read_everything(void *arg, struct progress *progress, struct ckptfs_e
 	return read_requests(check, 0, check->count, err);
 }
 
-static int check_checkpoint(struct check *check, const char *path,
-			    const struct ckptfs_options *options, struct ckptfs_error *err)
+static int check_checkpoint(struct check *check, const char *path, struct ckptfs_error *err)
 {
-	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = NULL;
-	const struct format *format;
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 
-	TRY(ckptfs_open(path, options, &ckpt, err));
-	TRY(checkpoint_engine(ckpt, &check->engine, err));
-	check->catalog = ckpt->catalog;
+	TRY(format_open(path, NULL, NULL, &catalog, err));
+	check->catalog = catalog;
 	TRY(cli_run_task("verifying", read_everything, check, err));
-	format = format_of(ckpt->catalog);
-	if (format->verify)
-		TRY(format->verify(ckpt->catalog, report, check, err));
-	return catalog_check(ckpt->catalog, err);
+	if (format_of(catalog)->verify)
+		TRY(format_of(catalog)->verify(catalog, report, check, err));
+	return catalog_check(catalog, err);
 }
 
 static int visit(void *arg, const char *path, struct ckptfs_error *err)
@@ -153,7 +149,8 @@ static int visit(void *arg, const char *path, struct ckptfs_error *err)
 	if (!check || shown.failed)
 		return error_no_memory(err);
 	totals->seen++;
-	rc = check_checkpoint(check, path, totals->options, err);
+	check->engine = totals->engine;
+	rc = check_checkpoint(check, path, err);
 	if (cli_caught_signal())
 		return error_set(err, ECANCELED, "cancelled");
 	if (is_damage(rc)) {
@@ -171,9 +168,12 @@ static int visit(void *arg, const char *path, struct ckptfs_error *err)
 
 static int run(const struct args *args, struct ckptfs_error *err)
 {
-	struct totals totals = { .options = args->options };
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+	struct totals totals = { 0 };
 	const char *path = args->operands[0];
 
+	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	totals.engine = engine;
 	TRY(format_walk(path, visit, &totals, err));
 	if (!totals.seen)
 		return error_set(err, ENODATA, "%s: not a checkpoint, and holds none", path);

@@ -1,3 +1,14 @@
 libcore_la_SOURCES += \
+	src/write/batches.c \
+	src/write/commit.c \
 	src/write/output.c \
-	src/write/output.h
+	src/write/output.h \
+	src/write/writer.c \
+	src/write/writer.h
+
+ckptfs_SOURCES += src/cli/pack.c src/cli/verify.c
+
+noinst_PROGRAMS += tests/pack/save
+tests_pack_save_SOURCES = tests/pack/save.c
+tests_pack_save_LDADD = libcore.la
+EXTRA_DIST += tests/pack

@@ -35,10 +35,12 @@ void planes_free(struct planes *planes)
 	free(planes);
 }
 
+/* Each count is a multiple of SIMD_GROUP already; the mask tells the compiler so. */
 SIMD_INLINE void split2_loop(uint8_t *restrict p0, uint8_t *restrict p1,
 			     const uint16_t *restrict words, size_t count)
 {
-	for (size_t i = 0; i < (count & -SIMD_GROUP); i++) {
+	count &= ~(SIMD_GROUP - 1);
+	for (size_t i = 0; i < count; i++) {
 		p0[i] = words[i] << 1 | words[i] >> 15;
 		p1[i] = words[i] >> 7;
 	}
@@ -47,7 +49,8 @@ SIMD_INLINE void split2_loop(uint8_t *restrict p0, uint8_t *restrict p1,
 SIMD_INLINE void split4_loop(uint8_t *restrict p0, uint8_t *restrict p1, uint8_t *restrict p2,
 			     uint8_t *restrict p3, const uint32_t *restrict words, size_t count)
 {
-	for (size_t i = 0; i < (count & -SIMD_GROUP); i++) {
+	count &= ~(SIMD_GROUP - 1);
+	for (size_t i = 0; i < count; i++) {
 		p0[i] = words[i] << 1 | words[i] >> 31;
 		p1[i] = words[i] >> 7;
 		p2[i] = words[i] >> 15;
@@ -55,17 +58,21 @@ SIMD_INLINE void split4_loop(uint8_t *restrict p0, uint8_t *restrict p1, uint8_t
 	}
 }
 
-SIMD_INLINE void join2_loop(uint16_t *restrict words, const uint8_t *p0, const uint8_t *p1,
-			    size_t count)
+SIMD_INLINE void join2_loop(uint16_t *restrict words, const uint8_t *const *planes, size_t count)
 {
-	for (size_t i = 0; i < (count & -SIMD_GROUP); i++)
+	const uint8_t *p0 = planes[0], *p1 = planes[1];
+
+	count &= ~(SIMD_GROUP - 1);
+	for (size_t i = 0; i < count; i++)
 		words[i] = p0[i] << 15 | p1[i] << 7 | p0[i] >> 1;
 }
 
-SIMD_INLINE void join4_loop(uint32_t *restrict words, const uint8_t *p0, const uint8_t *p1,
-			    const uint8_t *p2, const uint8_t *p3, size_t count)
+SIMD_INLINE void join4_loop(uint32_t *restrict words, const uint8_t *const *planes, size_t count)
 {
-	for (size_t i = 0; i < (count & -SIMD_GROUP); i++) {
+	const uint8_t *p0 = planes[0], *p1 = planes[1], *p2 = planes[2], *p3 = planes[3];
+
+	count &= ~(SIMD_GROUP - 1);
+	for (size_t i = 0; i < count; i++) {
 		uint16_t low = p1[i] << 8 | p0[i], high = p3[i] << 8 | p2[i];
 		uint32_t word = (uint32_t)high << 16 | low;
 
@@ -73,26 +80,18 @@ SIMD_INLINE void join4_loop(uint32_t *restrict words, const uint8_t *p0, const u
 	}
 }
 
-SIMD_INLINE void split_loop(uint8_t *to, const void *words, size_t count, unsigned width)
-{
-	if (width == 2)
-		split2_loop(to, to + count, words, count);
-	else
-		split4_loop(to, to + count, to + 2 * count, to + 3 * count, words, count);
-}
-
-SIMD_INLINE void join_loop(void *words, const uint8_t *const *from, size_t count, unsigned width)
-{
-	if (width == 2)
-		join2_loop(words, from[0], from[1], count);
-	else
-		join4_loop(words, from[0], from[1], from[2], from[3], count);
-}
-
-SIMD_FUNCTION(split, (uint8_t * to, const void *words, size_t count, unsigned width),
-	      (to, words, count, width))
-SIMD_FUNCTION(join, (void *words, const uint8_t *const *from, size_t count, unsigned width),
-	      (words, from, count, width))
+SIMD_FUNCTION(split2,
+	      (uint8_t *restrict p0, uint8_t *restrict p1, const void *restrict words,
+	       size_t count),
+	      (p0, p1, words, count))
+SIMD_FUNCTION(split4,
+	      (uint8_t *restrict p0, uint8_t *restrict p1, uint8_t *restrict p2,
+	       uint8_t *restrict p3, const void *restrict words, size_t count),
+	      (p0, p1, p2, p3, words, count))
+SIMD_FUNCTION(join2, (void *restrict words, const uint8_t *const *planes, size_t count),
+	      (words, planes, count))
+SIMD_FUNCTION(join4, (void *restrict words, const uint8_t *const *planes, size_t count),
+	      (words, planes, count))
 
 /* Matches in exponents cost more bits and time than they save, so all but long runs are off. */
 static ZSTD_CCtx *new_encoder(void)
@@ -117,12 +116,15 @@ int planes_encode(struct planes *planes, const uint8_t *data, size_t size, unsig
 		  const uint8_t **stored)
 {
 	size_t count = size / width, len = head_size(width);
-	const uint8_t *plane = width == 1 ? data : planes->split;
+	uint8_t *to = planes->split;
+	const uint8_t *plane = width == 1 ? data : to;
 
 	if (!planes->encoder && !(planes->encoder = new_encoder()))
 		return -ENOMEM;
-	if (width > 1)
-		split(planes->split, data, count, width);
+	if (width == 2)
+		split2(to, to + count, data, count);
+	else if (width == 4)
+		split4(to, to + count, to + 2 * count, to + 3 * count, data, count);
 	planes->stored[0] = width;
 	for (unsigned p = 0; p < width; p++, plane += count) {
 		size_t coded = ZSTD_compress2(planes->encoder, planes->stored + len,
@@ -168,7 +170,9 @@ int planes_decode(struct planes *planes, const uint8_t *stored, size_t len, uint
 	}
 	if (at != len)
 		return -EBADMSG;
-	if (width > 1)
-		join(data, from, count, width);
+	if (width == 2)
+		join2(data, from, count);
+	else if (width == 4)
+		join4(data, from, count);
 	return 0;
 }

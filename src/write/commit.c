@@ -31,7 +31,8 @@ static int folder_open(struct folder *folder, const char *path, int lock, struct
 	if (!folder->listing)
 		return error_set(err, errno, "%s: %m", path);
 	(void)TEMP_FAILURE_RETRY(flock(dirfd(folder->listing), lock));
-	if (!format_survey(absolute, &survey, NULL) && survey.format == &format_dcp)
+	if (!format_survey(absolute, &survey, NULL) && survey.format &&
+	    !strcmp(survey.format->name, "dcp"))
 		return error_set(err, EEXIST,
 				 "%s: holds a DCP checkpoint, which readers would take instead",
 				 path);

@@ -1,0 +1,71 @@
+"""Sources to pack, and ways to change a pack."""
+
+import json
+import random
+import struct
+import subprocess
+
+from spec_reader import checksum
+from support import BUILD
+
+
+def weights(seed, count, width=2):
+    """Normal values as BF16 or F32."""
+    generator = random.Random(seed)
+    block = struct.pack("<4099f", *(generator.gauss(0, 0.02) for _ in range(4099)))
+    words = [block[at + 4 - width : at + 4] for at in range(0, len(block), 4)]
+    return b"".join(generator.choices(words, k=count))
+
+
+def write_safetensors(path, tensors):
+    """`tensors` maps names to (dtype, shape, bytes)."""
+    header, end = {}, 0
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + len(data)]}
+        end += len(data)
+    text = json.dumps(header).encode()
+    path.write_bytes(
+        b"".join([struct.pack("<Q", len(text)), text, *(t[2] for t in tensors.values())])
+    )
+    return path
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 4
+    path.write_bytes(data)
+
+
+def rewrite(path, change):
+    """Lets `change` edit the header and the index, then makes the sizes and checksums fit."""
+    data = path.read_bytes()
+    (offset,) = struct.unpack_from("<Q", data, 40)
+    header, index = bytearray(data[:128]), bytearray(data[offset:])
+    change(header, index)
+    struct.pack_into("<QQ", header, 48, len(index), checksum(index))
+    struct.pack_into("<Q", header, 120, checksum(header[:120]))
+    path.write_bytes(header + data[128:offset] + index)
+
+
+def save(*args, **options):
+    """Runs tests/pack/save.c."""
+    command = [BUILD / "tests" / "pack" / "save", *map(str, args)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=60, check=False, **options
+    )
+
+
+def save_folder(folder, save_id, parts):
+    for step in [*range(parts), "commit"]:
+        done = save(folder, save_id, parts, step)
+        assert done.returncode == 0, done.stderr
+
+
+def saved(save_id, parts):
+    """What tests/pack/save.c writes, as spec_reader.read() gives it."""
+    rows = [save_id * 1000 + part for part in range(parts) for _ in range(2048)]
+    tensors = {
+        "rows": ("I32", [parts, 2048], struct.pack(f"<{len(rows)}i", *rows)),
+        "replica": ("I32", [32768], struct.pack("<i", save_id) * 32768),
+    }
+    return tensors, {"step": (str(save_id).encode(), None)}, {}

@@ -1,0 +1,146 @@
+"""A reader of packs, written from docs/pack-format.md. It shares no code with ckptfs."""
+
+import ctypes
+import io
+import itertools
+import math
+import re
+import struct
+
+xxhash, zstd = ctypes.CDLL("libxxhash.so.0"), ctypes.CDLL("libzstd.so.1")
+xxhash.XXH3_64bits_withSeed.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint64]
+xxhash.XXH3_64bits_withSeed.restype = ctypes.c_uint64
+zstd.ZSTD_decompress.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
+zstd.ZSTD_decompress.restype = ctypes.c_size_t
+
+FRAME = 65536
+HEADER = struct.Struct("<8sIIQI4xQQQQ56xQ")
+
+
+def checksum(data, seed=0):
+    return xxhash.XXH3_64bits_withSeed(bytes(data), len(data), seed)
+
+
+def bits_of(dtype):
+    return 8 if dtype == "BOOL" else int(re.match(r"\D+(\d+)", dtype)[1])
+
+
+def inflate(stored, size):
+    plane = ctypes.create_string_buffer(size)
+    assert zstd.ZSTD_decompress(plane, size, stored, len(stored)) == size
+    return plane.raw
+
+
+def decompress(stored, size):
+    width = stored[0]
+    assert width in (1, 2, 4)
+    count, rest, words = size // width, io.BytesIO(stored[1 + 2 * width :]), bytearray(size)
+    for p, length in enumerate(struct.unpack_from(f"<{width}H", stored, 1)):
+        plane = rest.read(length)
+        words[p::width] = plane if length == count else inflate(plane, count)
+    assert not rest.read()
+    if width == 1:
+        return words
+    # Rotates all the words at once, as one long number.
+    number = int.from_bytes(words, "little")
+    low_bits = number & int.from_bytes((1).to_bytes(width, "little") * count, "little")
+    return ((number ^ low_bits) >> 1 | low_bits << (8 * width - 1)).to_bytes(size, "little")
+
+
+class File:
+    """A pack or a commit file."""
+
+    def __init__(self, path, signature=b"\x89CKPACK\n"):
+        self.raw = path.read_bytes()
+        magic, version, self.features, self.save_id, self.part, *rest = HEADER.unpack_from(self.raw)
+        self.data_size, self.index_offset, index_size, index_checksum, self.checksum = rest
+        assert magic == signature
+        assert self.checksum == checksum(self.raw[:120])
+        assert version == 1
+        assert self.features in (0, 1)
+        assert len(self.raw) == self.index_offset + index_size
+        assert checksum(self.raw[self.index_offset :]) == index_checksum
+        self.index = io.BytesIO(self.raw[self.index_offset :])
+
+    def number(self, size=8):
+        return int.from_bytes(self.index.read(size), "little")
+
+    def items(self):
+        return range(self.number(4))
+
+    def string(self):
+        return self.index.read(self.number(4)).decode(errors="surrogateescape")
+
+
+class Pack(File):
+    def __init__(self, path):
+        super().__init__(path)
+        self.data, self.frames = bytearray(), []
+        for n in range(-(-self.data_size // FRAME)):
+            self.read_frame(n)
+        self.tensors = {self.string(): self.tensor() for _ in self.items()}
+        self.values = {self.string(): (self.range(), self.range()) for _ in self.items()}
+        self.assets = {self.string(): self.range() for _ in self.items()}
+
+    def read_frame(self, n):
+        expected, offset, length = self.number(), self.number(6), self.number(2) + 1
+        size, stored = min(FRAME, self.data_size - n * FRAME), self.raw[offset : offset + length]
+        assert offset >= (sum(self.frames[-1]) if n else 128)
+        assert offset + length <= self.index_offset
+        assert checksum(stored, n) == expected
+        assert length < size or (length == size and offset % 4096 == 0)
+        self.data += stored if length == size else decompress(stored, size)
+        self.frames.append((offset, length))
+
+    def tensor(self):
+        dtype, shape = self.string(), [self.number() for _ in self.items()]
+
+        def terms():
+            return tuple(self.number() for _ in shape)
+
+        return dtype, shape, {(terms(), terms()): self.number() for _ in self.items()}
+
+    def range(self):
+        offset, length = self.number(), self.number()
+        return None if offset == 2**64 - 1 else bytes(self.data[offset : offset + length])
+
+
+def packs_of(path):
+    if not path.is_dir():
+        return [Pack(path)]
+    commit = File(path / "pack.commit", b"\x89CKCOMT\n")
+    packs = [Pack(path / f"part-{commit.save_id:016x}-{n:05}.pack") for n in range(commit.part)]
+    for n, pack in enumerate(packs):
+        assert (pack.features, pack.save_id, pack.part) == (1, commit.save_id, n)
+        assert pack.checksum == commit.number()
+    return packs
+
+
+def assemble(dtype, shape, chunks):
+    bits = bits_of(dtype)
+    whole = bytearray(math.prod(shape) * bits // 8)
+    assert sum(math.prod(size) for _, size in chunks) == math.prod(shape)
+    for (start, size), stored in chunks.items():
+        if list(size) == shape:
+            return bytes(stored[: len(whole)])
+        row = size[-1] * bits // 8
+        ranges = [range(a, a + n) for a, n in zip(start[:-1], size[:-1], strict=True)]
+        for n, leading in enumerate(itertools.product(*ranges)):
+            at = 0
+            for term, extent in zip((*leading, start[-1]), shape, strict=True):
+                at = at * extent + term
+            whole[at * bits // 8 : at * bits // 8 + row] = stored[n * row : (n + 1) * row]
+    return bytes(whole)
+
+
+def read(path):
+    """Three dicts: (dtype, shape, bytes) of tensors, (text, blob) of values, and the assets."""
+    tensors, values, assets = {}, {}, {}
+    for pack in packs_of(path):
+        for name, (dtype, shape, chunks) in pack.tensors.items():
+            known = tensors.setdefault(name, (dtype, shape, {}))
+            assert known[:2] == (dtype, shape)
+            for box, offset in chunks.items():
+                known[2].setdefault(box, memoryview(pack.data)[offset:])
+        values, assets = pack.values | values, pack.assets | assets
+    return {name: (*t[:2], assemble(*t)) for name, t in tensors.items()}, values, assets
