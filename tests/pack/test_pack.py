@@ -8,8 +8,8 @@ import struct
 from pathlib import Path
 
 import pytest
-import spec_reader
-from pack_support import saved, weights, write_safetensors
+from pack import spec_reader
+from pack.helpers import saved, weights, write_safetensors
 from support import CASES, corpus_case, refusal, run, sha256
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -8,9 +8,9 @@ import signal
 import subprocess
 
 import pytest
-import spec_reader
 from faults.inject import faulty, sweep
-from pack_support import save, save_folder, saved, weights, write_safetensors
+from pack import spec_reader
+from pack.helpers import save, save_folder, saved, weights, write_safetensors
 from support import CKPTFS, refusal, run
 
 FAULTS = {

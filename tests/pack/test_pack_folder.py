@@ -5,8 +5,8 @@ import os
 import shutil
 
 import pytest
-import spec_reader
-from pack_support import flip, rewrite, save, save_folder, saved
+from pack import spec_reader
+from pack.helpers import flip, rewrite, save, save_folder, saved
 from support import corpus_case, refusal, run
 
 

@@ -6,8 +6,8 @@ import shutil
 import struct
 
 import pytest
-import spec_reader
-from pack_support import flip, rewrite, weights, write_safetensors
+from pack import spec_reader
+from pack.helpers import flip, rewrite, weights, write_safetensors
 from support import CASES, corpus_case, refusal, run
 
 TENSORS = {name: ("BF16", [4, 32768], weights(n, 131072)) for n, name in enumerate("abcde")}

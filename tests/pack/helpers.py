@@ -5,7 +5,7 @@ import random
 import struct
 import subprocess
 
-from spec_reader import checksum
+from pack.spec_reader import checksum
 from support import BUILD
 
 
