@@ -1,5 +1,12 @@
 libcore_la_SOURCES += \
 	src/format/assets.c \
+	src/format/dcp.c \
+	src/format/dcp_item.c \
+	src/format/dcp_item.h \
+	src/format/dcp_metadata.c \
+	src/format/dcp_metadata.h \
+	src/format/dtensor.c \
+	src/format/dtensor.h \
 	src/format/folder.c \
 	src/format/folder.h \
 	src/format/format.c \
@@ -8,6 +15,12 @@ libcore_la_SOURCES += \
 	src/format/index.h \
 	src/format/json.c \
 	src/format/json.h \
+	src/format/pickle.c \
+	src/format/pickle.h \
+	src/format/pickle_heap.c \
+	src/format/pickle_heap.h \
+	src/format/pickle_text.c \
+	src/format/pickle_text.h \
 	src/format/reader.c \
 	src/format/reader.h \
 	src/format/safetensors.c \
@@ -15,4 +28,15 @@ libcore_la_SOURCES += \
 	src/format/safetensors_folder.h \
 	src/format/safetensors_header.c \
 	src/format/safetensors_header.h \
-	src/format/walk.c
+	src/format/torch.c \
+	src/format/torch_entries.c \
+	src/format/torch_entries.h \
+	src/format/torch_file.c \
+	src/format/torch_file.h \
+	src/format/torch_tensor.c \
+	src/format/torch_tensor.h \
+	src/format/walk.c \
+	src/format/zip.c \
+	src/format/zip.h \
+	src/format/zstd_item.c \
+	src/format/zstd_item.h

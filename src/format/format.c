@@ -3,11 +3,6 @@
 #include "format/folder.h"
 #include "format/reader.h"
 
-#pragma weak format_mount
-#pragma weak format_pack
-#pragma weak format_dcp
-#pragma weak format_torch
-
 /* In order of precedence. */
 static const struct format *const formats[] = { &format_mount, &format_dcp, &format_pack,
 						&format_safetensors, &format_torch };
@@ -43,8 +38,7 @@ static int survey_file(const char *path, struct survey *survey, struct ckptfs_er
 	len = MIN(sizeof(head), file.id.size);
 	TRY(file_read(&file, fd, head, len, 0, err));
 	for (size_t i = 0; i < COUNT_OF(formats) && !survey->format; i++)
-		if (formats[i] && formats[i]->probe_file &&
-		    formats[i]->probe_file(head, len, file.id.size))
+		if (formats[i]->probe_file && formats[i]->probe_file(head, len, file.id.size))
 			survey->format = formats[i];
 	if (!survey->format)
 		survey->format = format_by_name(path, head, len);
@@ -57,7 +51,7 @@ static int survey_folder(const char *path, struct survey *survey, struct ckptfs_
 
 	TRY(listing_read(&folder, path, err));
 	for (size_t i = 0; i < COUNT_OF(formats); i++) {
-		int found = formats[i] && formats[i]->probe_folder ?
+		int found = formats[i]->probe_folder ?
 				    formats[i]->probe_folder(&folder, &survey->members, err) :
 				    0;
 
@@ -172,7 +166,7 @@ const struct format *format_of(const struct catalog *catalog)
 	if (catalog->mount_generation)
 		return &format_mount;
 	for (size_t i = 0; i < COUNT_OF(formats); i++)
-		if (formats[i] && !strcmp(formats[i]->name, catalog->format))
+		if (!strcmp(formats[i]->name, catalog->format))
 			return formats[i];
 	return NULL;
 }

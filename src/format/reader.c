@@ -40,13 +40,18 @@ int refuse_content(const struct source *source, const char *expected, struct ckp
 static const char unsupported[] = "unsupported";
 
 int unsupported_add(struct catalog *catalog, const char *where, const char *name, size_t len,
-		    const char *why, struct ckptfs_error *err)
+		    const struct ckptfs_error *fault, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf message = { 0 };
-	struct value *value;
+	struct value *value = catalog_value(catalog, name, len);
 
+	if (fault->code != ENOTSUP)
+		return error_set(err, fault->code, "%s: tensor '%s': %s", where, name,
+				 fault->message);
+	if (value && value->blob.literal == unsupported)
+		return 0; /* another part of it */
 	TRY(catalog_add_value(catalog, where, name, len, &value, err));
-	buf_printf(&message, "%s: tensor '%s': %s", where, value->name, why);
+	buf_printf(&message, "%s: tensor '%s': %s", where, value->name, fault->message);
 	TRY(buf_check(&message, err));
 	value->blob.literal = unsupported;
 	value->text.literal = arena_copy(&catalog->arena, message.data, message.len);
@@ -60,4 +65,19 @@ int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err)
 			return error_set(err, ENOTSUP, "%s; exclude it to read the rest",
 					 catalog->values.items[i]->text.literal);
 	return 0;
+}
+
+int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,
+		const char *name)
+{
+	const char *cause;
+	size_t len;
+
+	if (rc >= 0 || !err)
+		return rc;
+	len = strlen(path);
+	cause = err->message;
+	if (!strncmp(cause, path, len) && !strncmp(cause + len, ": ", 2))
+		cause += len + 2;
+	return error_set(err, -rc, "%s: %s '%s': %s", path, kind, name, cause);
 }

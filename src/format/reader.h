@@ -17,9 +17,22 @@ static inline bool is_bad_content(int rc)
 	return rc == -EBADMSG || rc == -ENOTSUP || rc == -EFBIG;
 }
 
-/* Enters a tensor that cannot be read. Opening fails with `why`, unless the options leave it out.
+static inline bool tensor_is_like(const struct tensor *tensor, enum ckptfs_dtype dtype, int ndim,
+				  const int64_t *shape)
+{
+	return tensor->stored == dtype && tensor->ndim == ndim &&
+	       !memcmp(tensor->shape, shape, (size_t)ndim * sizeof(*shape));
+}
+
+/*
+ * Reports a tensor that cannot be read. If it is merely unsupported, the failure is put off:
+ * opening fails with it unless the options leave the tensor out.
  */
 int unsupported_add(struct catalog *catalog, const char *where, const char *name, size_t len,
-		    const char *why, struct ckptfs_error *err);
+		    const struct ckptfs_error *fault, struct ckptfs_error *err);
 /* Call it once the options are applied. */
 int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err);
+
+/* Yields `rc`. If that is a failure, makes its message "PATH: KIND 'NAME': cause". */
+int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,
+		const char *name);

@@ -1,6 +1,4 @@
 /* safetensors: one file, shards with or without an index, and the files of DCP's ranks. */
-#include <stdio.h>
-
 #include "format/index.h"
 #include "format/reader.h"
 #include "format/safetensors_folder.h"
@@ -53,11 +51,13 @@ static int add_entry(struct catalog *catalog, const struct catalog_file *file,
 {
 	const char *where = file->file.path;
 	struct tensor *tensor;
-	char why[64];
 
 	if (!entry->dtype) {
-		snprintf(why, sizeof(why), "unknown dtype '%.32s'", entry->dtype_name.data);
-		return unsupported_add(catalog, where, entry->name.data, entry->name.len, why, err);
+		struct ckptfs_error fault;
+
+		error_format(&fault, ENOTSUP, "unknown dtype '%s'", entry->dtype_name.data);
+		return unsupported_add(catalog, where, entry->name.data, entry->name.len, &fault,
+				       err);
 	}
 	TRY(entry->start ?
 		    grow_tensor(catalog, where, entry, &tensor, err) :

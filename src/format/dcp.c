@@ -1,0 +1,94 @@
+/* PyTorch distributed checkpoints: which files make one, and whether its writer has finished. */
+#include <fnmatch.h>
+
+#include "format/dcp_item.h"
+#include "format/dcp_metadata.h"
+#include "format/folder.h"
+#include "format/reader.h"
+
+static bool is_rank_metadata(const char *name)
+{
+	return has_suffix(name, ".metadata") && !fnmatch("__[0-9]*", name, 0);
+}
+
+/* Data files alone make a checkpoint too: an unfinished one. */
+static int probe_folder(const struct listing *folder, struct string_list *members,
+			struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < folder->names.count; i++) {
+		const char *name = folder->names.items[i];
+		AUTO_FREE char *path = NULL;
+		struct stat status;
+
+		if (!strcmp(name, ".metadata")) {
+			/* Other programs keep a folder of this name. */
+			path = path_join(folder->path, name);
+			if (!path)
+				return error_no_memory(err);
+			if (stat(path, &status) || !S_ISDIR(status.st_mode))
+				TRY(names_add(members, name, err));
+		} else if (has_suffix(name, ".distcp") || is_rank_metadata(name)) {
+			TRY(names_add(members, name, err));
+		}
+	}
+	return members->count > 0;
+}
+
+static int read_metadata(struct catalog *catalog, const char *name, struct ckptfs_error *err)
+{
+	CLEANUP(pickle_free) struct pickle pickle = { 0 };
+	AUTO_FREE char *path = path_join(catalog->path, name);
+	struct catalog_file *file;
+	AUTO_CLOSE int fd = -1;
+	struct source source;
+	uint8_t first = 0;
+
+	if (!path)
+		return error_no_memory(err);
+	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &fd, err));
+	source = source_of_file(&file->file, fd);
+	TRY(source_read(&source, &first, MIN(source.size, 1), 0, err));
+	if (first != 0x80)
+		return refuse_content(&source, "DCP metadata", err);
+	TRY(pickle_read(&pickle, &source, 0, source.size, err));
+	return dcp_metadata_add(catalog, &pickle, path, is_rank_metadata(name), err);
+}
+
+/* Nothing records the number of ranks, so a hole is the only sign that one has not finished. */
+static int require_coverage(struct catalog *catalog, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		struct tensor *tensor = catalog->tensors.items[i];
+
+		TRY(tensor_seal(catalog, tensor, err));
+		if (tensor->has_holes)
+			return tensor_error(err, EINPROGRESS, catalog->path, tensor,
+					    "it has holes: a rank's metadata is missing");
+	}
+	return 0;
+}
+
+static int scan(struct catalog *catalog, const struct string_list *members,
+		struct ckptfs_error *err)
+{
+	catalog->locate = dcp_locate;
+	if (names_find(members, ".metadata"))
+		return read_metadata(catalog, ".metadata", err);
+	for (size_t i = 0; i < members->count; i++)
+		if (is_rank_metadata(members->items[i]))
+			TRY(read_metadata(catalog, members->items[i], err));
+	if (!catalog->files.count)
+		return error_set(
+			err, EINPROGRESS,
+			"%s: it has no .metadata: the save has not finished, or a copy left "
+			"that hidden file behind",
+			catalog->path);
+	return require_coverage(catalog, err);
+}
+
+const struct format format_dcp = {
+	.name = "dcp",
+	.probe_folder = probe_folder,
+	.scan = scan,
+	.verify = dcp_verify,
+};

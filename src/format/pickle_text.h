@@ -1,0 +1,20 @@
+/* A pickled value as text: JSON for plain data, and Class(arguments){state} for anything else. */
+#pragma once
+
+#include "format/pickle.h"
+
+/*
+ * Through its memo a small pickle can stand for a vast tree. Whoever walks one spends from this
+ * allowance: a fixed cost for each object visited, and one for each byte of text made.
+ */
+struct allowance {
+	int64_t left;
+};
+
+struct allowance allowance_of(const struct pickle *pickle);
+/* Pays for one object. These errors give only the cause. */
+int allowance_spend(struct allowance *allowance, size_t text_len, struct ckptfs_error *err);
+int pickle_check_depth(int depth, struct ckptfs_error *err);
+
+int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
+		struct buf *out, struct ckptfs_error *err);
