@@ -10,3 +10,4 @@ libcore_la_SOURCES += \
 	src/base/convert.c \
 	src/base/simd.h
 ckptfs_SOURCES += src/cli/print.h src/cli/stats.c
+EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)
