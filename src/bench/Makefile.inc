@@ -8,3 +8,8 @@ ckptfs_SOURCES += \
 	src/bench/tune.c \
 	src/bench/tune.h \
 	src/cli/bench.c
+
+noinst_PROGRAMS += tests/bench/slowfs
+tests_bench_slowfs_SOURCES = tests/bench/slowfs.c
+tests_bench_slowfs_CPPFLAGS = $(AM_CPPFLAGS) $(FUSE_CFLAGS)
+tests_bench_slowfs_LDADD = $(FUSE_LIBS)

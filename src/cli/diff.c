@@ -263,28 +263,31 @@ static int parse_tolerance(const struct args *args, const char *flag, double *ou
 	return 0;
 }
 
-/* A side's own flags, such as --strip-a, add to the lists that both sides share. */
+/* The values of a side's own flag, such as --strip-a, then those that both sides share. */
+static int side_list(const struct args *args, const char *flag, const struct string_list *shared,
+		     struct string_list *out, struct ckptfs_error *err)
+{
+	int rc = 0;
+
+	for (size_t i = 0; i < args->flags.count; i++)
+		if (!strcmp(args->flags.items[i].name, flag))
+			rc |= string_list_add(out, args->flags.items[i].value);
+	for (size_t i = 0; i < shared->count; i++)
+		rc |= string_list_add(out, shared->items[i]);
+	return rc ? error_no_memory(err) : 0;
+}
+
 static int open_side(const struct args *args, int side, struct catalog **out,
 		     struct ckptfs_error *err)
 {
-	CLEANUP(string_list_free) struct string_list select = { 0 }, strip = { 0 };
+	CLEANUP(string_list_free) struct string_list select = { 0 }, exclude = { 0 }, strip = { 0 };
 	struct ckptfs_options options = *args->options;
-	int rc = 0;
 
-	for (size_t i = 0; i < options.select.count; i++)
-		rc |= string_list_add(&select, options.select.items[i]);
-	for (const struct given_flag *flag = args->flags.items;
-	     flag != args->flags.items + args->flags.count; flag++) {
-		if (!strcmp(flag->name, side ? "select-b" : "select-a"))
-			rc |= string_list_add(&select, flag->value);
-		if (!strcmp(flag->name, side ? "strip-b" : "strip-a"))
-			rc |= string_list_add(&strip, flag->value);
-	}
-	for (size_t i = 0; i < options.strip.count; i++)
-		rc |= string_list_add(&strip, options.strip.items[i]);
-	if (rc)
-		return error_no_memory(err);
+	TRY(side_list(args, side ? "select-b" : "select-a", &options.select, &select, err));
+	TRY(side_list(args, side ? "exclude-b" : "exclude-a", &options.exclude, &exclude, err));
+	TRY(side_list(args, side ? "strip-b" : "strip-a", &options.strip, &strip, err));
 	options.select = select;
+	options.exclude = exclude;
 	options.strip = strip;
 	return format_open(args->operands[side], &options, NULL, out, err);
 }
@@ -336,7 +339,9 @@ const struct command command_diff = {
 			{ "rtol", 0, "X", "the relative tolerance; 0 by default" },
 			{ "select-a", 0, "GLOB", "as --select, for A alone" },
 			{ "select-b", 0, "GLOB", "as --select, for B alone" },
-			{ "strip-a", 0, "PREFIX", "as --strip, for A alone" },
+			{ "exclude-a", 0, "GLOB", "as --exclude, for A alone" },
+{ "exclude-b", 0, "GLOB", "as --exclude, for B alone" },
+{ "strip-a", 0, "PREFIX", "as --strip, for A alone" },
 			{ "strip-b", 0, "PREFIX", "as --strip, for B alone" },
 			{ 0 },
 		},

@@ -258,9 +258,8 @@ static int print_step_json(const struct run *run, const struct reading *reading,
 }
 
 /* One unreadable step, often the last of a run that crashed, does not hide the others. */
-static int visit_step(void *arg, const char *path, struct ckptfs_error *err)
+static int visit_step(struct run *run, const char *path, struct ckptfs_error *err)
 {
-	struct run *run = arg;
 	CLEANUP(reading_free)
 	struct reading reading = { run->like->engine, run->like->options, .path = path };
 	int rc = reading_fill(&reading, err);
@@ -282,18 +281,19 @@ static int visit_step(void *arg, const char *path, struct ckptfs_error *err)
 	return 0;
 }
 
-static int show_run(const struct reading *like, bool json, struct ckptfs_error *err)
+static int show_run(const struct reading *like, const struct string_list *paths, bool json, struct ckptfs_error *err)
 {
 	CLEANUP(run_free)
 	struct run run = { like, json,
 			   .table = { .align = "lrrrrr", .look = columns_look_of(stdout) } };
 	CLEANUP(buf_free) struct buf out = { 0 };
+	/* A checkpoint in the run's own folder is its final model, so it comes last. */
+	size_t first = !strcmp(paths->items[0], like->path);
 
 	columns_heading(&run.table, "CHECKPOINT\tSIZE\tTENSORS\tBAD\tNAN\tINF");
-	TRY(format_walk(like->path, visit_step, &run, err));
+	for (size_t i = 0; i < paths->count; i++)
+		TRY(visit_step(&run, paths->items[(first + i) % paths->count], err));
 	TRY(buf_check(&run.first_bad, err));
-	if (!run.count)
-		return error_set(err, ENODATA, "%s: holds no checkpoint", like->path);
 	if (json) {
 		buf_printf(&out, "],\n\"first_bad\": %s}\n",
 			   run.first_bad.len ? run.first_bad.data : "null");
@@ -310,20 +310,39 @@ static int show_run(const struct reading *like, bool json, struct ckptfs_error *
 	return run.first_bad.len > 0;
 }
 
+static int note_path(void *paths, const char *path, struct ckptfs_error *err)
+{
+	return string_list_add(paths, path) ? error_no_memory(err) : 0;
+}
+
+/* A checkpoint's folder is a run too if steps have folders in it, but not for an optimizer.pt. */
+static bool is_run(const char *root, const struct string_list *paths)
+{
+	struct stat status;
+
+	for (size_t i = 1; i < paths->count; i++)
+		if (!stat(paths->items[i], &status) && S_ISDIR(status.st_mode))
+			return true;
+	return paths->count && strcmp(paths->items[0], root) != 0;
+}
+
 static int run_stats(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(engine_freep) struct engine *engine = NULL;
-	CLEANUP(survey_free) struct survey survey = { 0 };
+	CLEANUP(string_list_free) struct string_list paths = { 0 };
 	CLEANUP(reading_free)
 	struct reading reading = { .options = args->options, .path = args->operands[0] };
 	bool json = args_flag(args, "json");
-	struct stat status;
 
-	TRY(format_survey(reading.path, &survey, err));
+	TRY(format_walk(reading.path, note_path, &paths, err));
 	TRY(engine_new(&args->options->engine, 0, &engine, err));
 	reading.engine = engine;
-	if (!survey.format && !stat(reading.path, &status) && S_ISDIR(status.st_mode))
-		return show_run(&reading, json, err);
+	if (is_run(reading.path, &paths))
+		return show_run(&reading, &paths, json, err);
+	for (size_t i = 1; i < paths.count; i++) {
+		error_format(err, 0, "%s is a checkpoint of its own, and is left out", paths.items[i]);
+		fprintf(stderr, "ckptfs: %s\n", err->message);
+	}
 	return show_checkpoint(&reading, json, err);
 }
 

@@ -1,7 +1,9 @@
 import itertools
+import mmap
 import os
 import signal
 import subprocess
+import tempfile
 
 import pytest
 from analyze.files import report
@@ -64,8 +66,17 @@ def test_pairs_run_together(tmp_path):
 
 
 def test_validation_notices_wrong_bytes():
-    """This file's size is a fiction, so it cannot give the bytes that it promises."""
-    assert "/sys/" in refusal("bench", "/sys/devices/system/cpu/online", "--validate")
+    """Stores through a mapping change a tmpfs file's bytes, but not its times."""
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        file.truncate(16 << 20)
+        command = [CKPTFS, "bench", file.name, "--validate", "--threads=" + "2," * 200 + "2"]
+        with mmap.mmap(file.fileno(), 0) as memory:
+            memory[0] = 1
+            with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+                while process.poll() is None:
+                    memory[:8] = os.urandom(8)
+                assert b"validation failed" in process.stderr.read()
+    assert process.returncode == 2
 
 
 @pytest.mark.usefixtures("gpus")

@@ -120,11 +120,7 @@ def test_each_side_has_its_own_names(diff):
     assert len(diff(a, b, status=1)) == 3
     flags = "--select-a=model.*", "--strip-a=model.", "--strip-b=module."
     assert verdicts(diff(a, b, *flags, status=0)) == [("w", "equal")]
-
-
-def test_shared_options_need_match_only_one_side(diff):
-    a, b = {"model.w": np.ones(2), "optimizer.w": np.zeros(2)}, {"w": np.ones(2)}
-    diff(a, b, "--exclude=optimizer.*", "--strip=model.", status=0)
+    diff(b, a, "--exclude-b=optimizer.*", "--strip-b=model.", "--strip-a=module.", status=0)
 
 
 @pytest.mark.parametrize("value", ["-1", "nan", "inf", "", "1x"])

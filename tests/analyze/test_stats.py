@@ -1,6 +1,6 @@
+import json
 import shutil
 import struct
-import json
 from fractions import Fraction
 
 import numpy as np
@@ -192,10 +192,18 @@ def test_an_unreadable_step_is_trouble_but_hides_nothing(tmp_path):
     assert ["error" in step for step in found["checkpoints"]] == [False, True, False]
 
 
-def test_checkpoints_beside_a_folders_own_count(tmp_path):
+def test_a_runs_final_model_comes_last(tmp_path):
     make_run(tmp_path, {1: 1, 2: np.nan})
+    save(tmp_path / "model.safetensors", {"w": np.full(2, np.nan, "f4")})
+    found = report("stats", tmp_path, status=1)
+    assert found["first_bad"] == str(tmp_path / "step2")
+    assert found["checkpoints"][-1]["path"] == str(tmp_path)
+
+
+def test_a_file_beside_the_checkpoint_is_named(tmp_path):
     save(tmp_path / "model.safetensors", {"w": np.ones(2, "f4")})
-    assert report("stats", tmp_path, status=1)["first_bad"] == str(tmp_path / "step2")
+    shutil.copy(corpus_case("pt_training")[0], tmp_path / "optimizer.pt")
+    assert b"optimizer.pt is a checkpoint of its own" in run("stats", tmp_path).stderr
 
 
 def test_no_checkpoint(tmp_path):
