@@ -18,6 +18,8 @@ AC_CHECK_LIB([deflate], [libdeflate_crc32], [LIB_LIBS="$LIB_LIBS -ldeflate"],
 PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.12])
 PKG_CHECK_MODULES([CHECK], [check], [have_check=yes], [have_check=no])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
+PKG_CHECK_MODULES([PYTHON], [python3 >= 3.11], [have_python=yes], [have_python=no])
+AM_CONDITIONAL([HAVE_PYTHON], [test "$have_python" = yes])
 AC_CHECK_PROG([have_scdoc], [scdoc], [yes], [no])
 AM_CONDITIONAL([HAVE_SCDOC], [test "$have_scdoc" = yes])
 
@@ -55,5 +57,6 @@ AC_OUTPUT
 
 AC_MSG_NOTICE([ckptfs $VERSION
   GPU loads:   $have_cuda
+  Python:      $have_python
   unit tests:  $have_check
   man pages:   $have_scdoc])

@@ -38,6 +38,7 @@ struct chunk {
 struct tensor {
 	const char *name; /* ends in a NUL, and may hold others */
 	size_t name_len;
+	size_t stripped;	  /* the stored name begins this many bytes before `name` */
 	enum ckptfs_dtype dtype;  /* as shown, after the dtype option */
 	enum ckptfs_dtype stored; /* as in the files */
 	int ndim;
@@ -52,17 +53,16 @@ struct tensor {
 	struct chunk_index *chunk_index;
 };
 
-/* Bytes that are no tensor: at most one of the three sources is set. */
+/* Bytes that are no tensor: at most one of the two sources is set. */
 struct bytes {
 	const char *literal;	     /* in memory, of `size` bytes */
 	const struct tensor *stored; /* in a store, as a nameless U8 vector of `size` bytes */
-	const char *path;	     /* a file of a mount, whose size is not known yet */
 	uint64_t size;
 };
 
 static inline bool bytes_exist(const struct bytes *bytes)
 {
-	return bytes->literal || bytes->stored || bytes->path;
+	return bytes->literal || bytes->stored;
 }
 
 /* An entry that is not a tensor. Without `text`, it is rendered from `blob` when asked for. */

@@ -66,8 +66,10 @@ static int select_tensors(struct catalog *catalog, const struct ckptfs_options *
 
 		if (!is_selected(options, tensor->name))
 			continue;
+		tensor->stripped = tensor->name_len;
 		TRY(rename_entry(catalog, &options->strip, &catalog->tensor_names, tensor,
 				 &tensor->name, &tensor->name_len, err));
+		tensor->stripped -= tensor->name_len;
 		tensor->index = catalog->tensors.count++;
 		catalog->tensors.items[tensor->index] = tensor;
 	}

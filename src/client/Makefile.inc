@@ -1,0 +1,9 @@
+libcore_la_SOURCES += \
+	src/client/bounce.c \
+	src/client/checkpoint.c \
+	src/client/checkpoint.h \
+	src/client/ipc.c \
+	src/client/link.c \
+	src/client/link.h \
+	src/client/load.c \
+	src/client/load.h

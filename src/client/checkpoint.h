@@ -14,3 +14,6 @@ DEFINE_CLEANUP(struct ckptfs, ckptfs_close)
 
 /* The handle's engine in this process; a forked child gets one of its own. */
 int checkpoint_engine(struct ckptfs *ckpt, struct engine **out, struct ckptfs_error *err);
+/* -ENOENT for an index out of range. */
+int checkpoint_tensor(const struct ckptfs *ckpt, size_t index, const struct tensor **out,
+		      struct ckptfs_error *err);

@@ -21,8 +21,9 @@ struct reader {
 	const struct file *file;
 	int fd;
 	struct residency residency;
-	bool direct;	/* cold reads use O_DIRECT */
-	bool fd_direct; /* the descriptor has it now */
+	uint64_t cached_begin, cached_end; /* the range that the fetcher last found resident */
+	bool direct;			   /* cold reads use O_DIRECT */
+	bool fd_direct;			   /* the descriptor has it now */
 	SLIST_ENTRY(reader) link;
 };
 
@@ -291,16 +292,22 @@ int reader_fill(struct reader *reader, uint64_t base, uint8_t *slot, struct page
 	return read_queued(reader, err);
 }
 
-static bool is_warm(const struct reader *reader, const struct span *span)
+static bool is_cached(struct fetcher *fetcher, uint64_t offset, uint64_t length)
 {
-	for (uint64_t at = 0; at < span->length; at += SLOT_SIZE) {
+	struct reader *reader = (struct reader *)fetcher;
+
+	if (offset >= reader->cached_begin && offset + length <= reader->cached_end)
+		return true;
+	for (uint64_t at = 0; at < length; at += SLOT_SIZE) {
 		struct pages pages = { 0 };
 
-		pages_add(&pages, 0, MIN(span->length - at, SLOT_SIZE));
-		residency_remove(&reader->residency, span->offset + at, &pages);
+		pages_add(&pages, 0, MIN(length - at, SLOT_SIZE));
+		residency_remove(&reader->residency, offset + at, &pages);
 		if (pages_bytes(&pages))
 			return false;
 	}
+	reader->cached_begin = offset;
+	reader->cached_end = offset + length;
 	return true;
 }
 
@@ -311,14 +318,17 @@ static int fetch(struct fetcher *fetcher, const struct span *spans, size_t count
 
 	reader->queue.count = 0;
 	for (size_t i = 0; i < count; i++)
-		TRY(is_warm(reader, &spans[i]) ? read_warm(reader, spans[i], err) :
-						 queue_cold(reader, spans[i], err));
+		TRY(is_cached(fetcher, spans[i].offset, spans[i].length) ?
+			    read_warm(reader, spans[i], err) :
+			    queue_cold(reader, spans[i], err));
 	return read_queued(reader, err);
 }
 
 struct fetcher *reader_fetcher(struct reader *reader)
 {
 	reader->fetcher.read = fetch;
+	reader->fetcher.is_cached = is_cached;
+	reader->cached_end = 0;
 	if (!reader->fetcher.scratch)
 		reader->fetcher.scratch = aligned_alloc(IO_ALIGN, FETCH_SCRATCH_SIZE);
 	return reader->fetcher.scratch ? &reader->fetcher : NULL;

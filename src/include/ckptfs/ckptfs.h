@@ -124,6 +124,12 @@ int ckptfs_tensor_info(const struct ckptfs *ckpt, size_t tensor, struct ckptfs_t
 int ckptfs_tensor_chunk(const struct ckptfs *ckpt, size_t tensor, size_t chunk,
 			const int64_t **start, const int64_t **size);
 
+/*
+ * Opens the tensor's file in a mount, which processes can map to share one copy. -ENOTSUP on a
+ * plain path, or if this handle's dtype option casts the tensor. The caller closes `*fd`.
+ */
+int ckptfs_tensor_open(struct ckptfs *ckpt, size_t tensor, int *fd, struct ckptfs_error *err);
+
 /* Part `part` of `parts` of a dimension, as DTensor's Shard cuts it. A late part may be empty. */
 void ckptfs_shard(int64_t extent, int64_t part, int64_t parts, int64_t *start, int64_t *size);
 
@@ -197,6 +203,8 @@ int ckptfs_load_add(struct ckptfs_load *load, const struct ckptfs_request *reque
  */
 int ckptfs_load_after_stream(struct ckptfs_load *load, int device, void *stream,
 			     struct ckptfs_error *err);
+/* More loads follow, so a mount's daemon keeps its GPU context for a few seconds after this. */
+void ckptfs_load_expect_more(struct ckptfs_load *load);
 /* Starts the load in the background. One that has been waited for can be started again. */
 int ckptfs_load_start(struct ckptfs_load *load, struct ckptfs_error *err);
 /*

@@ -1,0 +1,163 @@
+#include "client/link.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+
+#define MAX_LISTED (1U << 16)
+
+_Static_assert(CKPTFS_MAX_DIMS == CKPTFS_IOC_MAX_DIMS, "every box fits in a request");
+
+static int open_folder(const struct catalog *catalog)
+{
+	return open(catalog->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+int link_open(const struct catalog *catalog, struct progress *progress, struct tally *tally,
+	      struct link **out, struct ckptfs_error *err)
+{
+	AUTO_FREE struct link *link = calloc(1, sizeof(*link));
+
+	if (!link)
+		return error_no_memory(err);
+	link->catalog = catalog;
+	link->progress = progress;
+	link->tally = tally;
+	link->add.generation = catalog->mount_generation;
+	link->fd = open_folder(catalog);
+	if (link->fd < 0)
+		return file_failed(&(struct file){ .path = catalog->path }, errno, err);
+	*out = TAKE(link);
+	return 0;
+}
+
+void link_close(struct link *link)
+{
+	if (!link)
+		return;
+	close(link->fd);
+	free(link->origins.items);
+	free(link);
+}
+
+/* `result` begins the call's struct. */
+static int call(const struct link *link, unsigned long command, struct ckptfs_ioc_result *result,
+		struct ckptfs_error *err)
+{
+	int code, rc;
+
+	do
+		*result = (struct ckptfs_ioc_result){ 0 };
+	while ((rc = ioctl(link->fd, command, result)) && errno == EINTR &&
+	       !link->progress->cancelled);
+	if (rc == 0)
+		return 0;
+	code = errno;
+	if (!result->message[0])
+		return error_set(err, code, "%s: the mount's daemon did not answer: %m",
+				 link->catalog->path);
+	rc = error_set(err, code, "%.*s", (int)sizeof(result->message), result->message);
+	if ((uint64_t)result->request < link->origins.count)
+		error_in_request(err, rc, link->origins.items[result->request]);
+	return rc;
+}
+
+static int send_added(struct link *link, struct ckptfs_error *err)
+{
+	if (link->add.count)
+		TRY(call(link, CKPTFS_IOC_ADD, &link->add.result, err));
+	link->add.count = 0;
+	return 0;
+}
+
+int link_add(struct link *link, const struct request *request,
+	     const struct ckptfs_ioc_buffer *buffer, size_t origin, struct ckptfs_error *err)
+{
+	size_t terms = (size_t)request->tensor->ndim * sizeof(int64_t), *noted;
+	struct ckptfs_ioc_request *added;
+	struct request_shape shape;
+
+	if (link->origins.count == MAX_LISTED)
+		TRY(link_run(link, err));
+	if (link->add.count == CKPTFS_IOC_BATCH)
+		TRY(send_added(link, err));
+	noted = ARRAY_PUSH(&link->origins);
+	if (!noted)
+		return error_no_memory(err);
+	*noted = origin;
+	request_shape(request, &shape);
+	added = &link->add.requests[link->add.count++];
+	*added = (struct ckptfs_ioc_request){ .buffer = *buffer,
+					      .tensor = (uint32_t)request->tensor->stored_index,
+					      .flags = request->strides ? CKPTFS_IOC_STRIDED : 0 };
+	snprintf(added->dtype, sizeof(added->dtype), "%s", dtypes[shape.dtype].name);
+	memcpy(added->start, shape.box.start, terms);
+	memcpy(added->size, shape.box.size, terms);
+	if (request->strides)
+		memcpy(added->strides, request->strides, terms);
+	link->bytes += dtype_bytes(shape.dtype, box_volume(shape.box.ndim, shape.box.size));
+	return 0;
+}
+
+struct running {
+	struct link *link;
+	struct ckptfs_ioc_run run;
+	uint64_t reported;
+};
+
+static int run_on_daemon(void *arg, struct progress *unused, struct ckptfs_error *err)
+{
+	struct running *running = arg;
+
+	(void)unused;
+	return call(running->link, CKPTFS_IOC_RUN, &running->run.result, err);
+}
+
+static void report(struct running *running, uint64_t done)
+{
+	done = MAX(MIN(done, running->link->bytes), running->reported);
+	running->link->progress->done += done - running->reported;
+	running->reported = done;
+}
+
+/* Cancels again each time, because the daemon may not have had the call the first time. */
+static int watch(void *arg, uint64_t done, uint64_t total)
+{
+	struct running *running = arg;
+	struct ckptfs_ioc_progress progress;
+
+	(void)done, (void)total;
+	if (running->link->progress->cancelled)
+		ioctl(running->link->fd, CKPTFS_IOC_CANCEL);
+	else if (!ioctl(running->link->fd, CKPTFS_IOC_PROGRESS, &progress))
+		report(running, progress.done);
+	return 0;
+}
+
+int link_run(struct link *link, struct ckptfs_error *err)
+{
+	struct running running = { .link = link };
+	const struct ckptfs_ioc_result *result = &running.run.result;
+	struct task task = { .run = run_on_daemon, .arg = &running };
+
+	TRY(send_added(link, err));
+	TRY(progress_check(link->progress, err));
+	TRY(task_start(&task, err));
+	TRY(task_wait(&task, watch, &running, err));
+	report(&running, link->bytes);
+	link->tally->delivered += result->bytes;
+	link->tally->disk += result->disk_bytes;
+	link->tally->page_cache += result->page_cache_bytes;
+	link->tally->cache += result->cache_bytes;
+	link->tally->paths |= (result->flags & CKPTFS_IOC_UNPINNED ? PATH_UNPINNED : 0) |
+			      (result->flags & CKPTFS_IOC_CUFILE ? PATH_CUFILE : 0);
+	link->origins.count = link->bytes = 0;
+	return 0;
+}
+
+/* If this fails, the daemon lets go by itself within seconds. */
+void link_release_gpu(const struct catalog *catalog)
+{
+	AUTO_CLOSE int fd = open_folder(catalog);
+
+	ioctl(fd, CKPTFS_IOC_RUN, &(struct ckptfs_ioc_run){ .flags = CKPTFS_IOC_RELEASE_GPU });
+}

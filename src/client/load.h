@@ -1,0 +1,38 @@
+/* The load behind ckptfs.h, shared by the ways in which it can run. */
+#pragma once
+
+#include "client/checkpoint.h"
+
+/* One request of the user's. */
+struct target {
+	struct request request;
+	struct request_size size;
+	enum ckptfs_memory memory;
+	/* Set anew for each run. */
+	struct gpu_allocation allocation;
+	enum ckptfs_way way; /* LOCAL, IPC or BOUNCE */
+};
+
+struct caller_stream {
+	int device;
+	void *stream;
+};
+
+struct ckptfs_load {
+	struct ckptfs *ckpt;
+	struct engine *engine;
+	ARRAY(struct target) targets;
+	struct arena arena; /* for their boxes and strides */
+	ARRAY(struct caller_stream) streams;
+	bool expect_more;
+	bool started;
+	struct task task;
+	struct tally tally;
+	struct ckptfs_error fallback;
+	struct ckptfs_load_report report;
+	char way[256];
+};
+
+/* These have the mount's daemon fill the targets whose way they are. -ENODEV if it cannot. */
+int load_by_ipc(struct ckptfs_load *load, struct ckptfs_error *err);
+int load_by_bounce(struct ckptfs_load *load, struct ckptfs_error *err);
