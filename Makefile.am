@@ -31,6 +31,7 @@ TESTS =
 CLEANFILES =
 EXTRA_DIST = src/libckptfs.map tests/conftest.py tests/support.py tests/corpus
 
+include tests/unit/Makefile.inc
 include src/base/Makefile.inc
 include src/catalog/Makefile.inc
 include src/format/Makefile.inc
@@ -50,7 +51,6 @@ include mount-helpers/Makefile.inc
 include examples/Makefile.inc
 include docs/Makefile.inc
 include scripts/Makefile.inc
-include tests/unit/Makefile.inc
 include tests/gpu/Makefile.inc
 include tests/fuzz/Makefile.inc
 include tests/bench/Makefile.inc

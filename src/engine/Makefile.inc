@@ -2,6 +2,7 @@ libcore_la_SOURCES += \
 	src/engine/engine.c \
 	src/engine/engine.h \
 	src/engine/locate.c \
+	src/engine/locate.h \
 	src/engine/pool.c \
 	src/engine/pool.h \
 	src/engine/reader.c \
