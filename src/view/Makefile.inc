@@ -21,3 +21,7 @@ libcore_la_SOURCES += \
 	src/view/value.c \
 	src/view/view.c \
 	src/view/view.h
+
+ckptfs_SOURCES += src/cli/cat.c src/cli/export.c src/cli/ls.c
+tests_unit_unit_SOURCES += tests/unit/test_view.c
+EXTRA_DIST += docs/views.md tests/views
