@@ -1,1 +1,5 @@
-EXTRA_DIST += scripts/lint .clang-format .clang-tidy ruff.toml pytest.ini
+completiondir = $(datadir)/bash-completion/completions
+completion_DATA = scripts/completion/ckptfs
+
+EXTRA_DIST += $(completion_DATA) scripts/demo scripts/lint scripts/setup.sh scripts/test \
+	.clang-format .clang-tidy ruff.toml pytest.ini tests/requirements.txt tests/install debian

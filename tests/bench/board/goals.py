@@ -184,7 +184,7 @@ def allocators():
         yield beside(WARM.by(f"ckptfs[mount,keep_gpu,alloc={kind}]"), WARM.by(KEPT), 0.8)
 
 
-def packs():
+def decoding():
     yield beside(WARM._replace(format="pack").by(PLAIN), WARM.by(PLAIN), 0.9)
     yield beside(WARM._replace(format="compressed").by(PLAIN), WARM.by(PLAIN))
     both = Scene("llama", "tiled-compressed", "cold", 4).by(DIRECT)
@@ -225,7 +225,7 @@ ROWS = {
         "python": python(),
         "ranks": ranks_warm(),
         "allocators": allocators(),
-        "packs": packs(),
+        "decoding": decoding(),
         "headroom": headroom(),
         "small": untuned(WARM._replace(model="small")),
         "many": untuned(WARM._replace(model="many")),
@@ -237,7 +237,7 @@ ROWS = {
 }
 
 # The rows that need no GPU are scripts of their own, beside scoreboard.py.
-SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage"]
+SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack"]
 
 GROUPS = {
     "G": [row for row in ROWS if row.startswith("G")],
