@@ -42,6 +42,7 @@ SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t c
 	struct distance_lanes lanes = { 0 };
 
 	for (size_t i = 0; i < count; i += NUMBERS_LANES)
+SIMD_UNROLL
 		for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
 			double size = fabs(b[i + lane]), gap = fabs(a[i + lane] - b[i + lane]);
 

@@ -6,61 +6,29 @@
 #include "base/convert.h"
 #include "base/simd.h"
 
-#define WIDEN(type, value)                                      \
-	do {                                                    \
-		size_t grouped = count & ~(SIMD_GROUP - 1);     \
-		for (size_t i = 0; i < grouped; i++)            \
-			out[i] = ((const type *)data)[i] value; \
-		for (size_t i = grouped; i < count; i++)        \
-			out[i] = ((const type *)data)[i] value; \
-	} while (0)
-
-SIMD_INLINE void widen_loop(enum ckptfs_dtype dtype, const void *restrict data, size_t count,
-			    double *restrict out)
-{
-	switch (dtype) {
-	case CKPTFS_BOOL:
-		WIDEN(uint8_t, != 0);
-		break;
-	case CKPTFS_U8:
-		WIDEN(uint8_t, );
-		break;
-	case CKPTFS_I8:
-		WIDEN(int8_t, );
-		break;
-	case CKPTFS_U16:
-		WIDEN(uint16_t, );
-		break;
-	case CKPTFS_I16:
-		WIDEN(int16_t, );
-		break;
-	case CKPTFS_U32:
-		WIDEN(uint32_t, );
-		break;
-	case CKPTFS_I32:
-		WIDEN(int32_t, );
-		break;
-	default:
-		WIDEN(float, );
-	}
-}
-SIMD_FUNCTION(widen,
-	      (enum ckptfs_dtype dtype, const void *restrict data, size_t count,
-	       double *restrict out),
-	      (dtype, data, count, out))
+SIMD_KERNEL(widen_bool, uint8_t, double, x != 0)
+SIMD_KERNEL(widen_u8, uint8_t, double, x)
+SIMD_KERNEL(widen_i8, int8_t, double, x)
+SIMD_KERNEL(widen_u16, uint16_t, double, x)
+SIMD_KERNEL(widen_i16, int16_t, double, x)
+SIMD_KERNEL(widen_u32, uint32_t, double, x)
+SIMD_KERNEL(widen_i32, int32_t, double, x)
 
 void numbers_to_double(enum ckptfs_dtype dtype, const void *data, uint64_t first, size_t count,
 		       double *out)
 {
-	_Alignas(64) float floats[NUMBERS_BLOCK];
+	static kernel_fn *const integers[] = {
+		[CKPTFS_BOOL] = widen_bool, [CKPTFS_U8] = widen_u8, [CKPTFS_I8] = widen_i8,
+		[CKPTFS_U16] = widen_u16, [CKPTFS_I16] = widen_i16, [CKPTFS_U32] = widen_u32,
+		[CKPTFS_I32] = widen_i32,
+	};
 
 	data = (const char *)data + dtype_bytes(dtype, first);
-	if (dtypes[dtype].kind == DTYPE_FLOAT && dtype != CKPTFS_F32) {
-		convert((struct conversion){ dtype, dtype, CKPTFS_F32, 0 }, floats, data,
+	if (dtypes[dtype].kind == DTYPE_FLOAT)
+		convert((struct conversion){ dtype, CKPTFS_F32, CKPTFS_F64, 0 }, out, data,
 			count / dtypes[dtype].cell_values);
-		data = floats;
-	}
-	widen(dtype, data, count, out);
+	else
+		integers[dtype](out, data, count);
 }
 
 static struct number wide_value(enum ckptfs_dtype dtype, const void *data, uint64_t i)

@@ -8,7 +8,7 @@
 #include "base/buf.h"
 #include "base/dtype.h"
 
-#define NUMBERS_BLOCK ((size_t)1024)
+#define NUMBERS_BLOCK ((size_t)2048)
 #define NUMBERS_LANES ((size_t)32) /* sums that advance side by side */
 
 struct number {

@@ -58,6 +58,7 @@ SIMD_INLINE void narrow_moments_loop(const double *values, size_t count, struct 
 		lanes.zeros[lane] = 0;
 	}
 	for (size_t i = 0; i < grouped; i += NUMBERS_LANES)
+SIMD_UNROLL
 		for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
 			add_to_range(&lanes, lane, values[i + lane]);
 	for (size_t i = grouped; i < count; i++)
@@ -70,6 +71,7 @@ SIMD_INLINE void narrow_moments_loop(const double *values, size_t count, struct 
 	}
 	mean = lanes.sum[0] / (double)count;
 	for (size_t i = 0; i < grouped; i += NUMBERS_LANES)
+SIMD_UNROLL
 		for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
 			squares[lane] += (values[i + lane] - mean) * (values[i + lane] - mean);
 	for (size_t i = grouped; i < count; i++)

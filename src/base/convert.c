@@ -10,8 +10,6 @@
 #define F32_INF 0x7f800000U
 #define F32_QUIET 0x00400000U
 
-typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
-
 /* ---- One value. No branches, so that the loops become vector code. ---- */
 
 SIMD_INLINE uint32_t bits_of(float value)
@@ -99,41 +97,21 @@ SIMD_INLINE uint64_t widen_e2m1(uint32_t nibble)
 
 /* ---- Many values ---- */
 
-/* Defines a kernel_fn that turns each `in_type x` into `result`. */
-#define KERNEL(name, in_type, out_type, result)                                                  \
-	SIMD_INLINE void name##_one(char *to, const char *from, size_t i)                        \
-	{                                                                                        \
-		in_type x;                                                                       \
-		memcpy(&x, from + i * sizeof(x), sizeof(x));                                     \
-		out_type y = (result);                                                           \
-		memcpy(to + i * sizeof(y), &y, sizeof(y));                                       \
-	}                                                                                        \
-	SIMD_INLINE void name##_loop(void *restrict to, const void *restrict from, size_t count) \
-	{                                                                                        \
-		size_t grouped = count & ~(SIMD_GROUP - 1);                                      \
-		for (size_t i = 0; i < grouped; i++)                                             \
-			name##_one(to, from, i);                                                 \
-		for (size_t i = grouped; i < count; i++)                                         \
-			name##_one(to, from, i);                                                 \
-	}                                                                                        \
-	SIMD_FUNCTION(name, (void *restrict to, const void *restrict from, size_t count),        \
-		      (to, from, count))
-
-KERNEL(f32_to_bf16, uint32_t, uint16_t, round_bf16(x))
-KERNEL(f32_to_f16, uint32_t, uint16_t, round_f16(x))
-KERNEL(f32_to_f64, float, double, x)
-KERNEL(f64_to_f32, double, float, (float)x)
-KERNEL(bf16_to_f32, uint16_t, uint32_t, (uint32_t)x << 16)
-KERNEL(f16_to_f32, uint16_t, uint32_t, widen_f16(x))
-KERNEL(e4m3_to_f32, uint8_t, uint32_t, widen_e4m3(x))
-KERNEL(e5m2_to_f32, uint8_t, uint32_t, widen_f16((uint32_t)x << 8))
-KERNEL(e4m3fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 3, 8))
-KERNEL(e5m2fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 2, 16))
-KERNEL(e8m0_to_f32, uint8_t, uint32_t, widen_e8m0(x))
-KERNEL(f4_to_f32, uint8_t, uint64_t, widen_e2m1(x & 15) | widen_e2m1(x >> 4) << 32)
-KERNEL(swap16, uint16_t, uint16_t, __builtin_bswap16(x))
-KERNEL(swap32, uint32_t, uint32_t, __builtin_bswap32(x))
-KERNEL(swap64, uint64_t, uint64_t, __builtin_bswap64(x))
+SIMD_KERNEL(f32_to_bf16, uint32_t, uint16_t, round_bf16(x))
+SIMD_KERNEL(f32_to_f16, uint32_t, uint16_t, round_f16(x))
+SIMD_KERNEL(f32_to_f64, float, double, x)
+SIMD_KERNEL(f64_to_f32, double, float, (float)x)
+SIMD_KERNEL(bf16_to_f32, uint16_t, uint32_t, (uint32_t)x << 16)
+SIMD_KERNEL(f16_to_f32, uint16_t, uint32_t, widen_f16(x))
+SIMD_KERNEL(e4m3_to_f32, uint8_t, uint32_t, widen_e4m3(x))
+SIMD_KERNEL(e5m2_to_f32, uint8_t, uint32_t, widen_f16((uint32_t)x << 8))
+SIMD_KERNEL(e4m3fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 3, 8))
+SIMD_KERNEL(e5m2fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 2, 16))
+SIMD_KERNEL(e8m0_to_f32, uint8_t, uint32_t, widen_e8m0(x))
+SIMD_KERNEL(f4_to_f32, uint8_t, uint64_t, widen_e2m1(x & 15) | widen_e2m1(x >> 4) << 32)
+SIMD_KERNEL(swap16, uint16_t, uint16_t, __builtin_bswap16(x))
+SIMD_KERNEL(swap32, uint32_t, uint32_t, __builtin_bswap32(x))
+SIMD_KERNEL(swap64, uint64_t, uint64_t, __builtin_bswap64(x))
 
 /* Every cast passes through F32, as PyTorch's do: F64 to F16 or BF16 rounds twice. */
 static kernel_fn *const to_f32[DTYPE_COUNT] = {
@@ -172,14 +150,14 @@ static void add_step(struct steps *steps, kernel_fn *run, size_t items)
 		steps->list[steps->count++] = (struct step){ run, items };
 }
 
-KERNEL(negate8, uint8_t, uint8_t, -x)
-KERNEL(negate16, uint16_t, uint16_t, -x)
-KERNEL(negate32, uint32_t, uint32_t, -x)
-KERNEL(negate64, uint64_t, uint64_t, -x)
-KERNEL(flip8, uint8_t, uint8_t, x ^ 0x80)
-KERNEL(flip16, uint16_t, uint16_t, x ^ 0x8000)
-KERNEL(flip32, uint32_t, uint32_t, x ^ F32_SIGN)
-KERNEL(flip64, uint64_t, uint64_t, x ^ (uint64_t)F32_SIGN << 32)
+SIMD_KERNEL(negate8, uint8_t, uint8_t, -x)
+SIMD_KERNEL(negate16, uint16_t, uint16_t, -x)
+SIMD_KERNEL(negate32, uint32_t, uint32_t, -x)
+SIMD_KERNEL(negate64, uint64_t, uint64_t, -x)
+SIMD_KERNEL(flip8, uint8_t, uint8_t, x ^ 0x80)
+SIMD_KERNEL(flip16, uint16_t, uint16_t, x ^ 0x8000)
+SIMD_KERNEL(flip32, uint32_t, uint32_t, x ^ F32_SIGN)
+SIMD_KERNEL(flip64, uint64_t, uint64_t, x ^ (uint64_t)F32_SIGN << 32)
 
 static void conjugate128(void *restrict to, const void *restrict from, size_t count)
 {

@@ -10,6 +10,8 @@
 
 /* At -O2, GCC makes vector code only of loops whose count is a known multiple of the width. */
 #define SIMD_GROUP ((size_t)64)
+/* Before a loop of a few vectors: keeps the arrays that it indexes in registers. */
+#define SIMD_UNROLL _Pragma("GCC unroll 4")
 #define SIMD_INLINE static inline __attribute__((always_inline))
 
 #ifdef __x86_64__
@@ -90,6 +92,28 @@ static inline void float_mode_restore(const struct float_mode *saved)
 	fesetenv(&saved->env);
 }
 #endif
+
+typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
+
+/* Defines a kernel_fn that turns each `in_type x` into `result`. */
+#define SIMD_KERNEL(name, in_type, out_type, result)                                                  \
+	SIMD_INLINE void name##_one(char *to, const char *from, size_t i)                        \
+	{                                                                                        \
+		in_type x;                                                                       \
+		memcpy(&x, from + i * sizeof(x), sizeof(x));                                     \
+		out_type y = (result);                                                           \
+		memcpy(to + i * sizeof(y), &y, sizeof(y));                                       \
+	}                                                                                        \
+	SIMD_INLINE void name##_loop(void *restrict to, const void *restrict from, size_t count) \
+	{                                                                                        \
+		size_t grouped = count & ~(SIMD_GROUP - 1);                                      \
+		for (size_t i = 0; i < grouped; i++)                                             \
+			name##_one(to, from, i);                                                 \
+		for (size_t i = grouped; i < count; i++)                                         \
+			name##_one(to, from, i);                                                 \
+	}                                                                                        \
+	SIMD_FUNCTION(name, (void *restrict to, const void *restrict from, size_t count),        \
+		      (to, from, count))
 
 /* Until the scope ends, rounds to nearest, keeps subnormals and traps nothing. */
 #define DEFAULT_FLOAT_MODE          \

@@ -281,7 +281,8 @@ static int visit_step(struct run *run, const char *path, struct ckptfs_error *er
 	return 0;
 }
 
-static int show_run(const struct reading *like, const struct string_list *paths, bool json, struct ckptfs_error *err)
+static int show_run(const struct reading *like, const struct string_list *paths, bool json,
+		    struct ckptfs_error *err)
 {
 	CLEANUP(run_free)
 	struct run run = { like, json,
@@ -340,7 +341,8 @@ static int run_stats(const struct args *args, struct ckptfs_error *err)
 	if (is_run(reading.path, &paths))
 		return show_run(&reading, &paths, json, err);
 	for (size_t i = 1; i < paths.count; i++) {
-		error_format(err, 0, "%s is a checkpoint of its own, and is left out", paths.items[i]);
+		error_format(err, 0, "%s is a checkpoint of its own, and is left out",
+			     paths.items[i]);
 		fprintf(stderr, "ckptfs: %s\n", err->message);
 	}
 	return show_checkpoint(&reading, json, err);
