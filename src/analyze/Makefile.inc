@@ -9,5 +9,5 @@ libcore_la_SOURCES += \
 	src/analyze/stats.h \
 	src/base/convert.c \
 	src/base/simd.h
-ckptfs_SOURCES += src/cli/print.h src/cli/stats.c
+ckptfs_SOURCES += src/cli/diff.c src/cli/print.h src/cli/stats.c
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)

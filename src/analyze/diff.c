@@ -42,16 +42,15 @@ SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t c
 	struct distance_lanes lanes = { 0 };
 
 	for (size_t i = 0; i < count; i += NUMBERS_LANES)
-SIMD_UNROLL
-		for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
-			double size = fabs(b[i + lane]), gap = fabs(a[i + lane] - b[i + lane]);
+		SIMD_UNROLL
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
+		double size = fabs(b[i + lane]), gap = fabs(a[i + lane] - b[i + lane]);
 
-			lanes.max_abs[lane] = MAX(lanes.max_abs[lane], gap);
-			lanes.squares[lane] += gap * gap;
-			lanes.reference[lane] += size * size;
-			lanes.mismatches[lane] +=
-				gap > tolerance.absolute + tolerance.relative * size;
-		}
+		lanes.max_abs[lane] = MAX(lanes.max_abs[lane], gap);
+		lanes.squares[lane] += gap * gap;
+		lanes.reference[lane] += size * size;
+		lanes.mismatches[lane] += gap > tolerance.absolute + tolerance.relative * size;
+	}
 	for (size_t lane = 1; lane < NUMBERS_LANES; lane++) {
 		lanes.max_abs[0] = MAX(lanes.max_abs[0], lanes.max_abs[lane]);
 		lanes.squares[0] += lanes.squares[lane];

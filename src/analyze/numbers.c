@@ -18,8 +18,8 @@ void numbers_to_double(enum ckptfs_dtype dtype, const void *data, uint64_t first
 		       double *out)
 {
 	static kernel_fn *const integers[] = {
-		[CKPTFS_BOOL] = widen_bool, [CKPTFS_U8] = widen_u8, [CKPTFS_I8] = widen_i8,
-		[CKPTFS_U16] = widen_u16, [CKPTFS_I16] = widen_i16, [CKPTFS_U32] = widen_u32,
+		[CKPTFS_BOOL] = widen_bool, [CKPTFS_U8] = widen_u8,   [CKPTFS_I8] = widen_i8,
+		[CKPTFS_U16] = widen_u16,   [CKPTFS_I16] = widen_i16, [CKPTFS_U32] = widen_u32,
 		[CKPTFS_I32] = widen_i32,
 	};
 

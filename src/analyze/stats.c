@@ -58,9 +58,9 @@ SIMD_INLINE void narrow_moments_loop(const double *values, size_t count, struct 
 		lanes.zeros[lane] = 0;
 	}
 	for (size_t i = 0; i < grouped; i += NUMBERS_LANES)
-SIMD_UNROLL
-		for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
-			add_to_range(&lanes, lane, values[i + lane]);
+		SIMD_UNROLL
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
+		add_to_range(&lanes, lane, values[i + lane]);
 	for (size_t i = grouped; i < count; i++)
 		add_to_range(&lanes, i - grouped, values[i]);
 	for (size_t lane = 1; lane < NUMBERS_LANES; lane++) {
@@ -71,9 +71,9 @@ SIMD_UNROLL
 	}
 	mean = lanes.sum[0] / (double)count;
 	for (size_t i = 0; i < grouped; i += NUMBERS_LANES)
-SIMD_UNROLL
-		for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
-			squares[lane] += (values[i + lane] - mean) * (values[i + lane] - mean);
+		SIMD_UNROLL
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
+		squares[lane] += (values[i + lane] - mean) * (values[i + lane] - mean);
 	for (size_t i = grouped; i < count; i++)
 		squares[0] += (values[i] - mean) * (values[i] - mean);
 	for (size_t lane = 1; lane < NUMBERS_LANES; lane++)

@@ -96,7 +96,7 @@ static inline void float_mode_restore(const struct float_mode *saved)
 typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
 
 /* Defines a kernel_fn that turns each `in_type x` into `result`. */
-#define SIMD_KERNEL(name, in_type, out_type, result)                                                  \
+#define SIMD_KERNEL(name, in_type, out_type, result)                                             \
 	SIMD_INLINE void name##_one(char *to, const char *from, size_t i)                        \
 	{                                                                                        \
 		in_type x;                                                                       \
