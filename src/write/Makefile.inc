@@ -12,3 +12,4 @@ noinst_PROGRAMS += tests/pack/save
 tests_pack_save_SOURCES = tests/pack/save.c
 tests_pack_save_LDADD = libcore.la
 EXTRA_DIST += tests/pack
+tests_unit_unit_SOURCES += tests/unit/test_pack.c

@@ -3,6 +3,8 @@
 /* Each takes at most a page more than its size in the scratch buffer. */
 #define MAX_GROUP 64
 _Static_assert(MAX_GROUP *(PACK_FRAME_SIZE + IO_ALIGN) <= FETCH_SCRATCH_SIZE, "scratch");
+/* From the page cache, only as many as are still in the core's own cache when they are hashed. */
+#define CACHED_GROUP 4
 
 /* Frames that are fetched in one request. */
 struct group {
@@ -159,11 +161,29 @@ static int flush(struct group *group, struct ckptfs_error *err)
 	return 0;
 }
 
+static bool is_cached(const struct pack *pack, struct fetcher *fetcher, const struct span *spans,
+		      size_t count)
+{
+	uint64_t stop = MIN(spans[count - 1].offset + spans[count - 1].length, pack->store.size);
+	const struct pack_frame *first, *last;
+	uint64_t begin, end;
+
+	if (stop <= spans->offset)
+		return false;
+	first = frame_at(pack, spans->offset / PACK_FRAME_SIZE);
+	last = frame_at(pack, (stop - 1) / PACK_FRAME_SIZE);
+	begin = round_down(first->offset, IO_ALIGN);
+	end = round_up(last->offset + pack_frame_length(last), IO_ALIGN);
+	return end <= pack->header.index_offset && end - begin <= FETCH_SCRATCH_SIZE &&
+	       fetcher->is_cached(fetcher, begin, end - begin);
+}
+
 static int decode(const struct store *store, struct fetcher *fetcher, const struct span *spans,
 		  size_t count, struct ckptfs_error *err)
 {
 	CLEANUP(return_decoder) struct group group = { .pack = store->state, .fetcher = fetcher };
-	size_t limit = MAX_GROUP;
+	size_t limit =
+		count && is_cached(store->state, fetcher, spans, count) ? CACHED_GROUP : MAX_GROUP;
 
 	for (const struct span *span = spans; span < spans + count; span++) {
 		uint64_t end = MIN(span->offset + span->length, store->size);
