@@ -3,6 +3,7 @@
 
 #include "format/dcp_item.h"
 #include "format/dcp_metadata.h"
+#include "format/dcp_overwrite.h"
 #include "format/folder.h"
 #include "format/reader.h"
 
@@ -41,7 +42,9 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ckptf
 	struct catalog_file *file;
 	AUTO_CLOSE int fd = -1;
 	struct source source;
+	size_t known = catalog->files.count;
 	uint8_t first = 0;
+	int rc;
 
 	if (!path)
 		return error_no_memory(err);
@@ -51,7 +54,11 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ckptf
 	if (first != 0x80)
 		return refuse_content(&source, "DCP metadata", err);
 	TRY(pickle_read(&pickle, &source, 0, source.size, err));
-	return dcp_metadata_add(catalog, &pickle, path, is_rank_metadata(name), err);
+	rc = dcp_metadata_add(catalog, &pickle, path, is_rank_metadata(name), err);
+	/* If it applies, this is the true cause of a data file's being too short. */
+	TRY(dcp_check_overwrite(catalog->path, catalog->files.items + known,
+				catalog->files.count - known, &pickle, err));
+	return rc;
 }
 
 /* Nothing records the number of ranks, so a hole is the only sign that one has not finished. */

@@ -1,0 +1,21 @@
+/* A bare pickle, read and written as text. */
+#include "format/dtensor.h"
+#include "format/pickle_text.h"
+#include "fuzz.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct source source = source_of_memory("input", data, size);
+	CLEANUP(pickle_free) struct pickle pickle = { 0 };
+	CLEANUP(buf_free) struct buf text = { 0 };
+	struct allowance allowance = { (int64_t)MIB };
+	struct ckptfs_error err;
+	struct torch_tensor local;
+	struct dtensor part;
+
+	if (pickle_read(&pickle, &source, 0, size, &err))
+		return 0;
+	pickle_text(&pickle, pickle.root, &allowance, &text, &err);
+	dtensor_decode(&pickle, pickle.root, &part, &local, &err);
+	return 0;
+}
