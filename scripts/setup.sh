@@ -5,6 +5,7 @@ root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ckptfs
 cuda_runtime=nvidia-cuda-runtime==13.0.96
 
+# shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(autoconf automake libtool make gcc libc6-dev pkg-config fuse3 libfuse3-dev
 	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev)
 

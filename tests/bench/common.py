@@ -69,7 +69,8 @@ def proc_field(name, key, pid="self"):
 
 def call_timed(function):
     """Times a call in this process."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    with contextlib.suppress(FileNotFoundError):  # an earlier peak then counts against the call
+        Path("/proc/self/clear_refs").write_text("5")
     resident = proc_field("status", "VmRSS")
     sectors = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     start = time.perf_counter()

@@ -159,7 +159,7 @@ def main():
         if args.plan:
             return 0
         runs.append(measure(args, models, cases))
-    print(f"\n{report.as_text(report.verdict_table(report.latest_verdicts(runs)))}")
+    print("", *report.summary(report.latest_verdicts(runs)), sep="\n")
     for case, reason in runs[-1].failures.items():
         print(f"failed: {case.scene}: {case.who}: {reason[:160]}")
     if args.markdown:

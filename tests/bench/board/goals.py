@@ -64,7 +64,7 @@ def speedup(case, at_least=None, rivals=None):
     rivals = rivals or peers(case.scene)
     return Goal(
         case,
-        "speed beside the best peer",
+        "as fast as the best peer",
         lambda got: got.seconds(got.fastest(rivals)) / got.seconds(case),
         rivals=rivals,
         target={"at_least": at_least},
@@ -74,7 +74,7 @@ def speedup(case, at_least=None, rivals=None):
 def of_ceiling(case, ceiling, at_least=None):
     return Goal(
         case,
-        f"share of the {ceiling} ceiling",
+        f"of the {ceiling} ceiling",
         lambda got: 100 * got.least_bytes(case) / got.seconds(case) / got.ceilings[ceiling],
         ceiling=ceiling,
         target={"at_least": at_least, "unit": "%"},
@@ -84,7 +84,7 @@ def of_ceiling(case, ceiling, at_least=None):
 def beside(case, other, at_least=None):
     return Goal(
         case,
-        f"speed beside {other.who if other.scene == case.scene else other.scene}",
+        f"as fast as {other.who if other.scene == case.scene else other.scene}",
         lambda got: got.seconds(other) / got.seconds(case),
         needs=[other],
         target={"at_least": at_least},
@@ -94,7 +94,7 @@ def beside(case, other, at_least=None):
 def context_cost(scene, at_most):
     return Goal(
         scene.by(MOUNT),
-        "time added without keep_gpu",
+        "more than with keep_gpu",
         lambda got: got.seconds(scene.by(MOUNT)) - got.seconds(scene.by(KEPT)),
         needs=[scene.by(KEPT)],
         target={"at_most": at_most, "unit": "s"},
@@ -104,7 +104,7 @@ def context_cost(scene, at_most):
 def memory(case):
     return Goal(
         case,
-        "host memory added",
+        "of host memory added",
         lambda got: got.most(case, "peak_bytes") / MIB,
         target={"at_most": 512, "unit": "MiB"},
     )
@@ -131,7 +131,7 @@ def warm_row(scene, times=None, share=None):
 def read_once(case, at_most=None):
     return Goal(
         case,
-        "disk reads beside the checkpoint's size",
+        "the checkpoint's size read from disk",
         lambda got: got.most(case, "disk_bytes") / got.least_bytes(case),
         target={"at_most": at_most},
     )

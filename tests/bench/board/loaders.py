@@ -46,13 +46,10 @@ def by_load_into(job):
 def by_load(job):
     import ckptfs
 
-    # It allocates on its own clock, and its tensors are then checked in the targets' place.
-    unused = list(job.targets.values())
-
-    def run(_kept=unused):
-        job.targets.update(ckptfs.load(job.path, device=device.name(), **job.keywords))
-
-    return run
+    # It allocates on its own clock, and its tensors are checked in the targets' place.
+    job.targets.clear()
+    torch.cuda.empty_cache()
+    return lambda: job.targets.update(ckptfs.load(job.path, device=device.name(), **job.keywords))
 
 
 def by_stream(job):

@@ -1,6 +1,7 @@
 """Turns figures into a table for the terminal, Markdown for the manual, and a chart."""
 
 from html import escape
+from itertools import groupby
 
 from common import MIB, verdict_cells
 
@@ -27,13 +28,34 @@ def latest_verdicts(runs):
     return sorted(found.values(), key=position)
 
 
+def figure(verdict):
+    _, what, value, _, _ = verdict_cells(verdict)
+    return f"{value} {what}" if "case" in verdict else f"{what}: {value}"
+
+
+def summary(verdicts):
+    """A line for each contender in each row."""
+    for (row, case), group in groupby(verdicts, lambda v: (v["row"], v.get("case"))):
+        figures = []
+        for v in group:
+            text = figure(v).replace("as fast as ", "")
+            if "peer" in v:
+                text = text.replace("the best peer", f"{v['peer']} {v['peer_seconds']:.3f} s")
+            outcome = {True: " met", False: f" MISSED ({v['target']})", None: ""}[v["met"]]
+            figures.append(text + outcome)
+        if case:
+            yield f"{row:10} {case.who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
+        else:
+            yield from (f"{row:10} {text}" for text in figures)
+
+
 def verdict_table(verdicts):
-    yield "Row", "Case", "Contender", "Time", "Best peer", "Figure", "Value", "Target", "Result"
+    yield "Row", "Case", "Contender", "Time", "Best peer", "Figure", "Target", "Result"
     for v in verdicts:
-        row, what, *outcome = verdict_cells(v)
+        row, _, _, *outcome = verdict_cells(v)
         ours = (str(v["case"].scene), v["case"].who, f"{v['seconds']:.3f} s") if "case" in v else ()
         peer = f"{v['peer_seconds']:.3f} s {v['peer']}" if "peer" in v else ""
-        yield row, *(ours or [""] * 3), peer, what, *outcome
+        yield row, *(ours or [""] * 3), peer, figure(v), *outcome
 
 
 def time_table(run):
@@ -60,12 +82,6 @@ def time_table(run):
 
 def without_empty_columns(table):
     return list(zip(*(c for c in zip(*table, strict=True) if any(c[1:])), strict=True))
-
-
-def as_text(table):
-    table = without_empty_columns(table)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def as_markdown(table):
