@@ -1,6 +1,12 @@
 # A sanitizer's runtime calls into the shim before it is ready, so the shim is built without one.
 TEST_AIDS += tests/faults/shim.so
-EXTRA_DIST += tests/faults/shim.c tests/faults/inject.py
+EXTRA_DIST += tests/faults/shim.c \
+	tests/faults/attempts.py \
+	tests/faults/conftest.py \
+	tests/faults/inject.py \
+	tests/faults/test_calls.py \
+	tests/faults/test_conditions.py \
+	tests/faults/test_malformed.py
 
 tests/faults/shim.so: tests/faults/shim.c
 	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(CC) $(AM_CPPFLAGS) $(CPPFLAGS) $(AM_CFLAGS) -O1 -g \

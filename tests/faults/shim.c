@@ -5,7 +5,7 @@
  *   FAULT_AT            the counted call that fails, from 1; with FAULT_ONWARD, all later ones too
  *   FAULT_ERRNO         its errno; with FAULT_KILL, the process gets SIGKILL instead
  *   FAULT_REPORT        a file to create when that call is reached
- *   FAULT_ARMED         count calls only while this file exists
+ *   FAULT_ARMED         count and delay calls only while this file exists
  *   FAULT_PATH          leave alone files whose path does not contain this
  *   FAULT_SHORT         reads and writes move only a part
  *   FAULT_EINTR         every other read and write is interrupted
@@ -103,18 +103,22 @@ __attribute__((constructor)) static void set_up(void)
 	fault.call = getenv("FAULT_CALL");
 }
 
+static bool is_armed(void)
+{
+	int saved = errno;
+	bool armed = !fault.armed || !syscall(SYS_faccessat, AT_FDCWD, fault.armed, F_OK);
+
+	errno = saved;
+	return armed;
+}
+
 /* Counts a call. If it is to fail, sets errno: to `usual`, unless another was chosen. */
 static bool fails(const char *kind, int usual)
 {
-	int saved = errno;
 	long call;
 
-	if (!fault.call || !strstr(fault.call, kind))
+	if (!fault.call || !strstr(fault.call, kind) || !is_armed())
 		return false;
-	if (fault.armed && syscall(SYS_faccessat, AT_FDCWD, fault.armed, F_OK)) {
-		errno = saved;
-		return false;
-	}
 	call = ++calls;
 	if (call < fault.at || (call > fault.at && !fault.onward))
 		return false;
@@ -248,7 +252,7 @@ static bool io_fails(const char *kind, int fd)
 		return false;
 	if (fault.interrupt && (interrupted = !interrupted))
 		return refuse(EINTR);
-	if (fault.delay_us && !strcmp(kind, "read"))
+	if (fault.delay_us && !strcmp(kind, "read") && is_armed())
 		usleep((useconds_t)fault.delay_us);
 	return (fault.no_direct && refuses_direct("io", fcntl(fd, F_GETFL))) || fails(kind, EIO);
 }

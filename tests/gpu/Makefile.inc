@@ -12,8 +12,33 @@ EXTRA_DIST += $(CUDA_DOUBLE_FILES)
 
 if HAVE_CUDA
 TEST_AIDS += $(CUDA_DOUBLE)
+noinst_PROGRAMS += tests/gpu/client
 endif
 
 $(CUDA_DOUBLE): $(CUDA_DOUBLE_FILES)
-	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(COMPILE) $(LDFLAGS) -fPIC -shared \
+	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(COMPILE) $(LDFLAGS) -fPIC -ftls-model=initial-exec -shared \
 		-Wl,-soname,$(@F) -Wl,-z,nodelete -o $@ $(filter %.c,$^)
+
+tests_gpu_client_SOURCES = tests/gpu/client.c
+tests_gpu_client_LDADD = libckptfs.la $(CUDA_DOUBLE)
+tests_gpu_client_LDFLAGS = -no-install
+
+# On this machine's GPU. Plain `pytest tests/gpu` runs the same tests on the double.
+PYTEST = python3 -m pytest
+.PHONY: check-gpu
+check-gpu: all
+	cd $(srcdir) && CKPTFS_GPU=real CKPTFS_BUILD=$(abs_builddir) $(PYTEST) tests/gpu
+
+EXTRA_DIST += tests/gpu/conftest.py \
+	tests/gpu/frameworks.py \
+	tests/gpu/harness.py \
+	tests/gpu/ioctls.py \
+	tests/gpu/models.py \
+	tests/gpu/test_bytes.py \
+	tests/gpu/test_daemon_double.py \
+	tests/gpu/test_footprint_real.py \
+	tests/gpu/test_frameworks_real.py \
+	tests/gpu/test_ioctl.py \
+	tests/gpu/test_programs.py \
+	tests/gpu/test_sharing.py \
+	tests/gpu/test_stress.py

@@ -469,3 +469,10 @@ CUresult cuMemHostUnregister(void *data)
 	region_remove(region_to_end((uintptr_t)data, REGION_PINNED, "cuMemHostUnregister"));
 	return result;
 }
+
+/* Tests of the double read its counters instead. */
+CUresult cuMemGetInfo(size_t *available, size_t *total)
+{
+	*available = *total = 0;
+	return CUDA_ERROR_NOT_SUPPORTED;
+}

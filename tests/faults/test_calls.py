@@ -1,0 +1,123 @@
+"""Fails each call of a small load in turn. The sanitizers' build adds the check for leaks."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+
+import pytest
+from faults.attempts import Attempt, existing
+from faults.inject import sweep
+from gpu.harness import Client, Double, descriptors, environment, status
+from support import CKPTFS, run, wait_until
+
+CALLS = ["alloc", "open", "read", "thread"]
+FORMATS = ["safetensors", "pack", "dcp", "zstd", "torch"]
+
+
+def sweep_client(tmp_path, call, path, pieces, allocators, **options):
+    armed = tmp_path / "armed"
+    for env in sweep(tmp_path, environment(), call=call, armed=armed):
+        print("failing call", env["FAULT_AT"])
+        with Client(env) as client:
+            attempt = Attempt(client, pieces, allocators)
+            before = descriptors(client.process)
+            attempt.survive(existing(armed), path, **options)
+            assert descriptors(client.process) == before
+            client.reset()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_load_from_a_path(jobs, tmp_path, kind):
+    sweep_client(tmp_path, ",".join(CALLS), *jobs[kind], ["plain", "host"], io="direct")
+
+
+def test_a_load_from_a_mount(jobs, tmp_path, mount):
+    path, pieces = jobs["safetensors"]
+    point = mount(path.parent, env=environment())
+    sweep_client(tmp_path, ",".join(CALLS), point / path.name, pieces, ["plain", "vmm", "host"])
+    assert status(point)["running_loads"] == 0
+
+
+def browse(folder, piece):
+    assert "tensors" in os.listdir(folder)
+    assert (folder / "tensors" / piece.name).read_bytes() == piece.array.tobytes()
+    assert piece.name in (folder / "summary").read_text()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "dcp"])
+def test_the_daemon(jobs, tmp_path, kind):
+    """It refuses to start, or it outlives the fault and then works as if there had been none."""
+    path, pieces = jobs[kind]
+    armed, point = tmp_path / "armed", tmp_path / "mount"
+    point.mkdir()
+    command = [CKPTFS, "mount", "-f", path, point, "-oio=direct"]
+    with Client() as client:
+        attempt = Attempt(client, pieces, ["plain"])
+        for env in sweep(tmp_path, environment(), call=",".join(CALLS), armed=armed):
+            print("failing call", env["FAULT_AT"])
+            armed.touch()
+            with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as daemon:
+                try:
+                    check_daemon(daemon, point, attempt, armed)
+                finally:
+                    daemon.kill()
+                    subprocess.run(["umount", "-l", point], capture_output=True, check=False)
+                    print(daemon.stderr.read())
+        client.reset()
+
+
+def check_daemon(daemon, point, attempt, armed):
+    wait_until(lambda: daemon.poll() is not None or os.path.ismount(point))
+    if daemon.poll() is not None:
+        message = daemon.stderr.read()
+        assert daemon.returncode == 2 and "ckptfs" in message, message
+        return
+    with contextlib.suppress(OSError):
+        browse(point, attempt.pieces[0])
+    attempt.survive(contextlib.nullcontext(), point)
+    armed.unlink()
+    browse(point, attempt.pieces[0])
+    attempt.succeed(point)
+    assert status(point)["running_loads"] == 0
+    run("umount", point)
+    assert daemon.wait(60) == 0
+
+
+@contextlib.contextmanager
+def failing(gpu, switch, count, reached):
+    at = gpu.calls + count
+    setattr(gpu, switch, at)
+    try:
+        yield
+    finally:
+        reached.append(gpu.calls >= at)
+        gpu.fail_at = gpu.fatal_at = gpu.fatal = 0
+
+
+@pytest.mark.parametrize("switch", ["fail_at", "fatal_at"])
+@pytest.mark.parametrize("where", ["path", "client of a mount", "daemon"])
+def test_cuda_calls(jobs, tmp_path, mount, where, switch):
+    path, pieces = jobs["safetensors"]
+    states = [tmp_path / "client", tmp_path / "daemon"]
+    for folder in states:
+        folder.mkdir()
+    if where != "path":
+        path = mount(path.parent, env=environment(states[1])) / path.name
+    with Client(environment(states[0])) as client:
+        attempt = Attempt(client, pieces, ["plain", "vmm"])
+        attempt.succeed(path)
+        gpus = [Double(folder, int(file.name)) for folder in states for file in folder.iterdir()]
+        before, reached = [gpu.held() for gpu in gpus], []
+        for count in itertools.count(1):
+            print("failing call", count)
+            failure = attempt.survive(
+                failing(gpus[where == "daemon"], switch, count, reached), path
+            )
+            assert not failure or where != "daemon", "the client should have uploaded instead"
+            assert [gpu.held() for gpu in gpus] == before
+            if not reached[-1]:
+                break
+        assert count > 10
+        attempt.succeed(path)
+        client.reset()

@@ -1,0 +1,103 @@
+"""Awkward systems on which a load must still succeed, and a failing disk on which it must not."""
+
+import contextlib
+import errno
+import resource
+
+import pytest
+from faults.attempts import Attempt, existing
+from faults.inject import faulty
+from gpu.harness import Client, environment, status, whole
+from gpu.models import Model
+from support import run
+
+CONDITIONS = {
+    "short reads": dict(short=1),
+    "interrupted reads": dict(eintr=1, no_uring=1),
+    "io_uring blocked": dict(no_uring=1),
+    "O_DIRECT refused at once": dict(no_direct="open"),
+    "O_DIRECT refused on reading": dict(no_direct="io"),
+    "no threads": dict(call="thread", at=1, onward=1),
+}
+
+
+def limited(kind, most):
+    return dict(preexec_fn=lambda: resource.setrlimit(kind, (most, most)))
+
+
+def load_all(jobs, env=None, reach=lambda path: path, options=(), **popen):
+    with Client(env, **popen) as client:
+        for path, pieces in jobs.values():
+            Attempt(client, pieces, ["plain", "host"]).succeed(reach(path), **dict(options))
+            client.reset()
+
+
+def load_all_mounted(jobs, mount, *options, **popen):
+    root = jobs["pack"][0].parent
+    point = mount(root, *options, **popen)
+    load_all(jobs, reach=lambda path: point / path.relative_to(root))
+    return status(point)["paths"]
+
+
+@pytest.mark.parametrize("io", ["auto", "direct", "buffered"])
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_path(jobs, condition, io):
+    load_all(jobs, faulty(environment(), **CONDITIONS[condition]), options={"io": io})
+
+
+@pytest.mark.parametrize("condition", [name for name in CONDITIONS if name != "no threads"])
+def test_a_mount(jobs, mount, condition):
+    switches = CONDITIONS[condition]
+    paths = load_all_mounted(jobs, mount, "io=direct", env=faulty(environment(), **switches))
+    assert "pread" in paths
+    assert "no_uring" not in switches or "io_uring" not in paths
+    assert "no_direct" not in switches or "buffered" in paths
+
+
+def test_no_memory_may_be_locked(jobs, mount):
+    """The double stands in for the driver's refusal, which root would not meet."""
+    popen = dict(env=environment(no_pin=1), **limited(resource.RLIMIT_MEMLOCK, 0))
+    load_all(jobs, options={"io": "direct"}, **popen)
+    load_all_mounted(jobs, mount, "io=direct", **popen)
+
+
+def test_more_shards_than_descriptors(tmp_path, mount):
+    source = tmp_path / "shards"
+    source.mkdir()
+    pieces = []
+    for shard in range(150):
+        path = source / f"model-{shard}.safetensors"
+        pieces += whole(Model(path, {f"t{shard}": ("F32", (2000,))}, shard).save_safetensors())
+    popen = dict(env=environment(), **limited(resource.RLIMIT_NOFILE, 40))
+    point = mount(source, "io=direct", **popen)
+    with Client(**popen) as client:
+        attempt = Attempt(client, pieces, ["plain", "host"])
+        attempt.succeed(source, io="direct")
+        attempt.succeed(point)
+        client.reset()
+
+
+@pytest.mark.parametrize("most", range(6, 16))
+def test_too_few_descriptors_is_no_worse_than_an_error(jobs, most):
+    path, pieces = jobs["dcp"]
+    with Client(**limited(resource.RLIMIT_NOFILE, most)) as client:
+        attempt = Attempt(client, pieces, ["plain"])
+        failure = attempt.survive(contextlib.nullcontext(), path, io="direct")
+        assert not failure or failure.errno == errno.EMFILE
+        client.reset()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "pack", "dcp", "zstd", "torch"])
+def test_a_failing_disk_is_named_and_not_remembered(jobs, mount, tmp_path, kind):
+    path, pieces = jobs[kind]
+    armed = tmp_path / "armed"
+    env = faulty(environment(), call="read", at=1, onward=1, armed=armed, path=path)
+    point = mount(path, "io=direct", env=env)
+    run("ls", point)
+    with Client(env) as client:
+        attempt = Attempt(client, pieces, ["plain"])
+        for source in [path, point]:
+            failure = attempt.survive(existing(armed), source)
+            assert failure.errno == errno.EIO and path.name in failure.strerror
+            attempt.succeed(source)
+        client.reset()
