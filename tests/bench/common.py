@@ -25,6 +25,8 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 from support import BUILD, CKPTFS, ROOT, mounted
 
+sys.path.insert(0, str(BUILD / "python"))  # the Python package, as built
+
 __all__ = ["BUILD", "CKPTFS", "ROOT", "mounted"]
 
 MIB = 1 << 20

@@ -1,7 +1,6 @@
 """Turns figures into a table for the terminal, Markdown for the manual, and a chart."""
 
 from html import escape
-from itertools import groupby
 
 from common import MIB, verdict_cells
 
@@ -35,7 +34,10 @@ def figure(verdict):
 
 def summary(verdicts):
     """A line for each contender in each row."""
-    for (row, case), group in groupby(verdicts, lambda v: (v["row"], v.get("case"))):
+    groups = {}
+    for v in verdicts:
+        groups.setdefault((v["row"], v.get("case")), []).append(v)
+    for (row, case), group in groups.items():
         figures = []
         for v in group:
             text = figure(v).replace("as fast as ", "")
