@@ -28,6 +28,11 @@ struct args {
 /* The last value given for a flag, or NULL. */
 const char *args_flag(const struct args *args, const char *name);
 
+#define DEVICE_CPU (-1)
+
+/* "cpu", "cuda" or "cuda:N", as DEVICE_CPU or an ordinal. */
+int cli_parse_device(const char *text, int *ordinal, struct ckptfs_error *err);
+
 enum takes {
 	TAKES_ENGINE_SETTINGS = 1, /* --io, --threads and the like */
 	TAKES_SELECTION = 2,	   /* --select, --strip, --dtype and the like */

@@ -27,20 +27,15 @@ static void memory_free(struct memory *memory)
 
 static int choose_device(struct memory *memory, const char *device, struct ckptfs_error *err)
 {
-	uint64_t ordinal = 0;
+	int ordinal;
 
-	if (device && !strcasecmp(device, "cpu"))
+	TRY(cli_parse_device(device ? device : "cuda", &ordinal, err));
+	if (ordinal == DEVICE_CPU)
 		return 0;
-	if (device && strcasecmp(device, "cuda") != 0) {
-		if (strncasecmp(device, "cuda:", strlen("cuda:")) != 0)
-			return error_set(err, EINVAL, "--device: '%s' is not cpu or cuda:N",
-					 device);
-		TRY(parse_number("--device", device + strlen("cuda:"), 0, 1023, &ordinal, err));
-	}
 	memory->gpus = gpus_new(false);
 	if (!memory->gpus)
 		return error_no_memory(err);
-	if (gpu_by_ordinal(memory->gpus, (int)ordinal, &memory->gpu, err) == 0)
+	if (gpu_by_ordinal(memory->gpus, ordinal, &memory->gpu, err) == 0)
 		return 0;
 	if (device)
 		return -err->code;

@@ -8,21 +8,6 @@
 #define MAX_FLAGS 48
 #define FIRST_LONG 256 /* getopt's value for flag 0, past every letter */
 
-#pragma weak command_mount
-#pragma weak command_umount
-#pragma weak command_ls
-#pragma weak command_cat
-#pragma weak command_stats
-#pragma weak command_diff
-#pragma weak command_export
-#pragma weak command_pack
-#pragma weak command_verify
-#pragma weak command_load
-#pragma weak command_warm
-#pragma weak command_evict
-#pragma weak command_status
-#pragma weak command_bench
-
 static const struct command *const commands[] = {
 	&command_mount, &command_umount, &command_ls,	  &command_cat,	   &command_stats,
 	&command_diff,	&command_export, &command_pack,	  &command_verify, &command_load,
@@ -54,9 +39,8 @@ static void print_usage(FILE *out)
 	      "Shows model checkpoints as files, and loads them into GPU memory.\n\n",
 	      out);
 	for (size_t i = 0; i < COUNT_OF(commands); i++)
-		if (commands[i])
-			fprintf(out, "  %-7s %-17s %s\n", commands[i]->name, commands[i]->operands,
-				commands[i]->summary);
+		fprintf(out, "  %-7s %-17s %s\n", commands[i]->name, commands[i]->operands,
+			commands[i]->summary);
 	fputs("\nSee 'ckptfs COMMAND --help' or 'man ckptfs'.\n", out);
 }
 
@@ -78,6 +62,18 @@ const char *args_flag(const struct args *args, const char *name)
 		if (!strcmp(args->flags.items[i].name, name))
 			return args->flags.items[i].value;
 	return NULL;
+}
+
+int cli_parse_device(const char *text, int *ordinal, struct ckptfs_error *err)
+{
+	uint64_t number = 0;
+
+	if (!strncasecmp(text, "cuda:", strlen("cuda:")))
+		TRY(parse_number("--device", text + strlen("cuda:"), 0, 1023, &number, err));
+	else if (strcasecmp(text, "cuda") != 0 && strcasecmp(text, "cpu") != 0)
+		return error_set(err, EINVAL, "--device: '%s' is not cpu or cuda:N", text);
+	*ordinal = strcasecmp(text, "cpu") ? (int)number : DEVICE_CPU;
+	return 0;
 }
 
 /* The index of the next flag given; -1 at the end; or -EINVAL. */
@@ -162,7 +158,7 @@ static int dispatch(int argc, char **argv, struct ckptfs_error *err)
 		return 0;
 	}
 	for (size_t i = 0; i < COUNT_OF(commands); i++)
-		if (commands[i] && !strcmp(argv[0], commands[i]->name))
+		if (!strcmp(argv[0], commands[i]->name))
 			return run_command(commands[i], argc, argv, err);
 	return error_set(err, EINVAL, "unknown command '%s'; see 'ckptfs --help'", argv[0]);
 }

@@ -19,6 +19,7 @@ enum path {
 	PATH_BUFFERED = 8,
 	PATH_UNPINNED = 16,
 	PATH_CUFILE = 32,
+	PATH_GDS = 64, /* libcufile could not have fallen back to a copy */
 };
 
 enum engine_flag {

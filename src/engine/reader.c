@@ -4,6 +4,7 @@
 
 #include "engine/residency.h"
 #include "engine/ring.h"
+#include "sink/cufile.h"
 
 /* The largest gap that costs less to read than a further request does. */
 #define COLD_GAP (64 * KIB)
@@ -24,6 +25,8 @@ struct reader {
 	uint64_t cached_begin, cached_end; /* the range that the fetcher last found resident */
 	bool direct;			   /* cold reads use O_DIRECT */
 	bool fd_direct;			   /* the descriptor has it now */
+	struct cufile *cufile;
+	bool cufile_tried;
 	SLIST_ENTRY(reader) link;
 };
 
@@ -87,6 +90,7 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 static void close_file(struct reader *reader)
 {
 	if (reader->file) {
+		cufile_close(TAKE(reader->cufile));
 		residency_close(&reader->residency);
 		close(reader->fd);
 	}
@@ -126,7 +130,7 @@ int reader_open(struct reader *reader, const struct file *file, struct ckptfs_er
 	reader->fd = file_open(file, err);
 	TRY(reader->fd);
 	reader->file = file;
-	reader->fd_direct = false;
+	reader->fd_direct = reader->cufile_tried = false;
 	if (!reader->in_mount && (io == IO_AUTO || io == IO_BUFFERED))
 		residency_open(&reader->residency, reader->fd, file->id.size);
 	reader->direct = wants_direct(reader);
@@ -213,6 +217,20 @@ int reader_scatter(struct reader *reader, uint64_t offset, struct iovec *parts, 
 	set_direct(reader, false);
 	count_read(reader, bytes, cold);
 	return read_fully(reader, offset, parts, count, bytes, err);
+}
+
+int reader_to_gpu(struct reader *reader, uint64_t offset, struct gpu *gpu, uint64_t address,
+		  uint64_t length, struct ckptfs_error *err)
+{
+	set_direct(reader, reader->direct);
+	if (!reader->cufile_tried)
+		TRY(cufile_open(gpu, reader->fd, &reader->cufile, err));
+	reader->cufile_tried = true;
+	if (!reader->cufile || !cufile_read(reader->cufile, gpu, address, length, offset))
+		return 0;
+	reader->tally->disk += length;
+	reader->tally->paths |= PATH_CUFILE | (cufile_is_real(reader->cufile) ? PATH_GDS : 0);
+	return 1;
 }
 
 static int read_warm(struct reader *reader, struct span span, struct ckptfs_error *err)

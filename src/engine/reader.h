@@ -39,6 +39,9 @@ int reader_fill(struct reader *reader, uint64_t base, uint8_t *slot, struct page
 /* Reads any range through the page cache, straight into `parts`, which it uses up. */
 int reader_scatter(struct reader *reader, uint64_t offset, struct iovec *parts, int count,
 		   bool cold, struct ckptfs_error *err);
+/* Reads a range into device memory through libcufile. 1 if it did, 0 if the usual way must. */
+int reader_to_gpu(struct reader *reader, uint64_t offset, struct gpu *gpu, uint64_t address,
+		  uint64_t length, struct ckptfs_error *err);
 /* For spans of the open file, in any order. NULL when out of memory. */
 struct fetcher *reader_fetcher(struct reader *reader);
 /* -ESTALE if the file changed. No byte that was read may be trusted before this. */

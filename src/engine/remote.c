@@ -118,7 +118,8 @@ int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc
 	int rc = 0;
 
 	engine_hold_gpus(engine);
-	if (transfer->count && transfer->keep && !gpus_count(engine->gpus))
+	if (transfer->count && transfer->keep && engine->settings.io != IO_GDS &&
+	    !gpus_count(engine->gpus))
 		rc = run_behind_prefetch(transfer, buffers, err);
 	else if (transfer->count)
 		rc = import_and_run(transfer, buffers, err);

@@ -4,7 +4,7 @@
 
 #include "sink/host.h"
 
-/* Reading straight into host destinations saves a copy, but takes a call for each. */
+/* Reading straight into the destinations saves a copy, but takes a call for each. */
 #define SCATTER_MIN_AVERAGE (16 * KIB)
 #define SCATTER_MIN_ROW 512
 
@@ -18,7 +18,7 @@ struct block {
 	struct pages pages;
 	uint64_t copies, bytes, uploaded;
 	struct gpu *gpu; /* one of those that they write to */
-	bool can_scatter;
+	bool can_scatter, can_use_cufile;
 	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
 	struct pages cold;
 	bool probed;
@@ -42,6 +42,8 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	block->copies++;
 	block->bytes += copy_bytes(copy);
 	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
+	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
+				copy->ndim < 2 && !copy->length;
 	if (request->gpu) {
 		block->gpu = request->gpu;
 		block->uploaded += copy_bytes(copy);
@@ -88,19 +90,34 @@ static int scatter(void *arg, const struct request *request, struct copy *copy)
 	return 0;
 }
 
-/* 1 if the block went from the page cache to its destinations without a slot. */
-static int try_scatter(struct block *block)
+/* -EAGAIN if libcufile declines. */
+static int read_to_gpu(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+	int rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu,
+			       copy->to, copy_bytes(copy), block->err);
+
+	return rc == 0 ? -EAGAIN : MIN(rc, 0);
+}
+
+/* 1 if the block went from its file to its destinations without a slot. */
+static int try_without_slot(struct block *block)
 {
 	struct worker *worker = block->worker;
+	int rc;
 
-	if (!block->can_scatter ||
+	if ((!block->can_scatter && !block->can_use_cufile) ||
 	    (block->copies > 2 && block->bytes / block->copies < SCATTER_MIN_AVERAGE) ||
 	    pool_has_block(worker->transfer->engine->pool, &block->id))
 		return 0;
 	TRY(probe(block, &block->pages));
-	if (bypasses_page_cache(block))
+	if (block->can_scatter && bypasses_page_cache(block))
 		return 0;
-	TRY(unit_copies(worker->plan, block->unit, scatter, block));
+	rc = unit_copies(worker->plan, block->unit, block->can_scatter ? scatter : read_to_gpu,
+			 block);
+	if (rc == -EAGAIN)
+		return 0;
+	TRY(rc);
 	TRY(reader_check(worker->reader, block->err));
 	return 1;
 }
@@ -214,7 +231,7 @@ static int carry(struct block *block)
 {
 	struct worker *worker = block->worker;
 	const struct transfer *transfer = worker->transfer;
-	int done = transfer->prefetch ? is_not_worth_prefetching(block) : try_scatter(block);
+	int done = transfer->prefetch ? is_not_worth_prefetching(block) : try_without_slot(block);
 
 	if (done)
 		return done;
@@ -238,6 +255,8 @@ int unit_run(struct worker *worker, const struct unit *unit, struct ckptfs_error
 			!unit->store->codec && !transfer->discard && transfer->keep != KEEP_HELD,
 	};
 
+	block.can_use_cufile = block.can_scatter && transfer->engine->settings.io == IO_GDS &&
+			       !transfer->catalog->mount_generation;
 	unit_copies(worker->plan, unit, survey, &block);
 	if (!block.copies)
 		return 0;

@@ -1,4 +1,5 @@
 libcore_la_SOURCES += \
+	src/sink/cufile.h \
 	src/sink/dma.c \
 	src/sink/dma.h \
 	src/sink/gpu.h \
@@ -6,6 +7,7 @@ libcore_la_SOURCES += \
 	src/sink/host.h
 if HAVE_CUDA
 libcore_la_SOURCES += \
+	src/sink/cufile.c \
 	src/sink/driver.c \
 	src/sink/driver.h \
 	src/sink/gpu.c \

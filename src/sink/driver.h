@@ -61,6 +61,7 @@ struct gpus {
 	struct driver driver;
 	pthread_mutex_t lock; /* over the driver's loading and the list */
 	SLIST_HEAD(, gpu) open;
+	struct cufile_library *cufile; /* once loaded and started */
 	_Atomic size_t count;
 	_Atomic bool failed;
 };
@@ -92,4 +93,5 @@ struct gpu {
 #define ON_GPU(gpu, call) IN_CONTEXT((gpu)->driver, (gpu)->context, call)
 
 int gpus_load_driver(struct gpus *gpus, struct ckptfs_error *err);
+void gpus_close_cufile(struct gpus *gpus);
 void gpu_destroy_streams(struct gpu *gpu);

@@ -18,6 +18,7 @@ struct gpus *gpus_new(bool daemon)
 void gpus_close(struct gpus *gpus)
 {
 	LOCKED(&gpus->lock);
+	gpus_close_cufile(gpus);
 	for (struct gpu *gpu; (gpu = SLIST_FIRST(&gpus->open));) {
 		SLIST_REMOVE_HEAD(&gpus->open, link);
 		gpu_destroy_streams(gpu);

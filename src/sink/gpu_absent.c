@@ -1,5 +1,5 @@
 /* sink/gpu.h in a build without the CUDA headers. No device opens, so the rest is never reached. */
-#include "sink/gpu.h"
+#include "sink/cufile.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter) */
@@ -37,5 +37,9 @@ void gpu_stream_return(struct gpu_stream *stream) {}
 int gpu_stream_copy(struct gpu_stream *stream, enum gpu_direction direction, const struct gpu_rows *rows, struct ckptfs_error *err) { abort(); }
 int gpu_stream_flush(struct gpu_stream *stream, struct ckptfs_error *err) { abort(); }
 int gpu_stream_wait(struct gpu_stream *stream, struct ckptfs_error *err) { abort(); }
+int cufile_open(struct gpu *gpu, int fd, struct cufile **out, struct ckptfs_error *err) { abort(); }
+void cufile_close(struct cufile *file) {}
+bool cufile_is_real(const struct cufile *file) { abort(); }
+bool cufile_read(struct cufile *file, struct gpu *gpu, uint64_t address, uint64_t length, uint64_t offset) { abort(); }
 
 /* NOLINTEND(misc-unused-parameters,readability-non-const-parameter) */
