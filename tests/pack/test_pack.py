@@ -49,8 +49,9 @@ def test_corpus_round_trips(case, kind, tmp_path):
     found = tensors, values, _ = spec_reader.read(pack)
     assert digests(tensors) == wanted_digests(expected)
     assert read_by_ckptfs(pack, tmp_path) == found
+    assert set(values) >= set(expected["blobs"])
     for name, blob in expected["blobs"].items():
-        if "sha256" in blob:
+        if expected["format"] == "dcp":
             assert sha256(values[name][1]) == blob["sha256"]
     for name in list(values)[:3]:
         assert run("cat", pack, name).stdout == run("cat", source, name).stdout

@@ -87,7 +87,7 @@ ENTRIES = 20 * 16
         (set_index(ENTRIES + 13, "4s", b"BF17"), "unknown dtype"),
         (set_index(ENTRIES + 17, "<I", 17), "too many dimensions"),
         (set_index(ENTRIES + 21, "<Q", 1 << 62), "overflows"),
-        (set_index(ENTRIES + 21, "<Q", 5), "no chunk"),
+        (set_index(ENTRIES + 21, "<Q", 5), "leave a hole"),
         (set_index(ENTRIES + 41, "<Q", 1), "outside its shape"),
         (set_index(ENTRIES + 73, "<Q", 1 << 63), "past the end"),
     ],
