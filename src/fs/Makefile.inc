@@ -41,4 +41,4 @@ ckptfs_SOURCES += \
 	src/fs/warm.c \
 	src/fs/warm.h
 
-EXTRA_DIST += tests/mount
+EXTRA_DIST += $(patsubst $(srcdir)/%,%,$(wildcard $(srcdir)/tests/mount/*.py))

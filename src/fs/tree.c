@@ -2,73 +2,84 @@
 
 #include <dirent.h>
 
+#include "format/folder.h"
+#include "format/safetensors_folder.h"
+
 /* A folder with more files than this is shown without a look into each. */
 #define MAX_PROBES 4096
-
-DEFINE_CLEANUP(DIR, closedir)
-
-static const struct dirent *next_entry(DIR *folder)
-{
-	const struct dirent *entry;
-
-	do
-		entry = readdir(folder);
-	while (entry && (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")));
-	return entry;
-}
 
 int tree_survey(const struct path_rules *rules, const char *path, struct survey *survey,
 		struct ckptfs_error *err)
 {
-	CLEANUP(closedirp) DIR *folder = opendir(path);
+	DIR *folder = opendir(path);
 	struct resolved found;
 	char link[PATH_MAX];
+	int rc = 0;
 
-	for (const struct dirent *entry; folder && (entry = next_entry(folder));) {
-		if (entry->d_type != DT_LNK && entry->d_type != DT_UNKNOWN)
-			continue;
-		TRY(path_under(link, path, entry->d_name, err));
-		if (path_resolve(rules, link, NULL, &found, err) == -EDEADLK)
-			return -EDEADLK;
-	}
-	return format_survey(path, survey, err);
+	for (const struct dirent *entry; folder && rc != -EDEADLK && (entry = readdir(folder));)
+		if ((entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN) &&
+		    path_under(link, path, entry->d_name, err) == 0)
+			rc = path_resolve(rules, link, NULL, &found, err);
+	if (folder)
+		closedir(folder);
+	return rc == -EDEADLK ? rc : format_survey(path, survey, err);
 }
 
-/* What cannot be surveyed counts too, so that its ERROR file can say why. */
-static bool is_checkpoint(const struct path_rules *rules, const char *path)
+/* Whether a folder has shards, and not yet the metadata or index that ends a save. */
+static bool is_unfinished(const char *path, const struct survey *survey)
 {
-	CLEANUP(survey_free) struct survey survey = { 0 };
-	int rc = tree_survey(rules, path, &survey, NULL);
+	size_t data_files = 0;
 
-	return rc < 0 ? rc != -ENOENT && rc != -EACCES && rc != -EINPROGRESS :
-			survey.format != NULL;
+	for (size_t i = 0; i < survey->members.count; i++)
+		data_files += has_suffix(survey->members.items[i], ".distcp");
+	if (data_files)
+		return data_files == survey->members.count;
+	return survey->members.count && survey->format == &format_safetensors &&
+	       safetensors_check_numbers(path, &survey->members, NULL) < 0;
 }
 
 /* Looks one level down only, so that a listing costs the same however deep the tree is. */
-static bool may_hold_checkpoints(const struct path_rules *rules, const char *path)
+// NOLINTNEXTLINE(misc-no-recursion)
+static bool may_hold_checkpoints(const struct path_rules *rules, const char *path,
+				 const struct string_list *members)
 {
-	CLEANUP(closedirp) DIR *folder = opendir(path);
+	CLEANUP(listing_free) struct listing folder = { 0 };
 	struct resolved found;
 	char child[PATH_MAX];
-	unsigned probes = 0;
 
-	for (const struct dirent *entry; folder && (entry = next_entry(folder));) {
-		if (entry->d_name[0] == '.' || path_under(child, path, entry->d_name, NULL) < 0 ||
+	if (listing_read(&folder, path, NULL) < 0)
+		return false;
+	if (folder.names.count - MIN(members->count, folder.names.count) > MAX_PROBES)
+		return true;
+	for (size_t i = 0; i < folder.names.count; i++) {
+		const char *name = folder.names.items[i];
+
+		if (name[0] == '.' || names_find(members, name) ||
+		    path_under(child, path, name, NULL) < 0 ||
 		    path_resolve(rules, child, path, &found, NULL) < 0)
 			continue;
-		if (S_ISDIR(found.status.st_mode) || ++probes > MAX_PROBES ||
-		    (S_ISREG(found.status.st_mode) && is_checkpoint(rules, child)))
+		if (S_ISDIR(found.status.st_mode) || tree_shows(rules, child, &found))
 			return true;
 	}
 	return false;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a folder asks only about its files
 bool tree_shows(const struct path_rules *rules, const char *path, const struct resolved *found)
 {
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	bool is_folder = S_ISDIR(found->status.st_mode);
+	int rc;
+
 	if (format_is_temporary(basename(path)))
 		return false;
-	if (S_ISDIR(found->status.st_mode))
-		return is_checkpoint(rules, found->path) ||
-		       may_hold_checkpoints(rules, found->path);
-	return S_ISREG(found->status.st_mode) && is_checkpoint(rules, path);
+	if (is_folder)
+		path = found->path;
+	rc = tree_survey(rules, path, &survey, NULL);
+	/* What cannot be surveyed is shown, so that its ERROR file can say why. */
+	if (rc < 0)
+		return rc != -ENOENT && rc != -ESTALE && rc != -EACCES;
+	if (survey.format && !is_unfinished(path, &survey))
+		return true;
+	return is_folder && may_hold_checkpoints(rules, path, &survey.members);
 }

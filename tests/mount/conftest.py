@@ -1,0 +1,12 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def public():
+    """An empty folder that every user can reach, which pytest's own are not."""
+    with tempfile.TemporaryDirectory(prefix="ckptfs-test-", dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)

@@ -1,0 +1,233 @@
+"""Mounting, unmounting, signals, and the helper for mount(8)."""
+
+import contextlib
+import errno
+import os
+import resource
+import signal
+import socket
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from faults.inject import faulty
+from mount.kit import MIB, filled, noise, opened, read_direct, save, save_columns, status
+from support import CKPTFS, ROOT, refusal, run, wait_until
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save(tmp_path / "a model, \\ saved/model.safetensors", w=filled(1)).parent
+
+
+@pytest.fixture
+def point(tmp_path):
+    path = tmp_path / "mount point"
+    path.mkdir()
+    yield path
+    subprocess.run(["umount", "-l", path], capture_output=True, check=False)
+
+
+def table_entry(point):
+    """The source, type and options in the mount table, or None."""
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        source, where, kind, options, *_ = line.encode().split()
+        if where.decode("unicode_escape") == str(point):
+            return source.decode("unicode_escape"), kind.decode(), set(options.decode().split(","))
+    return None
+
+
+def works(point):
+    return (point / "tensors/w").read_bytes() == filled(1).tobytes()
+
+
+@contextlib.contextmanager
+def foreground(source, point, *options, **popen):
+    with subprocess.Popen([CKPTFS, "mount", "-f", source, point, *options], **popen) as daemon:
+        try:
+            wait_until(lambda: table_entry(point) and os.path.ismount(point))
+            yield daemon
+        finally:
+            daemon.kill()
+
+
+def test_mount_returns_once_it_works_and_keeps_nothing_of_its_caller(source, point):
+    reader, writer = os.pipe()
+    options = "rw,suid,dev,defaults,nofail,_netdev,relatime,x-systemd.automount,keep_gpu"
+    arguments = [source.name, f"{point.name}/", "-o", options, "--threads", "2"]
+    run("mount", *arguments, cwd=point.parent, pass_fds=[writer])
+    os.close(writer)
+    assert works(point)
+    assert os.read(reader, 1) == b""
+    os.close(reader)
+    shown, kind, flags = table_entry(point)
+    assert (shown, kind) == (str(source), "fuse.ckptfs")
+    assert flags >= {"ro", "nosuid", "nodev"}
+    assert "already" in refusal("mount", source, point)
+    with opened(point / "summary"):
+        refusal("umount", point)
+    run("umount", f"{point}/")
+    assert table_entry(point) is None
+    assert "not a ckptfs mount" in refusal("umount", point)
+
+
+def test_refusals_leave_no_mount(source, point, tmp_path):
+    (tmp_path / "notes").write_text("no checkpoint")
+    (tmp_path / "cut.safetensors").write_bytes((source / "model.safetensors").read_bytes()[:-1])
+    for words, *arguments in [
+        ("absent: No such file", tmp_path / "absent", point),
+        ("absent: No such file", source, tmp_path / "absent"),
+        ("is not a folder", source, tmp_path / "notes"),
+        ("neither a checkpoint nor", tmp_path / "notes", point),
+        ("cut.safetensors", tmp_path / "cut.safetensors", point),
+        ("'nothing'", source, point, "--select", "nothing"),
+        ("unknown mount option 'cach'", source, point, "-o", "cach=1G"),
+        ("cache: needs a value", source, point, "-o", "cache"),
+        ("keep_gpu: takes no value", source, point, "-o", "keep_gpu=0"),
+        ("quote", source, point, "-o", 'select="w'),
+        ("run_as", source, point, "-o", "run_as=no-such-user"),
+    ]:
+        assert words in refusal("mount", *arguments)
+        assert table_entry(point) is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_unmounts_even_with_files_open(source, point, number):
+    with foreground(source, point) as daemon:
+        fd = os.open(point / "tensors/w", os.O_RDONLY)
+        daemon.send_signal(number)
+        assert daemon.wait(30) == 0
+        assert table_entry(point) is None
+        with contextlib.suppress(OSError):
+            os.close(fd)
+
+
+def test_sigterm_ends_a_running_call(tmp_path, point):
+    file = save(tmp_path / "large.safetensors", w=noise(1, 16 * MIB))
+    delays = faulty(delay_us=20_000, no_uring=1, path=file.name)
+    options = "-othreads=1,queue_depth=1,block_size=16K,io=direct"
+    with foreground(file, point, options, env=delays) as daemon:
+        caller = subprocess.Popen([CKPTFS, "warm", point], stderr=subprocess.PIPE)
+        wait_until(lambda: status(point)["running_loads"])
+        daemon.terminate()
+        assert daemon.wait(60) == 0
+        assert b"shutting down" in caller.communicate()[1]
+
+
+@pytest.mark.parametrize("cure", ["umount", "mount"])
+def test_a_dead_mount_is_cleared(source, point, cure):
+    with foreground(source, point) as daemon:
+        fd = os.open(point / "tensors/w", os.O_RDONLY)
+        daemon.kill()
+        daemon.wait()
+    with pytest.raises(OSError) as failure:
+        os.read(fd, 1)
+    assert failure.value.errno == errno.ENOTCONN
+    if cure == "mount":
+        run("mount", source, point)
+        assert works(point)
+    run("umount", f"{point}/")
+    assert table_entry(point) is None
+    with contextlib.suppress(OSError):
+        os.close(fd)
+
+
+@needs_root
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_run_as_gives_up_root_and_still_unmounts(public, point, number):
+    with foreground(public, point, "-orun_as=4001:4002") as daemon:
+        lines = Path(f"/proc/{daemon.pid}/status").read_text().splitlines()
+        fields = {key: value.split() for key, _, value in (line.partition(":") for line in lines)}
+        assert (fields["Uid"], fields["Gid"], fields["Groups"]) == (["4001"] * 4, ["4002"] * 4, [])
+        assert int(fields["CapPrm"][0], 16) == 0
+        daemon.send_signal(number)
+        assert daemon.wait(30) == (0 if number == signal.SIGTERM else -number)
+        wait_until(lambda: table_entry(point) is None)
+
+
+def limit(kind, amount):
+    return {"preexec_fn": lambda: resource.setrlimit(kind, (amount, amount))}
+
+
+@pytest.mark.parametrize("hardship", ["no io_uring", "no O_DIRECT", "memlock", "descriptors"])
+def test_a_restricted_daemon(mount, tmp_path, hardship):
+    matrix = noise(1, 1000, 4000)
+    popen = {
+        "no io_uring": {"env": faulty(no_uring=1)},
+        "no O_DIRECT": {"env": faulty(no_direct="open")},
+        "memlock": limit(resource.RLIMIT_MEMLOCK, 0),
+        "descriptors": limit(resource.RLIMIT_NOFILE, 64),
+    }[hardship]
+    source = save_columns(tmp_path / "source", "w", matrix, 200)
+    run("evict", source)
+    point = mount(source, **popen)
+    assert (point / "tensors/w").read_bytes() == matrix.tobytes()
+    assert read_direct(point / "tensors/w") == matrix.tobytes()
+
+
+def in_namespace(script, *arguments):
+    """Runs a script that has a mount table of its own, and returns its output."""
+    command = ["unshare", "--mount", "sh", "-ec", script, "sh", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def helper(tmp_path):
+    text = (ROOT / "mount-helpers/mount.ckptfs.in").read_text()
+    path = tmp_path / "sbin/mount.ckptfs"
+    path.parent.mkdir()
+    path.write_text(text.replace("@bindir@", str(CKPTFS.parent)))
+    path.chmod(0o755)
+    return path
+
+
+def test_the_helpers_flags_and_exit_codes(helper, source, point):
+    def code(*arguments):
+        return subprocess.run([helper, *arguments], capture_output=True, check=False).returncode
+
+    assert code(source) == code(source, point, "-x") == code(source, point, "more") == 1
+    assert code(source, point, "-o", "bogus") == code(source, point, "-f", "-o", "cache=x") == 1
+    assert code(source / "absent", point) == 32
+    assert code(source, point, "-fv", "-o", "rw") == 0
+    assert table_entry(point) is None
+    assert code(source, point, "-sn", "-o", "bogus,noexec", "-t", "ckptfs") == 0
+    assert works(point) and "noexec" in table_entry(point)[2]
+    run("umount", point)
+
+
+@needs_root
+def test_mount_with_an_fstab_line(helper, tmp_path):
+    source = save(tmp_path / "m/model.safetensors", w=filled(1), v=filled(2)).parent
+    (tmp_path / "p").mkdir()
+    options = "defaults,nofail,_netdev,x-systemd.idle-timeout=1h,select=w,allow_other"
+    (tmp_path / "fstab").write_text(f"{source} {tmp_path}/p ckptfs {options} 0 0\n")
+    script = """cd "$1"; mount --bind sbin /sbin/
+        mount -a -T fstab; mount -a -T fstab; ls p/tensors; umount p
+        mount -t ckptfs m p; ls p/tensors; umount p; ls p"""
+    assert in_namespace(script, tmp_path).split() == ["w", "v", "w"]
+
+
+@needs_root
+def test_the_daemon_logs_to_syslog(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("log")
+    for name in ("dev", "p"):
+        (folder / name).mkdir()
+    file = save(folder / "model.safetensors", w=noise(1, MIB))
+    run("pack", file, folder / "model.pack")
+    with open(folder / "model.pack", "r+b") as pack:
+        pack.seek(2 * MIB)
+        pack.write(struct.pack("Q", 1))
+    script = """cd "$1"; for name in fuse null; do touch dev/$name; mount --bind /dev/$name dev/$name; done
+        mount --rbind dev /dev; "$2" mount model.pack p; ! cat p/tensors/w >/dev/null; "$2" umount p"""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as log:
+        log.bind(str(folder / "dev/log"))
+        log.settimeout(10)
+        in_namespace(script, folder, CKPTFS)
+        started, failed = log.recv(2000), log.recv(2000)
+    assert started.startswith(b"<30>") and b"serving" in started
+    assert failed.startswith(b"<27>") and b"model.pack" in failed and b"checksum" in failed
