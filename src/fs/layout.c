@@ -4,8 +4,6 @@
 
 #include "analyze/stats.h"
 
-#pragma weak view_value
-
 #define ERROR_NAME "ERROR"
 #define NPY_SUFFIX ".npy"
 

@@ -159,10 +159,7 @@ int lookup_facts(struct fs *fs, const struct node *node, struct facts *out,
 
 static struct facts entry_facts(const struct snapshot *snapshot, struct entry entry)
 {
-	bool shows_assets = entry.kind == KIND_MODEL || entry.kind == KIND_MODEL_FILE;
-
-	return (struct facts){ entry, snapshot->stamp, 0, snapshot->mtime_ns,
-			       shows_assets ? snapshot->asset_audience : snapshot->audience };
+	return (struct facts){ entry, snapshot->stamp, 0, snapshot->mtime_ns, snapshot->audience };
 }
 
 /* Statistics are worked out when the file is opened, so like a file of /proc it has no size. */

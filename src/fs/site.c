@@ -2,6 +2,7 @@
 
 #include <sys/queue.h>
 
+#include "fs/assets.h"
 #include "fs/history.h"
 #include "fs/tree.h"
 
@@ -20,7 +21,8 @@ struct site {
 	uint64_t surveyed_at;
 	struct survey survey;
 	struct table members;
-	bool is_checkpoint;
+	bool is_checkpoint, is_folder;
+	uint64_t asset_folders; /* their stamp when the assets were last known to be complete */
 	struct history history;
 
 	/* Under the lock of `sites`, which is never held for long. */
@@ -189,6 +191,7 @@ static int update_survey(struct site *site, struct ckptfs_error *err)
 	if (stat(site->path, &status))
 		return error_set(err, errno, "%s: %m", site->path);
 	id = file_id_of(&status);
+	site->is_folder = S_ISDIR(status.st_mode);
 	if (!memcmp(&id, &site->surveyed, sizeof(id)) && now_ns() < site->surveyed_at + NS_PER_S)
 		return 0;
 	site->surveyed_at = 0;
@@ -250,6 +253,19 @@ static int reopen(struct site *site, struct snapshot **out, struct ckptfs_error 
 	return 0;
 }
 
+/* A file that is new in its folder, or nearby, may be a part of the checkpoint. */
+static bool is_current(struct site *site, struct snapshot *snapshot)
+{
+	const struct ckptfs_options *options = site->sites->options;
+	uint64_t before = site->asset_folders;
+
+	site->asset_folders = asset_folders_stamp(site->path, site->is_folder, options);
+	return snapshot && !memcmp(&site->opened, &site->surveyed, sizeof(site->opened)) &&
+	       snapshot_check(snapshot, site->sites->rules, NULL) == 0 &&
+	       (before == site->asset_folders ||
+		assets_are_current(snapshot->catalog, site->is_folder, options));
+}
+
 int site_current(struct site *site, struct snapshot **out, struct ckptfs_error *err)
 {
 	LOCKED(&site->lock);
@@ -259,9 +275,7 @@ int site_current(struct site *site, struct snapshot **out, struct ckptfs_error *
 	TRY(update_survey(site, err));
 	if (!site->is_checkpoint)
 		return 0;
-	/* A file that is new in the folder may be a part of the checkpoint. */
-	if (!known || memcmp(&site->opened, &site->surveyed, sizeof(site->opened)) != 0 ||
-	    snapshot_check(known, site->sites->rules, NULL) < 0)
+	if (!is_current(site, known))
 		return reopen(site, out, err);
 	*out = TAKE(known);
 	return 0;

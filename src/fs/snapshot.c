@@ -7,7 +7,7 @@
 
 /*
  * With more files than this, data files are looked at once a second and not at every open. Reading
- * one checks it in any case.
+ * one checks it in any case, but the kernel's cache does not, so a shared mount looks every time.
  */
 #define MANY_FILES 128
 #define BYTES_PER_CHUNK 256 /* with its layout and its line of the manifest */
@@ -42,23 +42,50 @@ static int admit_open_file(void *guard, const char *path, int fd, struct ckptfs_
 	return admit(guard, path, &id, err);
 }
 
-/* A private asset closes safetensors/, which shows it, and not the whole checkpoint. */
-static int find_audiences(const struct catalog *catalog, const struct path_rules *rules,
-			  struct audience *weights, struct audience *assets,
-			  struct ckptfs_error *err)
+/* Where nobody else gets in, owners and modes are only for show, and one file will do. */
+static int find_audience(const struct catalog *catalog, const struct path_rules *rules,
+			 struct audience *out, struct ckptfs_error *err)
 {
-	struct guard of_weights = { rules, catalog->path, AUDIENCE_ALL }, of_assets = of_weights;
+	struct guard guard = { rules, catalog->path, AUDIENCE_ALL };
 
-	/* Where nobody else gets in, owners and modes are only for show, and one file will do. */
 	for (size_t i = 0; i < catalog->files.count && (rules->shared || !i); i++) {
 		const struct catalog_file *entry = catalog->files.items[i];
 
-		TRY(admit(entry->role == FILE_ASSET ? &of_assets : &of_weights, entry->file.path,
-			  &entry->file.id, err));
+		if (entry->role != FILE_ASSET)
+			TRY(admit(&guard, entry->file.path, &entry->file.id, err));
 	}
-	*weights = of_weights.audience;
-	*assets = audience_meet(*weights, of_assets.audience);
+	*out = guard.audience;
 	return 0;
+}
+
+/* An asset that fewer may read than the tensors is left out, rather than closing them too. */
+static bool is_private_asset(const struct snapshot *snapshot, const struct path_rules *rules,
+			     const struct catalog_file *entry)
+{
+	struct guard guard = { rules, snapshot->catalog->path, AUDIENCE_ALL };
+	struct audience both;
+
+	if (!rules->shared || entry->role != FILE_ASSET)
+		return false;
+	if (admit(&guard, entry->file.path, &entry->file.id, NULL) < 0)
+		return true;
+	both = audience_meet(snapshot->audience, guard.audience);
+	return memcmp(&both, &snapshot->audience, sizeof(both)) != 0;
+}
+
+static void drop_asset(struct catalog *catalog, const char *name)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < catalog->assets.count; i++)
+		if (strcmp(catalog->assets.items[i]->name, name) != 0)
+			catalog->assets.items[kept++] = catalog->assets.items[i];
+	catalog->assets.count = kept;
+}
+
+static uint64_t hash_of(const struct file_id *id)
+{
+	return XXH3_64bits(id, sizeof(*id));
 }
 
 /* An error may quote the files, so all of them count towards who may read it. */
@@ -90,18 +117,23 @@ static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 	TRY(format_open(guard->checkpoint, options, &hook, &snapshot->catalog, err));
 	catalog = snapshot->catalog;
 	catalog->guard = (struct file_guard){ 0 };
-	for (size_t i = 0; i < catalog->files.count; i++)
-		snapshot->mtime_ns =
-			MAX(snapshot->mtime_ns, catalog->files.items[i]->file.id.mtime_ns);
-	return find_audiences(catalog, guard->rules, &snapshot->audience, &snapshot->asset_audience,
-			      err);
+	TRY(find_audience(catalog, guard->rules, &snapshot->audience, err));
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		const struct file *file = &catalog->files.items[i]->file;
+
+		snapshot->mtime_ns = MAX(snapshot->mtime_ns, file->id.mtime_ns);
+		if (is_private_asset(snapshot, guard->rules, catalog->files.items[i])) {
+			drop_asset(catalog, file_name(file));
+			snapshot->private_assets += hash_of(&file->id);
+		}
+	}
+	return 0;
 }
 
 static void set_stamp(struct snapshot *snapshot, uint64_t content)
 {
-	struct audience both[] = { snapshot->audience, snapshot->asset_audience };
-
-	snapshot->stamp = XXH3_64bits_withSeed(both, sizeof(both), content);
+	snapshot->stamp = XXH3_64bits_withSeed(&snapshot->audience, sizeof(snapshot->audience),
+					       content + snapshot->private_assets);
 }
 
 void snapshot_refuse(struct snapshot *snapshot, const struct ckptfs_error *why)
@@ -125,7 +157,7 @@ int snapshot_open(const char *path, const struct ckptfs_options *options,
 	if (read_catalog(snapshot, &guard, options, &why) == 0) {
 		set_stamp(snapshot, snapshot->catalog->generation);
 	} else {
-		snapshot->audience = snapshot->asset_audience = guard.audience;
+		snapshot->audience = guard.audience;
 		snapshot->mtime_ns = time(NULL) * (int64_t)NS_PER_S;
 		snapshot_refuse(snapshot, &why);
 	}
@@ -154,16 +186,20 @@ void snapshot_unref(struct snapshot *snapshot)
 }
 
 /* A folder on a symlink's way can be closed without any change to the file. */
-static int check_audiences(const struct snapshot *snapshot, const struct path_rules *rules,
-			   struct ckptfs_error *err)
+static int check_audience(const struct snapshot *snapshot, const struct path_rules *rules,
+			  struct ckptfs_error *err)
 {
-	struct audience weights, assets;
+	const struct catalog *catalog = snapshot->catalog;
+	struct audience audience;
+	uint64_t private_assets = 0;
 
-	if (find_audiences(snapshot->catalog, rules, &weights, &assets, NULL) < 0 ||
-	    memcmp(&weights, &snapshot->audience, sizeof(weights)) != 0 ||
-	    memcmp(&assets, &snapshot->asset_audience, sizeof(assets)) != 0)
-		return error_set(err, ESTALE, "%s: its permissions have changed",
-				 snapshot->catalog->path);
+	for (size_t i = 0; i < catalog->files.count; i++)
+		if (is_private_asset(snapshot, rules, catalog->files.items[i]))
+			private_assets += hash_of(&catalog->files.items[i]->file.id);
+	if (find_audience(catalog, rules, &audience, NULL) < 0 ||
+	    memcmp(&audience, &snapshot->audience, sizeof(audience)) != 0 ||
+	    private_assets != snapshot->private_assets)
+		return error_set(err, ESTALE, "%s: its permissions have changed", catalog->path);
 	return 0;
 }
 
@@ -173,10 +209,11 @@ int snapshot_check(struct snapshot *snapshot, const struct path_rules *rules,
 	const struct catalog *catalog = snapshot->catalog;
 	uint64_t now = now_ns();
 
-	if (catalog->files.count <= MANY_FILES || now > snapshot->checked_at + NS_PER_S) {
+	if (catalog->files.count <= MANY_FILES || rules->shared ||
+	    now > snapshot->checked_at + NS_PER_S) {
 		TRY(catalog_check(catalog, err));
 		if (rules->shared)
-			TRY(check_audiences(snapshot, rules, err));
+			TRY(check_audience(snapshot, rules, err));
 		snapshot->checked_at = now;
 		return 0;
 	}

@@ -9,7 +9,7 @@ struct snapshot {
 	struct ckptfs_error error;
 	uint64_t stamp; /* differs whenever anything that it shows does */
 	int64_t mtime_ns;
-	struct audience audience, asset_audience;
+	struct audience audience;
 
 	/* Made when first asked for, under `lock`. */
 	pthread_mutex_t lock;
@@ -19,6 +19,7 @@ struct snapshot {
 	bool model_tried;
 
 	/* private */
+	uint64_t private_assets; /* a hash of those left out */
 	_Atomic unsigned refs;
 	_Atomic uint64_t checked_at;
 };

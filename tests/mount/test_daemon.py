@@ -222,8 +222,10 @@ def test_the_daemon_logs_to_syslog(tmp_path_factory):
     with open(folder / "model.pack", "r+b") as pack:
         pack.seek(2 * MIB)
         pack.write(struct.pack("Q", 1))
-    script = """cd "$1"; for name in fuse null; do touch dev/$name; mount --bind /dev/$name dev/$name; done
-        mount --rbind dev /dev; "$2" mount model.pack p; ! cat p/tensors/w >/dev/null; "$2" umount p"""
+    script = """cd "$1"
+        for name in fuse null; do touch dev/$name; mount --bind /dev/$name dev/$name; done
+        mount --rbind dev /dev
+        "$2" mount model.pack p; ! cat p/tensors/w >/dev/null; "$2" umount p"""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as log:
         log.bind(str(folder / "dev/log"))
         log.settimeout(10)

@@ -201,14 +201,15 @@ def test_random_owners_and_modes_never_admit_more_than_the_source(public, share)
     assert admitted > 10
 
 
-def test_a_private_asset_closes_only_the_folder_that_shows_it(public, share):
+def test_a_private_asset_is_left_out(public, share):
     source = model(public / "a")
     (source / "secret.py").write_text("token = 1")
-    own(source / "secret.py", ALICE, TEAM, 0o600)
     point = share(source)
-    assert readers(point / "safetensors/secret.py") == {ALICE}
-    assert readers(point / "tensors/w") == {ALICE, BOB, CAROL}
-    assert as_user(BOB, lambda: b"token" in (point / ".data").read_bytes()) is False
+    for mode, is_shown in [(0o644, True), (0o600, False)]:
+        own(source / "secret.py", ALICE, TEAM, mode)
+        assert as_user(BOB, lambda: b"token" in (point / ".data").read_bytes()) is is_shown
+        assert readers(point / "safetensors/secret.py") == (set(GROUPS) if is_shown else set())
+        assert viewers(point) == {ALICE, BOB, CAROL}
 
 
 def test_an_error_is_as_private_as_the_files_that_it_quotes(public, share):
