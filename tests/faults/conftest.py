@@ -25,7 +25,7 @@ def jobs(tmp_path_factory):
     """By format, a small checkpoint in one folder and what to load from it."""
     folder = tmp_path_factory.mktemp("faults")
     shapes = {"small": ("F32", (33, 17)), "large": ("BF16", (1100, 2000))}
-    model = Model(folder / "model.safetensors", shapes)
+    model = Model(folder / "model", shapes)
     model.arrays["large"] = model.arrays["large"] & 0x81FF  # exponents that compress
     model.save_safetensors()
     run("pack", model.path, folder / "model.pack", "--compress")

@@ -63,11 +63,10 @@ def test_no_memory_may_be_locked(jobs, mount):
 
 def test_more_shards_than_descriptors(tmp_path, mount):
     source = tmp_path / "shards"
-    source.mkdir()
     pieces = []
     for shard in range(150):
-        path = source / f"model-{shard}.safetensors"
-        pieces += whole(Model(path, {f"t{shard}": ("F32", (2000,))}, shard).save_safetensors())
+        model = Model(source, {f"t{shard}": ("F32", (2000,))}, shard)
+        pieces += whole(model.save_safetensors(f"model-{shard}.safetensors"))
     popen = dict(env=environment(), **limited(resource.RLIMIT_NOFILE, 40))
     point = mount(source, "io=direct", **popen)
     with Client(**popen) as client:

@@ -26,7 +26,7 @@ REFUSALS = {errno.EINVAL, errno.ENODEV, errno.ESTALE, errno.EFBIG, errno.ENOENT}
 def target(tmp_path, mount):
     """The model, its folder in a mount, and a buffer between two that nothing may touch."""
     shapes = {"a": ("F32", (9, 7, 5)), "b": ("BF16", (40, 30)), "c": ("U8", (999,))}
-    model = Model(tmp_path / "model.safetensors", shapes).save_safetensors()
+    model = Model(tmp_path / "model", shapes).save_safetensors()
     folder = mount(model.path, "keep_gpu", env=environment())
     with Client() as client:
         before, buffer, after = (Buffer(client, SIZE) for _ in range(3))

@@ -36,7 +36,7 @@ def model(store):
         "empty": ("F32", (0, 7)),
         "double": ("F64", (129, 65)),
     }
-    made = Model(store / "model.safetensors", shapes)
+    made = Model(store / "model", shapes)
     made.arrays["tall"] = finite(made.arrays["tall"])
     made.arrays["experts"] = made.arrays["experts"] & 0xBFFF
     return made.save_safetensors()

@@ -27,14 +27,16 @@ class Model:
     def nbytes(self):
         return sum(array.nbytes for array in self.arrays.values())
 
-    def save_safetensors(self):
+    def save_safetensors(self, file_name="model.safetensors"):
+        """The path is a folder, as it is in a mount."""
         header, at = {}, 0
         for name, array in self.arrays.items():
             offsets = [at, at + array.nbytes]
             header[name] = dict(dtype=self.dtypes[name], shape=array.shape, data_offsets=offsets)
             at += array.nbytes
         text = json.dumps(header).encode()
-        with self.path.open("wb") as file:
+        self.path.mkdir(exist_ok=True)
+        with (self.path / file_name).open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             file.writelines(array.tobytes() for array in self.arrays.values())
         return self

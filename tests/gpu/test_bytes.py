@@ -94,7 +94,9 @@ def test_corpus(client, mount, through_mount):
     root = mount(CORPUS, "keep_gpu", env=environment()) if through_mount else CORPUS
     for case in CASES:
         path, expected = corpus_case(case)
-        client.open(root / path.relative_to(CORPUS))
+        path = root / path.relative_to(CORPUS)
+        # In a mount, a folder stands for the one safetensors file in it.
+        client.open(path if path.exists() else path.parent)
         pieces = []
         for name, tensor in expected["tensors"].items():
             bits = int(re.search(r"\d+|$", tensor["dtype"])[0] or 8)
@@ -122,7 +124,7 @@ def test_hundreds_of_allocations_of_every_kind_in_one_load(client, model, reach)
 
 def test_thousands_of_tiny_tensors(client, store, reach):
     shapes = {f"t{i}": ("BF16", (1 + i % 300,)) for i in range(3000)}
-    tiny = Model(store / "tiny.safetensors", shapes)
+    tiny = Model(store / "tiny", shapes)
     if not tiny.path.exists():
         tiny.save_safetensors()
     load_whole(client, reach(tiny.path), tiny)

@@ -35,7 +35,7 @@ def check_range(client, file, data, offset, length):
         ("chunks/conv/3:50,1:40,2:4", "conv", np.s_[3:50, 1:40, 2:4]),
     ],
 )
-@pytest.mark.parametrize("source", ["model.safetensors", "tiled.pack"])
+@pytest.mark.parametrize("source", ["model", "tiled.pack"])
 @pytest.mark.usefixtures("packs")
 def test_load_of_odd_ranges(client, model, store_mount, source, file, name, box):
     data = model.arrays[name][box].tobytes()
