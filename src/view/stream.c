@@ -21,7 +21,7 @@ struct window {
 	uint64_t offset, length;
 	uint64_t lent; /* bytes, under the stream's lock */
 	atomic_uint holders;
-	atomic_bool unwanted;
+	atomic_bool unwanted, done;
 	pthread_mutex_t lock; /* lets one thread finish the job */
 	bool finished, filled;
 };
@@ -57,6 +57,7 @@ static bool fill_window(struct job *job)
 	window->filled = !window->unwanted && view_read(stream->view, stream->engine, stream->keep,
 							slot_data(window->slot), window->offset,
 							window->length, &ignored) == 0;
+	window->done = true;
 	return true;
 }
 
@@ -130,7 +131,7 @@ static uint64_t run_reach(const struct run *run)
 	if (run->reads_with_gap)
 		return 0;
 	if (run->begin == 0)
-		return run->bytes >= 2 * MIB ? 4 * run->bytes : 0;
+		return run->bytes > 2 * MIB ? 4 * run->bytes : 0;
 	return run->bytes > SLOT_SIZE ? run->bytes / 4 : 0;
 }
 
@@ -256,6 +257,9 @@ void view_stream_rest(struct view_stream *stream, uint64_t idle_since)
 
 	if (stream->last_read > idle_since)
 		return;
+	for (size_t i = 0; i < stream->windows.count; i++)
+		if (!stream->windows.items[i]->done)
+			return;
 	spent = stream->windows;
 	stream->windows.count = 0;
 	stream->ahead = 0;

@@ -21,5 +21,8 @@ int view_stream_read(struct view_stream *stream, uint64_t offset, uint64_t lengt
 		     int (*use)(void *arg, const struct iovec *parts, int count), void *arg,
 		     struct ckptfs_error *err);
 
-/* Gives back what was read ahead, if nothing has been read since `idle_since` (now_ns). */
+/*
+ * Gives back what was read ahead, if nothing has been read since `idle_since` (now_ns) and none of
+ * it is still on its way. It never waits for storage.
+ */
 void view_stream_rest(struct view_stream *stream, uint64_t idle_since);
