@@ -1,0 +1,40 @@
+python_modules = \
+	src/python/ckptfs/__init__.py \
+	src/python/ckptfs/_arguments.py \
+	src/python/ckptfs/_arrays.py \
+	src/python/ckptfs/_batch.py \
+	src/python/ckptfs/_checkpoint.py \
+	src/python/ckptfs/_core.pyi \
+	src/python/ckptfs/_load.py \
+	src/python/ckptfs/_load_into.py \
+	src/python/ckptfs/_save.py \
+	src/python/ckptfs/_shards.py \
+	src/python/ckptfs/_stream.py \
+	src/python/ckptfs/_values.py \
+	src/python/ckptfs/dcp.py \
+	src/python/ckptfs/py.typed
+
+EXTRA_DIST += $(python_modules) tests/python
+
+# Leaves the package in the build folder, for PYTHONPATH=BUILD/python. pip installs it (setup.py).
+if HAVE_PYTHON
+noinst_LTLIBRARIES += src/python/_core.la
+src_python__core_la_SOURCES = \
+	src/python/core/checkpoint.c \
+	src/python/core/core.h \
+	src/python/core/load.c \
+	src/python/core/mapping.c \
+	src/python/core/module.c \
+	src/python/core/write.c
+src_python__core_la_CPPFLAGS = $(AM_CPPFLAGS) $(PYTHON_CFLAGS:-I%=-isystem %)
+src_python__core_la_LIBADD = libcore.la
+src_python__core_la_LDFLAGS = -module -avoid-version -shared -rpath $(libdir) \
+	-export-symbols-regex PyInit__core
+
+all-local: python/ckptfs/_core.abi3.so
+python/ckptfs/_core.abi3.so: src/python/_core.la $(python_modules)
+	$(AM_V_GEN)rm -rf python && $(MKDIR_P) python/ckptfs && \
+	install -m 644 $(python_modules:%=$(srcdir)/%) python/ckptfs && \
+	cp src/python/.libs/_core.so $@
+CLEANFILES += python/ckptfs/*.* python/ckptfs/__pycache__/*
+endif

@@ -1,0 +1,38 @@
+"""Load model checkpoints, or any slices of them, straight into host or CUDA memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._batch import Report
+from ._checkpoint import Checkpoint, LazyTensor, open
+from ._core import VERSION as __version__  # noqa: F401
+from ._load import fill, load
+from ._load_into import LoadResult, load_into
+from ._save import save
+from ._stream import Stream, stream
+from ._values import Opaque
+
+if TYPE_CHECKING:
+    from . import dcp as dcp
+
+__all__ = [
+    "Checkpoint",
+    "LazyTensor",
+    "LoadResult",
+    "Opaque",
+    "Report",
+    "Stream",
+    "fill",
+    "load",
+    "load_into",
+    "open",
+    "save",
+    "stream",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # ckptfs.dcp imports PyTorch, which is optional and takes seconds.
+    if name == "dcp":
+        return importlib.import_module(".dcp", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,69 @@
+"""The arguments that many calls share: paths, options and progress."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias, TypedDict
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Dims: TypeAlias = tuple[int, ...]
+Callback: TypeAlias = Callable[[int, int], object]
+
+
+class WriteOptions(TypedDict, total=False):
+    assets: Path | None
+    io: str | None
+    block_size: int | str | None
+    queue_depth: int | None
+    threads: int | None
+    cache: int | str | None
+
+
+class Options(WriteOptions, total=False):
+    select: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
+    strip: str | Iterable[str] | None
+    dtype: Any
+    keep: str | Iterable[str] | None
+
+
+def encode_options(options: Mapping[str, Any], known: type = Options) -> list[tuple[str, bytes]]:
+    """The options as the command line spells them."""
+    pairs = []
+    for key, given in options.items():
+        if key not in known.__annotations__:
+            raise TypeError(f"unexpected keyword argument {key!r}")
+        if given is None:
+            continue
+        repeated = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+        for value in given if repeated else [given]:
+            # NumPy's scalar types, such as numpy.float16, print as classes.
+            text = value.__name__ if isinstance(value, type) else value
+            pairs.append(
+                (key, os.fsencode(text if isinstance(text, bytes | os.PathLike) else str(text)))
+            )
+    return pairs
+
+
+class Bar(Protocol):
+    """What is needed of a tqdm bar."""
+
+    total: Any
+
+    def update(self, n: int, /) -> object: ...
+
+
+Progress: TypeAlias = Bar | Callback | None
+
+
+def as_callback(progress: Progress) -> Callback | None:
+    if progress is None or not hasattr(progress, "update"):
+        return progress
+    update, shown = progress.update, 0
+
+    def advance(done: int, total: int) -> None:
+        nonlocal shown
+        progress.total = total  # type: ignore[union-attr]
+        update(done - shown)
+        shown = done
+
+    return advance

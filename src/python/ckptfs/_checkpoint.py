@@ -1,0 +1,218 @@
+"""An open checkpoint and its lazy tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+from collections.abc import Iterator, KeysView, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from . import _core
+from ._arguments import Dims, Options, Path, encode_options
+from ._arrays import CASTABLE, Allocator, describe, dtype_code, is_array
+from ._batch import Batch, shape_of
+from ._shards import local_pieces
+from ._values import read_value
+
+if TYPE_CHECKING:
+    import numpy.typing
+    import torch
+
+
+class Checkpoint(Mapping[str, "LazyTensor"]):
+    """Maps tensors' names to lazy tensors. Threads and forked children may share it."""
+
+    def __init__(self, path: Path, **options: Unpack[Options]) -> None:
+        self.path = os.fsdecode(path)
+        handle = _core.open(os.fsencode(path), encode_options(options))
+        self._open: _core.Handle | None = handle
+        self.format = _core.format(handle)
+        self._tensors = _core.tensor_names(handle)
+        self._values = _core.value_names(handle)
+
+    @property
+    def _handle(self) -> _core.Handle:
+        handle = self._open
+        if handle is None:
+            raise ValueError(f"{self.path}: the checkpoint is closed")
+        return handle
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        index = self._tensors[name]
+        shape = _core.tensor_info(self._handle, index)[1]
+        return LazyTensor(self, name, (0,) * len(shape), shape, tuple(range(len(shape))))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<ckptfs.Checkpoint {self.path!r}: {self.format}, {len(self)} tensors>"
+
+    @property
+    def value_names(self) -> KeysView[str]:
+        """The names of the entries that are not tensors."""
+        return self._values.keys()
+
+    def value(self, name: str, *, weights_only: bool = True) -> Any:
+        """An entry that is not a tensor; an Opaque if rebuilding it would run the file's code."""
+        return read_value(self._handle, self._values[name], weights_only=weights_only)
+
+    def close(self) -> None:
+        """Frees the files, threads and buffers, once the loads that are running have ended."""
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def open(path: Path, **options: Unpack[Options]) -> Checkpoint:
+    """Opens a checkpoint of any format, on a plain path or in a mount. Reads no tensor data."""
+    return Checkpoint(path, **options)
+
+
+def opened(
+    source: Path | Checkpoint, options: Options
+) -> contextlib.AbstractContextManager[Checkpoint]:
+    """The checkpoint, to be closed afterwards only if it is opened here."""
+    if not isinstance(source, Checkpoint):
+        return Checkpoint(source, **options)
+    if options:
+        raise TypeError(f"the checkpoint is open already: give {', '.join(options)} to open()")
+    return contextlib.nullcontext(source)
+
+
+def misfit(dtype: int, shape: Dims, target: Any) -> str | None:
+    """Why a stored tensor cannot fill the array, if it cannot."""
+    wanted = dtype_code(target.dtype)
+    if shape == shape_of(target) and (
+        dtype == wanted or (dtype in CASTABLE and wanted in CASTABLE)
+    ):
+        return None
+    return f"{describe(dtype, shape)} does not fit {target.dtype} {list(target.shape)}"
+
+
+class LazyTensor:
+    """A box of a stored tensor. Slicing it reads nothing."""
+
+    __slots__ = ("_axes", "_checkpoint", "_code", "_index", "_size", "_start", "name")
+
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, start: Dims, size: Dims, axes: Dims
+    ) -> None:
+        self.name = name
+        self._checkpoint, self._index = checkpoint, checkpoint._tensors[name]
+        self._code = _core.tensor_info(checkpoint._handle, self._index)[0]
+        self._start, self._size = start, size
+        self._axes = axes  # the stored dimensions that no integer index has removed
+
+    @property
+    def shape(self) -> Dims:
+        return tuple(self._size[axis] for axis in self._axes)
+
+    @property
+    def dtype(self) -> str:
+        """As safetensors spells it, such as "BF16"."""
+        return _core.dtype_name(self._code)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    @property
+    def nbytes(self) -> int:
+        _, shape, nbytes, _ = _core.tensor_info(self._checkpoint._handle, self._index)
+        return nbytes and nbytes * math.prod(self._size) // math.prod(shape)
+
+    def __len__(self) -> int:
+        if not self._axes:
+            raise TypeError("a scalar has no length")
+        return self._size[self._axes[0]]
+
+    def __repr__(self) -> str:
+        return f"<ckptfs.LazyTensor {self.name!r}: {describe(self._code, self.shape)}>"
+
+    def __getitem__(self, key: Any) -> LazyTensor:
+        terms = list(key) if isinstance(key, tuple) else [key]
+        at = next((i for i, term in enumerate(terms) if term is ...), len(terms))
+        terms[at : at + 1] = [slice(None)] * (self.ndim - len(terms) + (at < len(terms)))
+        if len(terms) != self.ndim:
+            raise IndexError(f"too many indices for {self!r}")
+        start, size, axes = list(self._start), list(self._size), []
+        for axis, term in zip(self._axes, terms, strict=True):
+            if isinstance(term, slice):
+                chosen = range(size[axis])[term]
+                axes.append(axis)
+            elif not isinstance(term, bool) and -size[axis] <= operator.index(term) < size[axis]:
+                first = operator.index(term) % size[axis]
+                chosen = range(first, first + 1)
+            else:
+                raise IndexError(f"index {term!r} is outside {self!r}")
+            if chosen.step != 1:
+                raise IndexError("a slice of a lazy tensor must have a step of 1")
+            start[axis], size[axis] = start[axis] + chosen.start, len(chosen)
+        return LazyTensor(self._checkpoint, self.name, tuple(start), tuple(size), tuple(axes))
+
+    def shard(self, part: int, parts: int, dim: int = 0) -> LazyTensor:
+        """Part `part` of `parts` along a dimension, as DTensor's Shard cuts it."""
+        if not 0 <= part < parts:
+            raise ValueError(f"there is no part {part} of {parts}")
+        start, size = _core.shard(self.shape[dim], part, parts)
+        return self[(slice(None),) * (dim % self.ndim) + (slice(start, start + size),)]
+
+    def numpy(self) -> numpy.typing.NDArray[Any]:
+        """Reads the box into a new array. BF16 is widened to float32."""
+        return self._read(Allocator("numpy"))  # type: ignore[no-any-return]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if copy is False:
+            raise ValueError("a lazy tensor becomes an array only by being read")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def torch(self, device: Any = "cpu") -> torch.Tensor:
+        """Reads the box into a new tensor."""
+        return self._read(Allocator("torch", device))  # type: ignore[no-any-return]
+
+    def tobytes(self) -> bytes:
+        """Reads the box as row-major, little-endian bytes."""
+        data = bytearray(self.nbytes)
+        self._fill(data)
+        return bytes(data)
+
+    def _read(self, allocator: Allocator) -> Any:
+        array = allocator.empty(self.name, self._code, self.shape)
+        self._fill(array)
+        return array
+
+    def _fill(self, target: Any) -> None:
+        batch = Batch(self._checkpoint._handle)
+        self._add_to(batch, target)
+        batch.run()
+
+    def _add_to(self, batch: Batch, target: Any) -> None:
+        if not is_array(target):
+            view = memoryview(target)
+            if view.nbytes != self.nbytes:
+                raise self._error(f"{self.nbytes} bytes do not fit a buffer of {view.nbytes}")
+            batch.add_bytes(self._index, self._start, self._size, view)
+            return
+        if reason := misfit(self._code, self.shape, target):
+            raise self._error(reason)
+        unsqueeze = tuple(slice(None) if d in self._axes else None for d in range(len(self._size)))
+        for box, piece in local_pieces(target, batch):
+            part = self[box] if box else self
+            whole = piece if self.ndim == len(self._size) else piece[unsqueeze]
+            batch.add(self._index, part._start, part._size, whole)
+
+    def _error(self, cause: str) -> ValueError:
+        return ValueError(f"{self._checkpoint.path}: tensor {self.name!r}: {cause}")

@@ -1,0 +1,100 @@
+"""Loading a whole checkpoint into new arrays, and any slices into given ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from . import _core
+from ._arguments import Callback, Options, Path, Progress, as_callback
+from ._arrays import Allocator, Framework
+from ._batch import Batch
+from ._checkpoint import Checkpoint, LazyTensor, opened
+
+# Device memory is slow to allocate, so each batch loads while the next, larger one is allocated.
+FIRST_BATCH = 256 << 20
+BATCH_GROWTH = 4
+
+
+def run_all(batches: list[tuple[Batch, int]], progress: Progress) -> None:
+    """Runs batches, given with their sizes, and reports them as one."""
+    report, total, before = as_callback(progress), sum(size for _, size in batches), 0
+
+    def part_of(before: int, size: int) -> Callback | None:
+        return report and (lambda done, _: report(before + min(done, size), total))
+
+    for batch, size in batches:
+        batch.run(part_of(before, size))
+        before += size
+    if report:
+        report(total, total)
+
+
+def read_tensors(
+    checkpoint: Checkpoint, allocator: Allocator, mmap: bool, progress: Progress
+) -> dict[str, Any]:
+    handle, arrays = checkpoint._handle, []
+    batches: list[tuple[Batch, int]] = []
+    batch, size, limit = Batch(handle), 0, FIRST_BATCH
+    try:
+        for name, index in checkpoint._tensors.items():
+            dtype, shape, nbytes, tied_to = _core.tensor_info(handle, index)
+            if tied_to != index:
+                arrays.append(arrays[tied_to])
+                continue
+            if mmap and nbytes:
+                arrays.append(allocator.wrap(name, dtype, shape, _core.Mapping(handle, index)))
+                continue
+            if allocator.cuda and size >= limit:
+                batch.start(more_follow=True)
+                batches.append((batch, size))
+                batch, size, limit = Batch(handle), 0, limit * BATCH_GROWTH
+            arrays.append(allocator.empty(name, dtype, shape))
+            batch.add_new(index, arrays[-1], allocator)
+            size += nbytes
+        batch.start()
+        batches.append((batch, size))
+        run_all(batches, progress)
+    except BaseException:
+        for batch, _ in batches:
+            batch.cancel()
+        raise
+    return dict(zip(checkpoint, arrays, strict=True))
+
+
+def load(
+    source: Path | Checkpoint,
+    device: Any = "cpu",
+    *,
+    framework: Framework | None = None,
+    mmap: bool = False,
+    weights_only: bool = True,
+    progress: Progress = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Every tensor and value, under its flattened name. Tied tensors stay tied.
+
+    The tensors are PyTorch's if it is installed, else NumPy's. With `mmap`, they map the files of
+    a mount, so that every process that does the same shares one copy.
+    """
+    allocator = Allocator(framework, device)
+    if mmap and allocator.cuda:
+        raise ValueError("mmap: only tensors on the CPU can map files")
+    with opened(source, options) as checkpoint:
+        state = read_tensors(checkpoint, allocator, mmap, progress)
+        for name in checkpoint.value_names:
+            state[name] = checkpoint.value(name, weights_only=weights_only)
+        return state
+
+
+def fill(pairs: Iterable[tuple[LazyTensor, Any]], *, progress: Progress = None) -> None:
+    """Loads each lazy tensor into the array or buffer beside it, as one plan per checkpoint."""
+    batches: dict[int, Batch] = {}
+    sizes: dict[int, int] = {}
+    for source, target in reversed(list(pairs)):
+        key = id(source._checkpoint)
+        if key not in batches:
+            batches[key], sizes[key] = Batch(source._checkpoint._handle), 0
+        source._add_to(batches[key], target)
+        sizes[key] += source.nbytes
+    run_all([(batches[key], sizes[key]) for key in batches], progress)

@@ -1,0 +1,255 @@
+"""Filling modules, optimizers and nested state dicts in place."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Unpack
+
+from . import _core
+from ._arguments import Options, Path, Progress, as_callback
+from ._arrays import Allocator, as_torch, instance_of, is_array, is_dtensor, is_torch
+from ._batch import Batch, Report
+from ._checkpoint import Checkpoint, misfit, opened
+from ._shards import local_tensor
+from ._values import Opaque, read_value
+
+NAMES_IN_MESSAGE = 8
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]  # in the destination but not in the checkpoint
+    mismatched_keys: dict[str, str]  # in both, with the reason why one does not fit the other
+    unexpected_keys: list[str]  # only in the checkpoint
+    report: Report
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def memory_of(array: Any) -> object:
+    """Equal for tied arrays."""
+    if not is_torch(array):
+        return id(array)
+    local = local_tensor(array) if is_dtensor(array) else array
+    storage = local.untyped_storage()
+    return storage, local.storage_offset(), local.shape, local.stride(), local.dtype
+
+
+def nest(entries: dict[str, Any]) -> Any:
+    """Undoes the flattening of names whose keys have no dots of their own."""
+    if "" in entries:
+        return entries[""]
+    groups: dict[str, dict[str, Any]] = {}
+    for name, entry in entries.items():
+        key, _, rest = name.partition(".")
+        groups.setdefault(key, {})[rest] = entry
+    if groups and groups.keys() == set(map(str, range(len(groups)))):
+        return [nest(groups[str(i)]) for i in range(len(groups))]
+    return {int(key) if key.isdecimal() else key: nest(group) for key, group in groups.items()}
+
+
+class Matcher:
+    """Pairs a destination's entries with a checkpoint's, changing nothing.
+
+    The checkpoint decides what is a leaf, since formats flatten containers differently.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        self.checkpoint, self.weights_only = checkpoint, weights_only
+        self.names: list[str] = []
+        self.arrays: list[Any] = []
+        self.used_values: list[str] = []
+        self.missing: list[str] = []
+        self.mismatched: dict[str, str] = {}
+        self.updates: list[Callable[[], object]] = []  # to make once the arrays are filled
+
+    def visit(self, name: str, prefix: str, node: Any) -> Any:
+        """Returns what is to take the node's place, which is the node if it can be filled."""
+        checkpoint = self.checkpoint
+        if is_array(node):
+            self.names.append(name)
+            self.arrays.append(node)
+        elif is_stateful(node):
+            self.visit_stateful(name, prefix, node)
+        elif prefix and name in checkpoint.value_names:
+            return self.visit_value(name, node)
+        elif prefix and name in checkpoint:
+            return self.visit(name, prefix, self.new_array(name))
+        elif isinstance(node, Mapping):
+            self.visit_mapping(prefix, node)
+        elif isinstance(node, list):
+            self.visit_items(prefix, node, enumerate(node))
+        elif isinstance(node, tuple):
+            items = [self.visit(f"{prefix}{i}", f"{prefix}{i}.", it) for i, it in enumerate(node)]
+            if any(map(operator.is_not, items, node)):
+                return getattr(node, "_make", tuple)(items)
+        else:
+            self.missing.append(name)
+        return node
+
+    def visit_items(self, prefix: str, node: Any, items: Iterable[tuple[object, Any]]) -> None:
+        for key, item in items:
+            name = f"{prefix}{key}"
+            new = self.visit(name, name + ".", item)
+            if new is not item:
+                self.updates.append(functools.partial(operator.setitem, node, key, new))
+
+    def visit_mapping(self, prefix: str, node: Any, optimizer: Any = None) -> None:
+        if isinstance(node.get("state"), dict) and isinstance(node.get("param_groups"), list):
+            completed = self.complete_optimizer(prefix, node, optimizer)
+            self.visit_items(prefix, completed, completed.items())
+            self.updates.append(functools.partial(node.update, completed))
+        else:
+            self.visit_items(prefix, node, node.items())
+
+    def visit_value(self, name: str, like: object) -> Any:
+        index = self.checkpoint._values[name]
+        value = read_value(self.checkpoint._handle, index, like, self.weights_only)
+        self.used_values.append(name)
+        if isinstance(value, Opaque):
+            self.mismatched[name] = (
+                "the value cannot be rebuilt as plain data; if it is a DCP's or a pack's and you "
+                "trust it, weights_only=False unpickles it"
+            )
+            return like
+        return value
+
+    def visit_stateful(self, name: str, prefix: str, node: Any) -> None:
+        if instance_of(node, "torch.nn", "Module"):
+            state = node.state_dict(keep_vars=True)
+            self.visit_items(prefix, state, state.items())
+            self.updates.append(functools.partial(finish_module, node, state))
+            return
+        state = node.state_dict()
+        if instance_of(node, "torch.optim", "Optimizer") and isinstance(state, Mapping):
+            self.visit_mapping(prefix, state, node)
+        else:
+            state = self.visit(name, prefix, state)
+        self.updates.append(functools.partial(node.load_state_dict, state))
+
+    def complete_optimizer(self, prefix: str, state: Any, optimizer: Any) -> dict[str, Any]:
+        """An optimizer has no state before its first step, so add what the checkpoint has."""
+        groups, slots, unlisted = [], {}, dict(state["state"])
+        for g, group in enumerate(state["param_groups"]):
+            at = f"{prefix}param_groups.{g}."
+            groups.append(self.completed(at, group))
+            ids = stored_ids = group.get("params", [])
+            if at + "params" in self.checkpoint.value_names:
+                stored_ids = self.checkpoint.value(at + "params")
+            if len(stored_ids) != len(ids):
+                self.mismatched[at[:-1]] = f"has {len(stored_ids)} parameters, not {len(ids)}"
+                continue
+            # Parameters are matched by position, unless both sides name them.
+            named = all(isinstance(it, str) for it in (*ids, *stored_ids))
+            params = optimizer.param_groups[g]["params"] if optimizer else [None] * len(ids)
+            for own, stored, param in zip(ids, ids if named else stored_ids, params, strict=True):
+                slot = unlisted.pop(own, {})
+                if slot := self.completed(f"{prefix}state.{stored}.", slot, param):
+                    slots[stored] = slot
+        return {**state, "state": unlisted | slots, "param_groups": groups}
+
+    def completed(self, prefix: str, node: Mapping[Any, Any], param: Any = None) -> dict[Any, Any]:
+        """A copy of the node with a place for each stored entry under `prefix`."""
+        names = self.sorted_names
+        # A slash is the character after a dot.
+        under = names[bisect.bisect(names, prefix) : bisect.bisect_left(names, prefix[:-1] + "/")]
+        own, added = set(map(str, node)), {}
+        for name in under:
+            rest = name.removeprefix(prefix)
+            if rest not in own and rest.partition(".")[0] not in own:
+                like = None if rest == "step" else param
+                added[rest] = self.new_array(name, like) if name in self.checkpoint else None
+        return {**node, **nest(added)}
+
+    @functools.cached_property
+    def sorted_names(self) -> list[str]:
+        return sorted([*self.checkpoint, *self.checkpoint.value_names])
+
+    def new_array(self, name: str, like: Any = None) -> Any:
+        """An array for a stored tensor, placed and sharded as `like` is if it has that shape."""
+        index = self.checkpoint._tensors[name]
+        dtype, shape, _, _ = _core.tensor_info(self.checkpoint._handle, index)
+        if like is not None and like.shape == shape:
+            return sys.modules["torch"].empty_like(like, dtype=as_torch(name, dtype, shape)[0])
+        return Allocator(None).empty(name, dtype, shape)
+
+    def plan(self) -> Batch:
+        """As in load_state_dict(), the last of several names for one array wins."""
+        checkpoint = self.checkpoint
+        handle, indexes = checkpoint._handle, checkpoint._tensors
+        batch, absent = Batch(handle), []
+        for name, array in zip(reversed(self.names), reversed(self.arrays), strict=True):
+            index = indexes.get(name)
+            if index is None:
+                absent.append((name, array))
+                continue
+            dtype, shape, _, _ = _core.tensor_info(handle, index)
+            if reason := misfit(dtype, shape, array):
+                self.mismatched[name] = reason
+            elif is_dtensor(array):
+                checkpoint[name]._add_to(batch, array)
+            else:
+                batch.add(index, None, None, array)
+        if absent:
+            # Savers often keep one name of a tied weight.
+            pairs = zip(self.names, self.arrays, strict=True)
+            filled = {memory_of(array) for name, array in pairs if name in indexes}
+            self.missing += [name for name, it in reversed(absent) if memory_of(it) not in filled]
+        return batch
+
+    def require_match(self) -> None:
+        faults = [f"{name!r} is missing" for name in self.missing]
+        faults += [f"{name!r}: {reason}" for name, reason in self.mismatched.items()]
+        if len(faults) > NAMES_IN_MESSAGE:
+            faults[NAMES_IN_MESSAGE:] = [f"and {len(faults) - NAMES_IN_MESSAGE} more"]
+        if faults:
+            kind = ValueError if self.mismatched else KeyError
+            raise kind(f"{self.checkpoint.path}: {'; '.join(faults)}")
+
+    def unexpected(self) -> list[str]:
+        used = {*self.names, *self.used_values}
+        return [
+            name for name in (*self.checkpoint, *self.checkpoint.value_names) if name not in used
+        ]
+
+
+def finish_module(module: Any, state: dict[str, Any]) -> None:
+    """Hands back a state dict that is more than the module's own parameters and buffers."""
+    own: set[int] = set()
+    for part in module.modules():
+        own.update(map(id, part._parameters.values()), map(id, part._buffers.values()))
+    if not own.issuperset(map(id, state.values())):
+        module.load_state_dict(state, strict=False)
+
+
+def load_into(
+    target: Any,
+    source: Path | Checkpoint,
+    *,
+    strict: bool = True,
+    weights_only: bool = True,
+    progress: Progress = None,
+    **options: Unpack[Options],
+) -> LoadResult:
+    """Fills a module, an optimizer, or a nested dict of those, of arrays and of values, in place.
+
+    An entry that the checkpoint lacks is a KeyError and one that does not fit is a ValueError,
+    raised before anything is written. With strict=False they are skipped and listed in the result.
+    """
+    if not isinstance(target, Mapping | list) and not is_stateful(target):
+        raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
+    with opened(source, options) as checkpoint:
+        matcher = Matcher(checkpoint, weights_only)
+        matcher.visit("", "", target)
+        batch = matcher.plan()
+        if strict:
+            matcher.require_match()
+        report = batch.run(as_callback(progress))
+        for update in matcher.updates:
+            update()
+        return LoadResult(matcher.missing, matcher.mismatched, matcher.unexpected(), report)

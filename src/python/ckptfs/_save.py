@@ -1,0 +1,120 @@
+"""Writing packs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Unpack
+
+from . import _core
+from ._arguments import Dims, Path, Progress, WriteOptions, as_callback, encode_options
+from ._arrays import holds_its_values, in_values, interface_of, is_array, is_dtensor, is_torch
+from ._batch import known_dtype, wait_for_pinned
+from ._load_into import is_stateful, memory_of
+from ._values import stored_forms
+
+
+class Pack:
+    """The entries of one pack. It keeps the arrays alive until they are written."""
+
+    def __init__(self, compress: bool, options: Mapping[str, Any]) -> None:
+        self._compress, self._options = compress, encode_options(options, WriteOptions)
+        self._tensors: list[tuple[bytes, int, Dims, Dims, Dims, object, int, bool]] = []
+        self._values: list[tuple[bytes, str | None, bytes | None]] = []
+        self._copies: dict[object, Any] = {}
+        self._torch_sources: list[Any] = []
+
+    def add_tensor(self, name: str, array: Any, shape: Dims, start: Dims) -> None:
+        """One chunk of a tensor of the given shape."""
+        dtype = known_dtype(array)
+        if is_torch(array):
+            array = self._dense_tensor(name, array)
+            address, cuda = array.data_ptr(), array.is_cuda
+            self._torch_sources.append(array)
+        else:
+            array = array if array.flags.c_contiguous else array.copy(order="C")
+            address = (interface_of(array) or {})["data"][0]
+            cuda = hasattr(array, "__cuda_array_interface__")
+        box = (in_values(tuple(dims), dtype) for dims in (shape, start, array.shape))
+        self._tensors.append((encode(name), dtype, *box, array, address, cuda))  # type: ignore[arg-type]
+
+    def _dense_tensor(self, name: str, tensor: Any) -> Any:
+        if tensor.is_meta or tensor.is_sparse or is_dtensor(tensor):
+            raise TypeError(
+                f"tensor {name!r}: meta, sparse and distributed tensors cannot be saved here; "
+                "for DTensors, use ckptfs.dcp.Writer"
+            )
+        if holds_its_values(tensor) and tensor.is_contiguous():
+            end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+            if tensor.nbytes and end > tensor.untyped_storage().nbytes():
+                raise ValueError(f"tensor {name!r}: its storage has been freed")
+            return tensor
+        # Tied tensors share one copy. Copies go to the host, since the device may be full.
+        key = memory_of(tensor), tensor.is_conj(), tensor.is_neg()
+        if key not in self._copies:
+            import torch
+
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self._copies[key] = copy.copy_(tensor.detach())
+        return self._copies[key]
+
+    def add_value(self, name: str, text: str | None, blob: bytes | None) -> None:
+        self._values.append((encode(name), text, blob))
+
+    def write(self, path: Path, progress: Progress = None, save_id: int = 0, part: int = 0) -> None:
+        if self._torch_sources:
+            wait_for_pinned(self._torch_sources)
+        _core.write_pack(
+            os.fsencode(path),
+            save_id,
+            part,
+            self._compress,
+            self._options,
+            self._tensors,
+            self._values,
+            as_callback(progress),
+        )
+
+
+def encode(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def is_branch(node: object) -> bool:
+    """Whether a container's items get names of their own, much as in DCP."""
+    if isinstance(node, list | tuple):
+        return any(is_array(it) or is_stateful(it) or is_branch(it) for it in node)
+    return isinstance(node, Mapping) and bool(node)
+
+
+def flatten(prefix: str, node: Any) -> Iterator[tuple[str, Any]]:
+    for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
+        state = item.state_dict() if is_stateful(item) else item
+        if is_branch(state):
+            yield from flatten(f"{prefix}{key}.", state)
+        else:
+            yield f"{prefix}{key}", state
+
+
+def save(
+    state: Any,
+    path: Path,
+    *,
+    compress: bool = False,
+    progress: Progress = None,
+    **options: Unpack[WriteOptions],
+) -> None:
+    """Writes a module, an optimizer or a nested state dict as a pack, with tied tensors once.
+
+    Whatever had that path is replaced only when the pack is complete and synced.
+    """
+    state = state.state_dict() if is_stateful(state) else state
+    if not isinstance(state, Mapping | list):
+        raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
+    pack = Pack(compress, options)
+    for name, item in flatten("", state):
+        if is_array(item):
+            pack.add_tensor(name, item, item.shape, (0,) * item.ndim)
+        else:
+            pack.add_value(name, *stored_forms(name, item))
+    pack.write(path, progress)

@@ -1,0 +1,220 @@
+"""A StorageReader and a StorageWriter for torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import os
+import secrets
+from typing import Any, TypeVar, Unpack
+
+import torch
+from torch.distributed.checkpoint import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    DefaultLoadPlanner,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    StorageReader,
+    StorageWriter,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from . import _core
+from ._arguments import Options, Path, Progress, WriteOptions, as_callback, encode_options
+from ._arrays import as_torch, in_values
+from ._batch import Batch, shape_of
+from ._checkpoint import Checkpoint, misfit
+from ._save import Pack
+from ._values import Opaque, read_value, to_blob
+
+__all__ = ["Reader", "Writer"]
+
+T = TypeVar("T")
+
+
+def _finished(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+def _resolves_in_place(planner: LoadPlanner) -> bool:
+    """Other planners may hand out one buffer for every item, so they get one item at a time."""
+    kind = type(planner)
+    return bool(getattr(planner, "supports_batched_resolve", False)) or (
+        kind.resolve_tensor is DefaultLoadPlanner.resolve_tensor
+        and kind.commit_tensor is DefaultLoadPlanner.commit_tensor
+    )
+
+
+class Reader(StorageReader):
+    """Reads a checkpoint of any format for dcp.load, resharded to any mesh."""
+
+    def __init__(self, path: Path, *, progress: Progress = None, **options: Unpack[Options]):
+        encode_options(options)
+        self.path, self._progress, self._options = path, progress, options
+        self._open: Checkpoint | None = None
+
+    @property
+    def checkpoint_id(self) -> str:
+        return os.fsdecode(self.path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return os.path.exists(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.path, self._open = checkpoint_id or self.path, None
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        """Shows each tensor as one chunk: the library reshards far faster than a planner can."""
+        checkpoint = self._open = Checkpoint(self.path, **self._options)
+        entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
+        for name, index in checkpoint._tensors.items():
+            dtype, shape = as_torch(name, *_core.tensor_info(checkpoint._handle, index)[:2])
+            whole = ChunkStorageMetadata(torch.Size((0,) * len(shape)), torch.Size(shape))
+            entries[name] = TensorStorageMetadata(TensorProperties(dtype), whole.sizes, [whole])
+        entries |= {name: BytesStorageMetadata() for name in checkpoint.value_names}
+        return Metadata(entries, storage_meta=StorageMeta(self.checkpoint_id))
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        checkpoint, self._open = self._open, None
+        with Checkpoint(self.path, **self._options) if checkpoint is None else checkpoint as source:
+            items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+            if _resolves_in_place(planner):
+                _read_tensors(source, items, planner, self._progress)
+            else:
+                for item in items:
+                    _read_tensors(source, [item], planner, None)
+            for item in plan.items:
+                if item.type == LoadItemType.BYTE_IO:
+                    planner.load_bytes(item, io.BytesIO(_read_blob(source, item, planner)))
+        return _finished(None)
+
+
+def _read_tensors(
+    checkpoint: Checkpoint, items: list[ReadItem], planner: LoadPlanner, progress: Progress
+) -> None:
+    handle = checkpoint._handle
+    batch, targets = Batch(handle), [planner.resolve_tensor(item).detach() for item in items]
+    for item, target in zip(reversed(items), reversed(targets), strict=True):
+        name = item.storage_index.fqn
+        index = checkpoint._tensors[name]
+        dtype = _core.tensor_info(handle, index)[0]
+        start, size = in_values(item.storage_offsets, dtype), in_values(item.lengths, dtype)
+        if size != shape_of(target):
+            raise ValueError(f"{checkpoint.path}: tensor {name!r}: {misfit(dtype, size, target)}")
+        # dcp.load converts between any two dtypes.
+        add = batch.add_staged if misfit(dtype, size, target) else batch.add
+        add(index, start, size, target)
+    batch.run(as_callback(progress))
+    for item, target in zip(items, targets, strict=True):
+        planner.commit_tensor(item, target)
+
+
+def _read_blob(checkpoint: Checkpoint, item: ReadItem, planner: LoadPlanner) -> bytes:
+    name = item.storage_index.fqn
+    index = checkpoint._values[name]
+    blob = _core.read_value(checkpoint._handle, index, True)
+    if blob is not None:
+        return blob
+    like = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
+    value = read_value(checkpoint._handle, index, like)
+    if isinstance(value, Opaque):
+        raise ValueError(f"{checkpoint.path}: value {name!r} is not plain data: {value.text:.200}")
+    return to_blob(value)
+
+
+class Writer(StorageWriter):
+    """Writes a folder with one pack per rank for dcp.save and dcp.async_save.
+
+    The folder's previous checkpoint stands until every rank has written and synced its pack.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        compress: bool = False,
+        progress: Progress = None,
+        **options: Unpack[WriteOptions],
+    ) -> None:
+        encode_options(options, WriteOptions)
+        self.path, self._compress, self._progress, self._options = path, compress, progress, options
+        self._save_id = 0
+
+    @property
+    def checkpoint_id(self) -> str:
+        return os.fsdecode(self.path)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.path = checkpoint_id or self.path
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(self.checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError("use_collectives=False: the ranks must commit their packs together")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        os.makedirs(self.path, exist_ok=True)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        if not all(plan.usable for plan in plans):
+            raise ValueError("a plan that was cached for another writer cannot be used")
+        self._save_id = secrets.randbits(63) + 1
+        return [
+            dataclasses.replace(plan, storage_data=(self._save_id, part))
+            for part, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        _forget_cached_plans(planner)
+        pack, results = Pack(self._compress, self._options), []
+        for item in plan.items:
+            data, name = planner.resolve_data(item), item.index.fqn
+            if isinstance(data, io.BytesIO):
+                pack.add_value(name, None, data.getvalue())
+                size = data.getbuffer().nbytes
+            else:
+                assert item.tensor_data is not None
+                pack.add_tensor(name, data, item.tensor_data.size, item.tensor_data.chunk.offsets)
+                size = data.nbytes
+            results.append(WriteResult(item.index, size, None))
+        pack.write(self.path, self._progress, *plan.storage_data)
+        return _finished(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        _core.commit(os.fsencode(self.path), self._save_id, len(results))
+
+
+def _forget_cached_plans(planner: SavePlanner) -> None:
+    """With enable_plan_caching, the next save would get this one's plans, and so its save id."""
+    for cache in "_cached_save_plan", "_cached_all_plans":
+        getattr(SavePlanner, cache, {}).pop(getattr(planner, "_cached_plans_key", None), None)

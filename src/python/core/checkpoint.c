@@ -1,0 +1,125 @@
+/* Opening a checkpoint, and describing what it holds. */
+#include "core.h"
+
+int to_checkpoint(PyObject *object, void *out)
+{
+	return (*(struct ckptfs **)out = PyCapsule_GetPointer(object, CHECKPOINT_CAPSULE)) != NULL;
+}
+
+static void close_capsule(PyObject *capsule)
+{
+	struct ckptfs *ckpt = PyCapsule_GetPointer(capsule, CHECKPOINT_CAPSULE);
+	PyThreadState *state = PyEval_SaveThread();
+
+	ckptfs_close(ckpt);
+	PyEval_RestoreThread(state);
+}
+
+static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
+	struct ckptfs_error err;
+	struct ckptfs *ckpt;
+	const char *path;
+	PyObject *capsule;
+
+	if (!PyArg_ParseTuple(args, "yO&", &path, to_options, &options))
+		return NULL;
+	if (WITHOUT_GIL(ckptfs_open(path, options, &ckpt, &err)) < 0)
+		return raise_error(&err);
+	capsule = PyCapsule_New(ckpt, CHECKPOINT_CAPSULE, close_capsule);
+	if (!capsule)
+		ckptfs_close(ckpt);
+	return capsule;
+}
+
+static PyObject *format(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct ckptfs *ckpt;
+
+	return to_checkpoint(capsule, &ckpt) ? PyUnicode_FromString(ckptfs_format(ckpt)) : NULL;
+}
+
+static const char *tensor_name(const struct ckptfs *ckpt, size_t tensor, size_t *len)
+{
+	struct ckptfs_tensor_info info;
+
+	if (ckptfs_tensor_info(ckpt, tensor, &info) < 0)
+		return NULL;
+	*len = info.name_len;
+	return info.name;
+}
+
+/* A dict from each name to its index. */
+static PyObject *index_names(PyObject *capsule,
+			     const char *(*name_of)(const struct ckptfs *, size_t, size_t *))
+{
+	AUTO_DECREF PyObject *names = PyDict_New();
+	struct ckptfs *ckpt;
+	const char *name;
+	size_t len;
+
+	if (!names || !to_checkpoint(capsule, &ckpt))
+		return NULL;
+	for (size_t i = 0; (name = name_of(ckpt, i, &len)); i++) {
+		AUTO_DECREF PyObject *key = name_to_str(name, len);
+		AUTO_DECREF PyObject *index = key ? PyLong_FromSize_t(i) : NULL;
+
+		if (!index || PyDict_SetItem(names, key, index) < 0)
+			return NULL;
+	}
+	return TAKE(names);
+}
+
+static PyObject *tensor_names(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	return index_names(capsule, tensor_name);
+}
+
+static PyObject *value_names(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	return index_names(capsule, ckptfs_value_name);
+}
+
+static PyObject *tensor_info(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct ckptfs_tensor_info info;
+	struct ckptfs *ckpt;
+	Py_ssize_t tensor;
+
+	if (!PyArg_ParseTuple(args, "O&n", to_checkpoint, &ckpt, &tensor))
+		return NULL;
+	if (ckptfs_tensor_info(ckpt, (size_t)tensor, &info) < 0)
+		return PyErr_Format(PyExc_IndexError, "no tensor %zd", tensor);
+	return Py_BuildValue("iNKn", info.dtype, dims_to_tuple(info.ndim, info.shape),
+			     (unsigned long long)info.nbytes, (Py_ssize_t)info.tied_to);
+}
+
+static PyObject *read_value(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	AUTO_FREE char *data = NULL;
+	struct ckptfs_error err;
+	struct ckptfs *ckpt;
+	Py_ssize_t value;
+	size_t len;
+	int blob, rc;
+
+	if (!PyArg_ParseTuple(args, "O&np", to_checkpoint, &ckpt, &value, &blob))
+		return NULL;
+	rc = WITHOUT_GIL(ckptfs_value_read(ckpt, (size_t)value,
+					   blob ? CKPTFS_VALUE_BLOB : CKPTFS_VALUE_TEXT, &data,
+					   &len, &err));
+	if (rc == -ENOENT && blob)
+		return Py_NewRef(Py_None);
+	return rc < 0 ? raise_error(&err) : PyBytes_FromStringAndSize(data, (Py_ssize_t)len);
+}
+
+PyMethodDef checkpoint_functions[] = {
+	{ "open", open_checkpoint, METH_VARARGS, NULL },
+	{ "format", format, METH_O, NULL },
+	{ "tensor_names", tensor_names, METH_O, NULL },
+	{ "value_names", value_names, METH_O, NULL },
+	{ "tensor_info", tensor_info, METH_VARARGS, NULL },
+	{ "read_value", read_value, METH_VARARGS, NULL },
+	{ 0 },
+};

@@ -1,0 +1,181 @@
+/* Loads. One thread at a time may use each. */
+#include "core.h"
+
+#include <sys/mman.h>
+
+#define LOAD_CAPSULE "ckptfs.load"
+#define HUGE_PAGE (2 * MIB)
+
+struct load {
+	struct ckptfs_load *load;
+	struct ckptfs *ckpt;
+	PyObject *owners; /* a list: the checkpoint and every destination outlive the load */
+	pid_t pid;
+};
+
+static int to_load(PyObject *object, void *out)
+{
+	return (*(struct load **)out = PyCapsule_GetPointer(object, LOAD_CAPSULE)) != NULL;
+}
+
+static void load_free(struct load *load)
+{
+	/* A forked child has none of the threads that freeing would wait for. */
+	if (load->load && load->pid == getpid()) {
+		PyThreadState *state = PyEval_SaveThread();
+
+		ckptfs_load_free(load->load);
+		PyEval_RestoreThread(state);
+	}
+	Py_DecRef(load->owners);
+	free(load);
+}
+DEFINE_CLEANUP(struct load, load_free)
+
+static void free_capsule(PyObject *capsule)
+{
+	load_free(PyCapsule_GetPointer(capsule, LOAD_CAPSULE));
+}
+
+static PyObject *load_new(PyObject *Py_UNUSED(module), PyObject *checkpoint)
+{
+	CLEANUP(load_freep) struct load *load = calloc(1, sizeof(*load));
+	struct ckptfs_error err;
+	PyObject *capsule;
+
+	if (!load)
+		return PyErr_NoMemory();
+	load->pid = getpid();
+	load->owners = Py_BuildValue("[O]", checkpoint);
+	if (!load->owners || !to_checkpoint(checkpoint, &load->ckpt))
+		return NULL;
+	if (ckptfs_load_new(load->ckpt, &load->load, &err) < 0)
+		return raise_error(&err);
+	capsule = PyCapsule_New(load, LOAD_CAPSULE, free_capsule);
+	if (capsule)
+		load = NULL;
+	return capsule;
+}
+
+static bool fits(const struct dims *dims, int ndim)
+{
+	return !dims->terms || dims->count == ndim;
+}
+
+static PyObject *load_add(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct dims start, size, strides;
+	struct ckptfs_tensor_info info;
+	unsigned long long address, capacity;
+	struct ckptfs_request request;
+	struct ckptfs_error err;
+	struct load *load;
+	Py_ssize_t tensor;
+	PyObject *owner;
+	int dtype, cuda;
+
+	if (!PyArg_ParseTuple(args, "O&nO&O&OKKO&ip", to_load, &load, &tensor, to_dims, &start,
+			      to_dims, &size, &owner, &address, &capacity, to_dims, &strides,
+			      &dtype, &cuda) ||
+	    PyList_Append(load->owners, owner) < 0)
+		return NULL;
+	if (ckptfs_tensor_info(load->ckpt, (size_t)tensor, &info) < 0 || !fits(&start, info.ndim) ||
+	    !fits(&size, info.ndim) || !fits(&strides, info.ndim))
+		return PyErr_Format(PyExc_ValueError, "the box does not fit tensor %zd", tensor);
+	request = (struct ckptfs_request){
+		.tensor = (size_t)tensor,
+		.start = start.terms,
+		.size = size.terms,
+		.data = (void *)(uintptr_t)address,
+		.capacity = capacity,
+		.strides = strides.terms,
+		.dtype = (enum ckptfs_dtype)dtype,
+		.memory = cuda ? CKPTFS_MEMORY_CUDA : CKPTFS_MEMORY_HOST,
+	};
+	return none_or_error(ckptfs_load_add(load->load, &request, 1, &err), &err);
+}
+
+static PyObject *load_after_stream(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	unsigned long long stream;
+	struct ckptfs_error err;
+	struct load *load;
+	int device;
+
+	if (!PyArg_ParseTuple(args, "O&iK", to_load, &load, &device, &stream))
+		return NULL;
+	return none_or_error(
+		ckptfs_load_after_stream(load->load, device, (void *)(uintptr_t)stream, &err),
+		&err);
+}
+
+static PyObject *load_start(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct ckptfs_error err;
+	struct load *load;
+	int more;
+
+	if (!PyArg_ParseTuple(args, "O&p", to_load, &load, &more))
+		return NULL;
+	if (more)
+		ckptfs_load_expect_more(load->load);
+	return none_or_error(WITHOUT_GIL(ckptfs_load_start(load->load, &err)), &err);
+}
+
+static PyObject *load_wait(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	const struct ckptfs_load_report *report;
+	struct ckptfs_error err;
+	struct load *load;
+	PyObject *progress;
+
+	if (!PyArg_ParseTuple(args, "O&O", to_load, &load, &progress))
+		return NULL;
+	if (WITHOUT_GIL(ckptfs_load_wait(load->load, report_progress, progress, &err)) < 0 ||
+	    PyErr_Occurred())
+		return raise_error(&err);
+	report = ckptfs_load_report(load->load);
+	return Py_BuildValue("KKKKdss", (unsigned long long)report->bytes,
+			     (unsigned long long)report->disk_bytes,
+			     (unsigned long long)report->page_cache_bytes,
+			     (unsigned long long)report->cache_bytes, report->seconds, report->way,
+			     report->fallback);
+}
+
+static PyObject *buffer_address(PyObject *Py_UNUSED(module), PyObject *memoryview)
+{
+	PyObject *address;
+	Py_buffer view;
+
+	if (PyObject_GetBuffer(memoryview, &view, PyBUF_WRITABLE) < 0)
+		return NULL;
+	address = PyLong_FromVoidPtr(view.buf);
+	PyBuffer_Release(&view);
+	return address;
+}
+
+/* Filling fresh memory is mostly page faults, and huge pages take 512 times fewer. */
+static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	unsigned long long address, size;
+	uint64_t first, end;
+
+	if (!PyArg_ParseTuple(args, "KK", &address, &size))
+		return NULL;
+	first = round_up(address, HUGE_PAGE);
+	end = round_down(address + size, HUGE_PAGE);
+	if (first < end)
+		madvise((void *)(uintptr_t)first, end - first, MADV_HUGEPAGE);
+	return Py_NewRef(Py_None);
+}
+
+PyMethodDef load_functions[] = {
+	{ "load_new", load_new, METH_O, NULL },
+	{ "load_add", load_add, METH_VARARGS, NULL },
+	{ "load_after_stream", load_after_stream, METH_VARARGS, NULL },
+	{ "load_start", load_start, METH_VARARGS, NULL },
+	{ "load_wait", load_wait, METH_VARARGS, NULL },
+	{ "buffer_address", buffer_address, METH_O, NULL },
+	{ "prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL },
+	{ 0 },
+};

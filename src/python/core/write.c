@@ -1,0 +1,94 @@
+/* Writing packs. */
+#include "core.h"
+
+DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
+
+static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
+{
+	struct dims shape, start, size;
+	unsigned long long address;
+	struct ckptfs_source source;
+	struct ckptfs_error err;
+	Py_ssize_t name_len;
+	const char *name;
+	PyObject *owner;
+	int dtype, cuda;
+
+	if (!PyArg_ParseTuple(entry, "y#iO&O&O&OKp", &name, &name_len, &dtype, to_dims, &shape,
+			      to_dims, &start, to_dims, &size, &owner, &address, &cuda))
+		return;
+	source = (struct ckptfs_source){
+		.name = name,
+		.name_len = (size_t)name_len,
+		.dtype = (enum ckptfs_dtype)dtype,
+		.ndim = shape.count,
+		.shape = shape.terms,
+		.start = start.terms,
+		.size = size.terms,
+		.data = (const void *)(uintptr_t)address,
+		.memory = cuda ? CKPTFS_MEMORY_CUDA : CKPTFS_MEMORY_HOST,
+	};
+	if (start.count != shape.count || size.count != shape.count)
+		PyErr_Format(PyExc_ValueError, "tensor '%s': the chunk does not fit it", name);
+	else if (ckptfs_writer_add_tensor(writer, &source, &err) < 0)
+		raise_error(&err);
+}
+
+static void add_value(struct ckptfs_writer *writer, PyObject *entry)
+{
+	const char *name, *text, *blob;
+	Py_ssize_t name_len, blob_len;
+	struct ckptfs_error err;
+
+	if (PyArg_ParseTuple(entry, "y#zz#", &name, &name_len, &text, &blob, &blob_len) &&
+	    ckptfs_writer_add_value(writer, name, (size_t)name_len, text, blob, (size_t)blob_len,
+				    &err) < 0)
+		raise_error(&err);
+}
+
+static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
+	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
+	PyObject *tensors, *values, *progress;
+	unsigned long long save_id;
+	struct ckptfs_error err;
+	unsigned flags, part;
+	const char *path;
+	int compress;
+
+	if (!PyArg_ParseTuple(args, "yKIpO&O!O!O", &path, &save_id, &part, &compress, to_options,
+			      &options, &PyList_Type, &tensors, &PyList_Type, &values, &progress))
+		return NULL;
+	flags = compress ? CKPTFS_WRITE_COMPRESS : 0;
+	if (WITHOUT_GIL(save_id ? ckptfs_writer_new_part(path, save_id, part, flags, options,
+							 &writer, &err) :
+				  ckptfs_writer_new(path, flags, options, &writer, &err)) < 0)
+		return raise_error(&err);
+	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(tensors); i++)
+		add_tensor(writer, PyList_GetItem(tensors, i));
+	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(values); i++)
+		add_value(writer, PyList_GetItem(values, i));
+	if (PyErr_Occurred())
+		return NULL;
+	return none_or_error(
+		WITHOUT_GIL(ckptfs_writer_finish(writer, report_progress, progress, &err)), &err);
+}
+
+static PyObject *commit(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	unsigned long long save_id;
+	struct ckptfs_error err;
+	const char *folder;
+	unsigned parts;
+
+	if (!PyArg_ParseTuple(args, "yKI", &folder, &save_id, &parts))
+		return NULL;
+	return none_or_error(WITHOUT_GIL(ckptfs_commit(folder, save_id, parts, &err)), &err);
+}
+
+PyMethodDef write_functions[] = {
+	{ "write_pack", write_pack, METH_VARARGS, NULL },
+	{ "commit", commit, METH_VARARGS, NULL },
+	{ 0 },
+};
