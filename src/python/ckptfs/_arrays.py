@@ -17,7 +17,7 @@ HUGE_PAGE = 2 << 20
 
 def instance_of(value: object, module: str, name: str) -> bool:
     """isinstance() for an optional class: nothing is one while its module is not imported."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_torch(value: object) -> bool:

@@ -60,7 +60,7 @@ def stored_forms(name: str, value: object) -> tuple[str | None, bytes | None]:
     """The text or the blob to write. The library renders a blob's text when asked for it."""
     if isinstance(value, Opaque):
         return value.text, None
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         return None, to_blob(value)
     try:
         return json.dumps(value), None
