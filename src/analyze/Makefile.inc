@@ -11,3 +11,4 @@ libcore_la_SOURCES += \
 	src/base/simd.h
 ckptfs_SOURCES += src/cli/diff.c src/cli/print.h src/cli/stats.c
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)
+tests_unit_unit_SOURCES += tests/unit/test_convert.c

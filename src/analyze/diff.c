@@ -10,6 +10,7 @@ static void distance_join(struct distance *total, const struct distance *part)
 {
 	total->mismatches += part->mismatches;
 	total->unmeasured += part->unmeasured;
+	total->skipped += part->skipped;
 	total->max_abs = MAX(total->max_abs, part->max_abs);
 	total->squares += part->squares;
 	total->reference += part->reference;
@@ -57,8 +58,7 @@ SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t c
 		lanes.reference[0] += lanes.reference[lane];
 		lanes.mismatches[0] += lanes.mismatches[lane];
 	}
-	*out = (struct distance){ lanes.mismatches[0], 0, lanes.max_abs[0], lanes.squares[0],
-				  lanes.reference[0] };
+	*out = (struct distance){ lanes.mismatches[0], .max_abs = lanes.max_abs[0], .squares = lanes.squares[0], .reference = lanes.reference[0] };
 }
 SIMD_FUNCTION(narrow_distance,
 	      (const double *a, const double *b, size_t count, struct tolerance tolerance,
@@ -141,6 +141,11 @@ static void compare_piece(const struct piece *piece, const void *const data[2], 
 	enum ckptfs_dtype dtype = entry->tensors[0]->dtype;
 	bool narrow = numbers_narrow(dtype) && numbers_narrow(entry->tensors[1]->dtype);
 
+	if (entry->skips && dtype == entry->tensors[1]->dtype &&
+	    !memcmp(data[0], data[1], dtype_bytes(dtype, piece->count))) {
+		((struct distance *)result)->skipped = piece->count;
+		return;
+	}
 	if (!numbers_known(dtype)) {
 		compare_cells(dtype, data[0], data[1], piece->count, result);
 		return;
@@ -190,7 +195,11 @@ static enum verdict first_verdict(const struct diff_entry *entry)
 	return comparable(a->dtype, b->dtype) ? DIFF_EQUAL : DIFF_DTYPE;
 }
 
-static int compare_tensors(struct diff *diff, struct progress *progress, struct ckptfs_error *err)
+/*
+ * The first pass skips pieces with the same bytes. A tensor that differs elsewhere needs their norm
+ * after all, and gets a second pass.
+ */
+static int compare_tensors(struct diff *diff, bool first, struct progress *progress, struct ckptfs_error *err)
 {
 	AUTO_FREE struct subject *subjects = calloc(diff->entries.count + 1, sizeof(*subjects));
 	struct scan scan = { diff->engine,  { diff->catalogs[0], diff->catalogs[1] },
@@ -203,9 +212,12 @@ static int compare_tensors(struct diff *diff, struct progress *progress, struct 
 	for (size_t i = 0; i < diff->entries.count; i++) {
 		struct diff_entry *entry = &diff->entries.items[i];
 
-		if (entry->verdict == DIFF_EQUAL && entry->tensors[0])
-			subjects[count++] =
-				(struct subject){ { entry->tensors[0], entry->tensors[1] }, entry };
+		if (first ? entry->verdict != DIFF_EQUAL || !entry->tensors[0] :
+			    !entry->distance.skipped || !entry->distance.squares)
+			continue;
+		entry->skips = first;
+		entry->distance = (struct distance){ 0 };
+		subjects[count++] = (struct subject){ { entry->tensors[0], entry->tensors[1] }, entry };
 	}
 	return scan_run(&scan, subjects, count, err);
 }
@@ -216,13 +228,12 @@ static int compare_values(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct diff *diff = arg;
 	struct diff_entry *entry = &diff->entries.items[index];
-	int same;
+	int verdict;
 
 	if (!entry->values[0] || !entry->values[1])
 		return 0;
-	same = diff->same_values(diff, entry->values, err);
-	TRY(same);
-	entry->verdict = same ? DIFF_EQUAL : DIFF_VALUE;
+	TRY(verdict = diff->judge_values(diff, entry->values, err));
+	entry->verdict = verdict;
 	return 0;
 }
 
@@ -272,7 +283,8 @@ int diff_run(struct diff *diff, struct progress *progress, struct ckptfs_error *
 			TRY(add_entry(diff, side, catalog->values.items[i]->name,
 				      catalog->values.items[i]->name_len, err));
 	}
-	TRY(compare_tensors(diff, progress, err));
+	TRY(compare_tensors(diff, true, progress, err));
+	TRY(compare_tensors(diff, false, progress, err));
 	TRY(workers_for(diff->engine->workers, diff->entries.count, diff->engine->cpus,
 			compare_values, diff, progress, err));
 	if (diff->entries.count)

@@ -12,6 +12,7 @@ enum verdict {
 	DIFF_VALUE,   /* an entry that is no tensor */
 	DIFF_ONLY_A,
 	DIFF_ONLY_B,
+	DIFF_UNSURE, /* a value that is the same as far as it can be read */
 	DIFF_CLOSE, /* within the tolerance */
 	DIFF_EQUAL,
 };
@@ -24,6 +25,7 @@ struct tolerance {
 struct distance {
 	uint64_t mismatches;
 	uint64_t unmeasured; /* of those: with a NaN or Inf, or F6. The rest leaves them out. */
+	uint64_t skipped; /* values with the same bytes, which `reference` lacks */
 	long double max_abs;
 	long double squares, reference; /* the sums of |a - b|^2 and of |b|^2 */
 };
@@ -38,14 +40,15 @@ struct diff_entry {
 	/* private */
 	const struct tolerance *tolerance;
 	size_t order;
+	bool skips; /* over pieces with the same bytes */
 };
 
 struct diff {
 	struct engine *engine;
 	const struct catalog *catalogs[2];
 	struct tolerance tolerance;
-	/* 1 if two entries that are no tensors are the same, else 0. Called on many threads. */
-	int (*same_values)(const struct diff *diff, const struct value *const values[2],
+	/* The verdict on two entries that are no tensors, or an error. Called on many threads. */
+	int (*judge_values)(const struct diff *diff, const struct value *const values[2],
 			   struct ckptfs_error *err);
 	ARRAY(struct diff_entry) entries; /* the result: every name, worst first */
 };

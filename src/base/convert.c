@@ -1,5 +1,7 @@
 #include "base/convert.h"
 
+#include <math.h>
+
 #include "base/simd.h"
 
 /* Cells that pass through all steps together, staying in the first-level cache. */
@@ -54,6 +56,14 @@ SIMD_INLINE uint16_t round_f16(uint32_t bits)
 	return half | ((bits & F32_SIGN) >> 16);
 }
 
+/* Cuts off, and sets the last bit if anything was lost: a second rounding is then still right. */
+SIMD_INLINE uint32_t round_to_odd(double value)
+{
+	float nearest = (float)value;
+
+	return (bits_of(nearest) - (fabs((double)nearest) > fabs(value))) | (nearest != value);
+}
+
 /* A number without its sign, of a format with `fraction` bits after an exponent with `bias`. */
 SIMD_INLINE uint32_t widen_finite(int32_t code, int fraction, int bias)
 {
@@ -101,6 +111,7 @@ SIMD_KERNEL(f32_to_bf16, uint32_t, uint16_t, round_bf16(x))
 SIMD_KERNEL(f32_to_f16, uint32_t, uint16_t, round_f16(x))
 SIMD_KERNEL(f32_to_f64, float, double, x)
 SIMD_KERNEL(f64_to_f32, double, float, (float)x)
+SIMD_KERNEL(f64_to_odd_f32, double, uint32_t, round_to_odd(x))
 SIMD_KERNEL(bf16_to_f32, uint16_t, uint32_t, (uint32_t)x << 16)
 SIMD_KERNEL(f16_to_f32, uint16_t, uint32_t, widen_f16(x))
 SIMD_KERNEL(e4m3_to_f32, uint8_t, uint32_t, widen_e4m3(x))
@@ -113,7 +124,7 @@ SIMD_KERNEL(swap16, uint16_t, uint16_t, __builtin_bswap16(x))
 SIMD_KERNEL(swap32, uint32_t, uint32_t, __builtin_bswap32(x))
 SIMD_KERNEL(swap64, uint64_t, uint64_t, __builtin_bswap64(x))
 
-/* Every cast passes through F32, as PyTorch's do: F64 to F16 or BF16 rounds twice. */
+/* Every cast passes through F32. */
 static kernel_fn *const to_f32[DTYPE_COUNT] = {
 	[CKPTFS_F16] = f16_to_f32,
 	[CKPTFS_BF16] = bf16_to_f32,
@@ -188,7 +199,7 @@ static void add_fixups(struct steps *steps, enum ckptfs_dtype dtype, unsigned fi
 		add_step(steps, flip[2 * size], 1);
 }
 
-static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dtype to)
+static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dtype to, size_t values)
 {
 	if (from == to)
 		return;
@@ -196,8 +207,8 @@ static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dt
 		add_step(steps, f16_to_f32, 2);
 		return;
 	}
-	add_step(steps, to_f32[from], 1);
-	add_step(steps, from_f32[to], 1);
+	add_step(steps, from == CKPTFS_F64 && to != CKPTFS_F32 ? f64_to_odd_f32 : to_f32[from], 1);
+	add_step(steps, from_f32[to], values);
 }
 
 bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to)
@@ -230,8 +241,8 @@ void convert(struct conversion how, void *to, const void *from, size_t cells)
 	steps.count = 0;
 	if (how.fixups)
 		add_fixups(&steps, how.stored, how.fixups);
-	add_cast(&steps, how.stored, how.shown);
-	add_cast(&steps, how.shown, how.wanted);
+	add_cast(&steps, how.stored, how.shown, 1);
+	add_cast(&steps, how.shown, how.wanted, dtypes[how.stored].cell_values);
 	if (!steps.count) {
 		memcpy(to, from, cells * from_size);
 		return;

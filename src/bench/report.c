@@ -16,7 +16,7 @@ static struct words way_of(const struct speed *speed)
 	} names[] = {
 		{ PATH_DIRECT, "direct" },  { PATH_BUFFERED, "buffered" },
 		{ PATH_URING, "io_uring" }, { PATH_PREAD, "pread" },
-		{ PATH_CUFILE, "cufile" },  { PATH_UNPINNED, "unpinned" },
+		{ PATH_CUFILE, "cufile" }, { PATH_GDS, "gds" },  { PATH_UNPINNED, "unpinned" },
 	};
 	struct words way = { "" };
 	char *end = way.text;

@@ -82,20 +82,6 @@ static int multiply_trials(struct session *session, const struct args *args, con
 	return 0;
 }
 
-static int parse_device(const char *text, int *device, struct ckptfs_error *err)
-{
-	uint64_t ordinal = 0;
-
-	if (!strcmp(text, "cpu"))
-		return 0;
-	if (strcmp(text, "cuda") != 0 &&
-	    (strncmp(text, "cuda:", 5) != 0 ||
-	     parse_number("device", text + 5, 0, INT_MAX, &ordinal, err)))
-		return error_set(err, EINVAL, "device: '%s' is neither cpu nor cuda:N", text);
-	*device = (int)ordinal;
-	return 0;
-}
-
 /* One path goes with every device, and one device with every path; otherwise they pair up. */
 static int pair_targets(struct bench *bench, const struct args *args, struct ckptfs_error *err)
 {
@@ -114,7 +100,7 @@ static int pair_targets(struct bench *bench, const struct args *args, struct ckp
 		*target = (struct target){ args->operands[bench->count % paths],
 					   .device = DEVICE_HOST };
 		if (devices.count)
-			TRY(parse_device(devices.items[bench->count % devices.count],
+			TRY(cli_parse_device(devices.items[bench->count % devices.count],
 					 &target->device, err));
 	}
 	return 0;

@@ -1,7 +1,6 @@
 /* ckptfs diff: how two checkpoints differ, worst first. */
 #include "analyze/diff.h"
 
-#include <jansson.h>
 #include <math.h>
 
 #include "analyze/numbers.h"
@@ -15,7 +14,7 @@
 static const char *const verdict_names[] = {
 	[DIFF_SHAPE] = "shape", [DIFF_DTYPE] = "dtype",	  [DIFF_NUMBERS] = "numbers",
 	[DIFF_VALUE] = "value", [DIFF_ONLY_A] = "only_a", [DIFF_ONLY_B] = "only_b",
-	[DIFF_CLOSE] = "close", [DIFF_EQUAL] = "equal",
+	[DIFF_UNSURE] = "unsure", [DIFF_CLOSE] = "close", [DIFF_EQUAL] = "equal",
 };
 
 /* ---- Entries that are no tensors ---- */
@@ -36,29 +35,37 @@ static bool same_bytes(const struct buf *a, const struct buf *b)
 	return a->len == b->len && (!a->len || !memcmp(a->data, b->data, a->len));
 }
 
-static bool is_plain_data(const struct buf *text)
+/* Whether a value's text only stands in for part of it, as with a tensor inside an object. */
+static bool has_omissions(const char *text)
 {
-	json_auto_t *json =
-		json_loadb(text->data, text->len,
-			   JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+	bool quoted = false;
 
-	return json;
+	for (; *text; text++) {
+		if (*text == '"')
+			quoted = !quoted;
+		else if (*text == '\\' && text[1])
+			text++;
+		else if (!quoted && (*text == '<' || !strncmp(text, "...", strlen("...")) ||
+				     !strncmp(text, "tensor(", strlen("tensor("))))
+			return true;
+	}
+	return false;
 }
 
-/* The text of an object may leave out some of what it holds, so its stored bytes decide. */
-static int same_values(const struct diff *diff, const struct value *const values[2],
-		       struct ckptfs_error *err)
+static int judge_values(const struct diff *diff, const struct value *const values[2],
+			struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf a = { 0 }, b = { 0 };
 
 	TRY(read_value(diff, 0, values[0], false, &a, err));
 	TRY(read_value(diff, 1, values[1], false, &b, err));
-	if (same_bytes(&a, &b) && bytes_exist(&values[0]->blob) && bytes_exist(&values[1]->blob) &&
-	    !is_plain_data(&a)) {
+	if (same_bytes(&a, &b) && a.len && has_omissions(a.data)) {
+		if (!bytes_exist(&values[0]->blob) || !bytes_exist(&values[1]->blob))
+			return DIFF_UNSURE;
 		TRY(read_value(diff, 0, values[0], true, &a, err));
 		TRY(read_value(diff, 1, values[1], true, &b, err));
 	}
-	return same_bytes(&a, &b);
+	return same_bytes(&a, &b) ? DIFF_EQUAL : DIFF_VALUE;
 }
 
 /* ---- Output ---- */
@@ -69,9 +76,9 @@ static bool was_measured(const struct diff_entry *entry)
 	       (entry->verdict == DIFF_NUMBERS || entry->verdict >= DIFF_CLOSE);
 }
 
-static bool differs(const struct diff *diff)
+static enum verdict worst(const struct diff *diff)
 {
-	return diff->entries.count && diff->entries.items[0].verdict < DIFF_CLOSE;
+	return diff->entries.count ? diff->entries.items[0].verdict : DIFF_EQUAL;
 }
 
 static void add_shape(const struct tensor *tensor, struct buf *out)
@@ -106,7 +113,7 @@ static void add_entry_json(const struct diff_entry *entry, struct buf *out)
 
 static void add_json(const struct diff *diff, struct buf *out)
 {
-	buf_printf(out, "{\"same\": %s, \"entries\": [", differs(diff) ? "false" : "true");
+	buf_printf(out, "{\"same\": %s, \"entries\": [", worst(diff) < DIFF_CLOSE ? "false" : "true");
 	for (size_t i = 0; i < diff->entries.count; i++) {
 		buf_puts(out, i ? ",\n  " : "\n  ");
 		add_entry_json(&diff->entries.items[i], out);
@@ -141,6 +148,9 @@ static void describe(const struct diff_entry *entry, struct buf *out)
 		break;
 	case DIFF_VALUE:
 		buf_puts(out, "different value");
+		break;
+	case DIFF_UNSURE:
+		buf_puts(out, "not fully compared");
 		break;
 	case DIFF_ONLY_A:
 	case DIFF_ONLY_B:
@@ -232,12 +242,14 @@ static int add_text(const struct diff *diff, struct buf *out, struct ckptfs_erro
 		TRY(add_table(diff->entries.items, total - counts[DIFF_EQUAL], out, err));
 		buf_puts(out, "\n");
 	}
-	if (differs(diff))
+	if (worst(diff) < DIFF_UNSURE)
 		buf_printf(out, "Different: %zu unequal, %zu only in A, %zu only in B, ",
-			   total - alone - counts[DIFF_CLOSE] - counts[DIFF_EQUAL],
+			   total - alone - counts[DIFF_UNSURE] - counts[DIFF_CLOSE] - counts[DIFF_EQUAL],
 			   counts[DIFF_ONLY_A], counts[DIFF_ONLY_B]);
 	else
-		buf_puts(out, "Same: ");
+		buf_puts(out, counts[DIFF_UNSURE] ? "Undecided: " : "Same: ");
+	if (counts[DIFF_UNSURE])
+		buf_printf(out, "%zu not fully compared, ", counts[DIFF_UNSURE]);
 	if (counts[DIFF_CLOSE])
 		buf_printf(out, "%zu within the tolerance, ", counts[DIFF_CLOSE]);
 	buf_printf(out, "%zu equal.\n", counts[DIFF_EQUAL]);
@@ -301,7 +313,7 @@ static int run_diff(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *a = NULL, *b = NULL;
 	CLEANUP(engine_freep) struct engine *engine = NULL;
-	CLEANUP(diff_free) struct diff diff = { .same_values = same_values };
+	CLEANUP(diff_free) struct diff diff = { .judge_values = judge_values };
 	CLEANUP(buf_free) struct buf out = { 0 };
 
 	TRY(parse_tolerance(args, "atol", &diff.tolerance.absolute, err));
@@ -318,7 +330,9 @@ static int run_diff(const struct args *args, struct ckptfs_error *err)
 	else
 		TRY(add_text(&diff, &out, err));
 	TRY(cli_print(&out, err));
-	return differs(&diff);
+	if (worst(&diff) == DIFF_UNSURE)
+		return error_set(err, ENOTSUP, "value '%s': a Python object that can be compared only in part; --exclude leaves it out", diff.entries.items[0].name);
+	return worst(&diff) < DIFF_UNSURE;
 }
 
 const struct command command_diff = {

@@ -75,7 +75,8 @@ def test_negation_and_conjugation(tmp_path, name):
     noise[:48] = [0] * 16 + [0] * 15 + [128] + [255] * 16
     stored = torch.from_numpy(noise).view(dtype)
     views = {"neg": torch._neg_view(stored), "conj": stored.conj()}
-    views["both"] = torch._neg_view(stored.conj())
+    if name != "complex32":  # which PyTorch cannot resolve
+        views["both"] = torch._neg_view(stored.conj())
     torch.save(views, tmp_path / "x.pt")
     for key, view in views.items():
         data = run("cat", tmp_path / "x.pt", key).stdout

@@ -1,3 +1,4 @@
+import argparse
 import collections
 
 import numpy as np
@@ -196,3 +197,14 @@ def test_values(tmp_path, form):
     entries = report("diff", tmp_path / "0", tmp_path / "1", status=1)["entries"]
     different = {entry["name"].split(".")[0] for entry in entries if entry["verdict"] != "equal"}
     assert different == set(state(0)) - {"same", "same_array"}
+
+
+@pytest.mark.torch
+def test_weights_inside_an_object_are_not_called_the_same(tmp_path):
+    import torch
+
+    for name in "ab":
+        hidden = argparse.Namespace(w=torch.rand(3))
+        torch.save({"w": torch.ones(2), "args": hidden, "note": '"<tensor(...'}, tmp_path / name)
+    assert "value 'args'" in refusal("diff", tmp_path / "a", tmp_path / "b")
+    run("diff", tmp_path / "a", tmp_path / "b", "--exclude=args")
