@@ -58,7 +58,8 @@ SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t c
 		lanes.reference[0] += lanes.reference[lane];
 		lanes.mismatches[0] += lanes.mismatches[lane];
 	}
-	*out = (struct distance){ lanes.mismatches[0], .max_abs = lanes.max_abs[0], .squares = lanes.squares[0], .reference = lanes.reference[0] };
+	*out = (struct distance){ lanes.mismatches[0], .max_abs = lanes.max_abs[0],
+				  .squares = lanes.squares[0], .reference = lanes.reference[0] };
 }
 SIMD_FUNCTION(narrow_distance,
 	      (const double *a, const double *b, size_t count, struct tolerance tolerance,
@@ -199,7 +200,8 @@ static enum verdict first_verdict(const struct diff_entry *entry)
  * The first pass skips pieces with the same bytes. A tensor that differs elsewhere needs their norm
  * after all, and gets a second pass.
  */
-static int compare_tensors(struct diff *diff, bool first, struct progress *progress, struct ckptfs_error *err)
+static int compare_tensors(struct diff *diff, bool first, struct progress *progress,
+			   struct ckptfs_error *err)
 {
 	AUTO_FREE struct subject *subjects = calloc(diff->entries.count + 1, sizeof(*subjects));
 	struct scan scan = { diff->engine,  { diff->catalogs[0], diff->catalogs[1] },
@@ -217,7 +219,8 @@ static int compare_tensors(struct diff *diff, bool first, struct progress *progr
 			continue;
 		entry->skips = first;
 		entry->distance = (struct distance){ 0 };
-		subjects[count++] = (struct subject){ { entry->tensors[0], entry->tensors[1] }, entry };
+		subjects[count++] =
+			(struct subject){ { entry->tensors[0], entry->tensors[1] }, entry };
 	}
 	return scan_run(&scan, subjects, count, err);
 }

@@ -13,7 +13,7 @@ enum verdict {
 	DIFF_ONLY_A,
 	DIFF_ONLY_B,
 	DIFF_UNSURE, /* a value that is the same as far as it can be read */
-	DIFF_CLOSE, /* within the tolerance */
+	DIFF_CLOSE,  /* within the tolerance */
 	DIFF_EQUAL,
 };
 
@@ -25,7 +25,7 @@ struct tolerance {
 struct distance {
 	uint64_t mismatches;
 	uint64_t unmeasured; /* of those: with a NaN or Inf, or F6. The rest leaves them out. */
-	uint64_t skipped; /* values with the same bytes, which `reference` lacks */
+	uint64_t skipped;    /* values with the same bytes, which `reference` lacks */
 	long double max_abs;
 	long double squares, reference; /* the sums of |a - b|^2 and of |b|^2 */
 };
@@ -49,7 +49,7 @@ struct diff {
 	struct tolerance tolerance;
 	/* The verdict on two entries that are no tensors, or an error. Called on many threads. */
 	int (*judge_values)(const struct diff *diff, const struct value *const values[2],
-			   struct ckptfs_error *err);
+			    struct ckptfs_error *err);
 	ARRAY(struct diff_entry) entries; /* the result: every name, worst first */
 };
 

@@ -219,6 +219,26 @@ static int add_tiles(struct round *round, const struct subject *subject, const s
 	return 0;
 }
 
+/*
+ * A pair is cut without regard to chunks, unless a side can only be read front to back. Going by
+ * chunks would hide a hole, which the transfer must get to refuse.
+ */
+static const struct tensor *cut_by_chunks_of(const struct subject *subject)
+{
+	for (int side = 0; side < 2 && subject->tensors[side]; side++) {
+		const struct tensor *tensor = subject->tensors[side];
+		const struct layout *layout;
+
+		if (tensor->has_holes)
+			return NULL;
+		layout = tensor->chunks.items[0].layout;
+		if (!subject->tensors[1] ||
+		    (layout->store->codec && layout->store->codec->sequential))
+			return tensor;
+	}
+	return NULL;
+}
+
 static int add_subject(struct round *round, const struct subject *subject, struct ckptfs_error *err)
 {
 	const struct tensor *tensor = subject->tensors[0];
@@ -234,8 +254,8 @@ static int add_subject(struct round *round, const struct subject *subject, struc
 				      err));
 		return 0;
 	}
-	/* Going by chunks would hide a hole, which the transfer must refuse. */
-	if (round->sides == 2 || tensor->has_holes)
+	tensor = cut_by_chunks_of(subject);
+	if (!tensor)
 		return add_tiles(round, subject, NULL, err);
 	for (size_t i = 0; i < tensor->chunks.count; i++)
 		TRY(add_tiles(round, subject, &tensor->chunks.items[i], err));

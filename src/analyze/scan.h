@@ -14,7 +14,7 @@ struct subject {
 
 struct piece {
 	const struct subject *subject;
-	const struct chunk *chunk; /* that holds it, unless the scan is of pairs */
+	const struct chunk *chunk; /* that holds it; of no use for a pair */
 	uint64_t count;		   /* of values */
 	/* private */
 	struct box box;

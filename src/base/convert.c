@@ -199,7 +199,8 @@ static void add_fixups(struct steps *steps, enum ckptfs_dtype dtype, unsigned fi
 		add_step(steps, flip[2 * size], 1);
 }
 
-static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dtype to, size_t values)
+static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dtype to,
+		     size_t values)
 {
 	if (from == to)
 		return;

@@ -14,9 +14,10 @@ static struct words way_of(const struct speed *speed)
 		enum path path;
 		const char *name;
 	} names[] = {
-		{ PATH_DIRECT, "direct" },  { PATH_BUFFERED, "buffered" },
-		{ PATH_URING, "io_uring" }, { PATH_PREAD, "pread" },
-		{ PATH_CUFILE, "cufile" }, { PATH_GDS, "gds" },  { PATH_UNPINNED, "unpinned" },
+		{ PATH_DIRECT, "direct" },     { PATH_BUFFERED, "buffered" },
+		{ PATH_URING, "io_uring" },    { PATH_PREAD, "pread" },
+		{ PATH_CUFILE, "cufile" },     { PATH_GDS, "gds" },
+		{ PATH_UNPINNED, "unpinned" },
 	};
 	struct words way = { "" };
 	char *end = way.text;

@@ -101,7 +101,7 @@ static int pair_targets(struct bench *bench, const struct args *args, struct ckp
 					   .device = DEVICE_HOST };
 		if (devices.count)
 			TRY(cli_parse_device(devices.items[bench->count % devices.count],
-					 &target->device, err));
+					     &target->device, err));
 	}
 	return 0;
 }

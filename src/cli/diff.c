@@ -12,9 +12,9 @@
 #include "view/view.h"
 
 static const char *const verdict_names[] = {
-	[DIFF_SHAPE] = "shape", [DIFF_DTYPE] = "dtype",	  [DIFF_NUMBERS] = "numbers",
-	[DIFF_VALUE] = "value", [DIFF_ONLY_A] = "only_a", [DIFF_ONLY_B] = "only_b",
-	[DIFF_UNSURE] = "unsure", [DIFF_CLOSE] = "close", [DIFF_EQUAL] = "equal",
+	[DIFF_SHAPE] = "shape",	  [DIFF_DTYPE] = "dtype",   [DIFF_NUMBERS] = "numbers",
+	[DIFF_VALUE] = "value",	  [DIFF_ONLY_A] = "only_a", [DIFF_ONLY_B] = "only_b",
+	[DIFF_UNSURE] = "unsure", [DIFF_CLOSE] = "close",   [DIFF_EQUAL] = "equal",
 };
 
 /* ---- Entries that are no tensors ---- */
@@ -113,7 +113,8 @@ static void add_entry_json(const struct diff_entry *entry, struct buf *out)
 
 static void add_json(const struct diff *diff, struct buf *out)
 {
-	buf_printf(out, "{\"same\": %s, \"entries\": [", worst(diff) < DIFF_CLOSE ? "false" : "true");
+	buf_printf(out, "{\"same\": %s, \"entries\": [",
+		   worst(diff) < DIFF_CLOSE ? "false" : "true");
 	for (size_t i = 0; i < diff->entries.count; i++) {
 		buf_puts(out, i ? ",\n  " : "\n  ");
 		add_entry_json(&diff->entries.items[i], out);
@@ -244,7 +245,8 @@ static int add_text(const struct diff *diff, struct buf *out, struct ckptfs_erro
 	}
 	if (worst(diff) < DIFF_UNSURE)
 		buf_printf(out, "Different: %zu unequal, %zu only in A, %zu only in B, ",
-			   total - alone - counts[DIFF_UNSURE] - counts[DIFF_CLOSE] - counts[DIFF_EQUAL],
+			   total - alone - counts[DIFF_UNSURE] - counts[DIFF_CLOSE] -
+				   counts[DIFF_EQUAL],
 			   counts[DIFF_ONLY_A], counts[DIFF_ONLY_B]);
 	else
 		buf_puts(out, counts[DIFF_UNSURE] ? "Undecided: " : "Same: ");
@@ -331,7 +333,10 @@ static int run_diff(const struct args *args, struct ckptfs_error *err)
 		TRY(add_text(&diff, &out, err));
 	TRY(cli_print(&out, err));
 	if (worst(&diff) == DIFF_UNSURE)
-		return error_set(err, ENOTSUP, "value '%s': a Python object that can be compared only in part; --exclude leaves it out", diff.entries.items[0].name);
+		return error_set(
+			err, ENOTSUP,
+			"value '%s': a Python object that can be compared only in part; --exclude leaves it out",
+			diff.entries.items[0].name);
 	return worst(&diff) < DIFF_UNSURE;
 }
 

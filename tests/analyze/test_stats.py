@@ -141,6 +141,7 @@ def poisoned_copy(folder):
     data = run("cat", folder, name, box).stdout
     (file,) = (file for file in folder.iterdir() if data in file.read_bytes())
     file.write_bytes(file.read_bytes().replace(data, data[:-4] + struct.pack("<f", np.nan)))
+    (folder / ".metadata").touch()  # or the shard looks like part of an unfinished save
     return name, box, file.name
 
 
