@@ -55,30 +55,36 @@ static int add_tiles(struct ckptfs_writer *writer, const struct catalog *catalog
 	return 0;
 }
 
-static int run(const struct args *args, struct ckptfs_error *err)
+static int write_pack(const struct args *args, const struct catalog *catalog,
+		      const struct split *split, struct cli_bar *bar, struct ckptfs_error *err)
 {
 	const struct ckptfs_options settings = { .engine = args->options->engine };
-	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	unsigned flags = args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
+
+	TRY(ckptfs_writer_new(args->operands[1], flags, &settings, &writer, err));
+	for (size_t i = 0; i < catalog->tensors.count; i++)
+		TRY(writer_declare(writer, catalog->tensors.items[i], err));
+	/* Each rank's tiles lie together, so that it reads one long range. */
+	for (int64_t rank = -1; rank < split->ways; rank++)
+		TRY(add_tiles(writer, catalog, split, rank, err));
+	TRY(writer_add_values_and_assets(writer, catalog, err));
+	return ckptfs_writer_finish(writer, cli_bar_update, bar, err);
+}
+
+static int run(const struct args *args, struct ckptfs_error *err)
+{
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	CLEANUP(split_free) struct split split = { 0 };
-	const char *path = args->operands[1];
 	struct cli_bar bar;
 	int rc;
 
 	TRY(format_open(args->operands[0], args->options, NULL, &catalog, err));
 	TRY(split_parse(&split, args, catalog, err));
 	share_cuts(&split, catalog);
-	TRY(refuse_own_source(catalog, path, err));
-	TRY(ckptfs_writer_new(path, args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0,
-			      &settings, &writer, err));
-	for (size_t i = 0; i < catalog->tensors.count; i++)
-		TRY(writer_declare(writer, catalog->tensors.items[i], err));
-	/* Each rank's tiles lie together, so that it reads one long range. */
-	for (int64_t rank = -1; rank < split.ways; rank++)
-		TRY(add_tiles(writer, catalog, &split, rank, err));
-	TRY(writer_add_values_and_assets(writer, catalog, err));
+	TRY(refuse_own_source(catalog, args->operands[1], err));
 	cli_bar_begin(&bar, "packing");
-	rc = ckptfs_writer_finish(writer, cli_bar_update, &bar, err);
+	rc = write_pack(args, catalog, &split, &bar, err);
 	cli_bar_end(&bar);
 	return rc;
 }

@@ -17,6 +17,9 @@ struct folder {
 
 static void folder_close(struct folder *folder)
 {
+	/* Closing would not unlock it if another thread has forked meanwhile. */
+	if (folder->listing)
+		flock(dirfd(folder->listing), LOCK_UN);
 	closedirp(&folder->listing);
 	catalog_free(folder->catalog);
 }

@@ -11,7 +11,7 @@ import pytest
 from faults.inject import faulty, sweep
 from pack import spec_reader
 from pack.helpers import save, save_folder, saved, weights, write_safetensors
-from support import CKPTFS, refusal, run
+from support import CKPTFS, refusal, run, wait_until
 
 FAULTS = {
     "full": {"errno": errno.ENOSPC, "onward": 1},
@@ -84,6 +84,19 @@ def test_awkward_filesystems(source, pack, switch):
     pack.unlink()
     run("pack", source, pack, "--compress", env=faulty(**switch))
     assert pack.read_bytes() == new
+
+
+def test_ctrl_c_leaves_nothing(source, pack):
+    def default_sigint():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [CKPTFS, "pack", source, pack, "--threads=1", "--io=buffered"]
+    env = faulty(delay_us=300000, path=source)
+    with subprocess.Popen(command, env=env, preexec_fn=default_sigint) as process:
+        wait_until(lambda: os.listdir(pack.parent))
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == -signal.SIGINT
+    assert not os.listdir(pack.parent)
 
 
 def test_only_abandoned_leftovers_go(source, pack):
