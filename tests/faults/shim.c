@@ -112,12 +112,22 @@ static bool is_armed(void)
 	return armed;
 }
 
+static bool is_counted(const char *kind)
+{
+	for (const char *at = fault.call; at; at = strchr(at, ',')) {
+		at += *at == ',';
+		if (!strncmp(at, kind, strlen(kind)))
+			return true;
+	}
+	return false;
+}
+
 /* Counts a call. If it is to fail, sets errno: to `usual`, unless another was chosen. */
 static bool fails(const char *kind, int usual)
 {
 	long call;
 
-	if (!fault.call || !strstr(fault.call, kind) || !is_armed())
+	if (!is_counted(kind) || !is_armed())
 		return false;
 	call = ++calls;
 	if (call < fault.at || (call > fault.at && !fault.onward))

@@ -8,16 +8,19 @@ include tests/faults/Makefile.inc
 CUDA_DOUBLE = tests/gpu/double/libcuda.so.1
 CUDA_DOUBLE_FILES = tests/gpu/double/device.c tests/gpu/double/memory.c tests/gpu/double/stream.c \
 	tests/gpu/double/double.h
-EXTRA_DIST += $(CUDA_DOUBLE_FILES)
+CUFILE_DOUBLE = tests/gpu/double/libcufile.so.0
+EXTRA_DIST += $(CUDA_DOUBLE_FILES) tests/gpu/double/cufile.c
 
 if HAVE_CUDA
-TEST_AIDS += $(CUDA_DOUBLE)
+TEST_AIDS += $(CUDA_DOUBLE) $(CUFILE_DOUBLE)
 noinst_PROGRAMS += tests/gpu/client
 endif
 
 $(CUDA_DOUBLE): $(CUDA_DOUBLE_FILES)
+$(CUFILE_DOUBLE): tests/gpu/double/cufile.c $(CUDA_DOUBLE)
+$(CUDA_DOUBLE) $(CUFILE_DOUBLE):
 	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(COMPILE) $(LDFLAGS) -fPIC -ftls-model=initial-exec -shared \
-		-Wl,-soname,$(@F) -Wl,-z,nodelete -o $@ $(filter %.c,$^)
+		-Wl,-soname,$(@F) -Wl,-z,nodelete -o $@ $(filter-out %.h,$^)
 
 tests_gpu_client_SOURCES = tests/gpu/client.c
 tests_gpu_client_LDADD = libckptfs.la $(CUDA_DOUBLE)
@@ -35,6 +38,8 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/ioctls.py \
 	tests/gpu/models.py \
 	tests/gpu/test_bytes.py \
+	tests/gpu/test_cufile.py \
+	tests/gpu/test_cufile_double.py \
 	tests/gpu/test_daemon_double.py \
 	tests/gpu/test_footprint_real.py \
 	tests/gpu/test_frameworks_real.py \

@@ -35,6 +35,10 @@ def environment(state=None, **switches):
     return env
 
 
+def cufile_environment():
+    return {**environment(), "CUFILE_FORCE_COMPAT_MODE": "true"}
+
+
 class Double:
     """The switches and counters of the double in one process, as attributes (double/double.h)."""
 
