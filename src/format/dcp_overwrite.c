@@ -76,8 +76,8 @@ static bool is_overwritten(const struct evidence *seen, const struct file *data)
 		return seen->saved_here;
 	/* A copy that keeps times, such as tar's, leaves each file written before it was born. */
 	if (seen->written < seen->born)
-		return written >= born;
-	if (born > seen->written)
+		return written > born;
+	if (born >= seen->written)
 		return false;
 	/* A download renames each file into place, or else starts on some after the metadata. */
 	return seen->saved_here || (seen->folder_changed < written && seen->born_last);
