@@ -42,3 +42,5 @@ libcore_la_SOURCES += \
 	src/format/zip.h \
 	src/format/zstd_item.c \
 	src/format/zstd_item.h
+
+EXTRA_DIST += tests/formats

@@ -9,6 +9,7 @@
 
 struct data_file {
 	struct catalog_file *file;
+	bool is_short;
 	/* With safetensors items, the file ends in one safetensors file. */
 	struct safetensors_header header;
 	bool has_header;
@@ -121,6 +122,22 @@ static int take_transforms(struct scan *scan, pickle_ref transforms, struct stor
 	return scan->catalog->state ? 0 : error_no_memory(scan->err);
 }
 
+/* If it is only truncated, the catalog will say so and name the tensor. */
+static int explain_short_file(struct data_file *data, struct ckptfs_error *err)
+{
+	const struct file *file = &data->file->file;
+	AUTO_CLOSE int fd = -1;
+	struct source source;
+
+	if (data->is_short)
+		return 0;
+	data->is_short = true;
+	fd = file_open(file, err);
+	TRY(fd);
+	source = source_of_file(file, fd);
+	return refuse_stand_in(&source, "DCP data", err);
+}
+
 static int add_item(struct scan *scan, struct entry *entry, pickle_ref index, pickle_ref info)
 {
 	const struct pickle *pickle = scan->pickle;
@@ -142,8 +159,10 @@ static int add_item(struct scan *scan, struct entry *entry, pickle_ref index, pi
 		scan->err,
 		take_transforms(scan, pickle_field(pickle, info, "transform_descriptors"), item),
 		scan->where, "tensor", entry->name));
-	return find_file(scan, pickle_string(pickle, path), pickle_count(pickle, path),
-			 &item->file);
+	TRY(find_file(scan, pickle_string(pickle, path), pickle_count(pickle, path), &item->file));
+	return item->offset + item->length > item->file->file->store.size ?
+		       explain_short_file(item->file, scan->err) :
+		       0;
 }
 
 /* One pass in the pickle's own order, which is that of memory too. */

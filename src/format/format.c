@@ -96,7 +96,7 @@ static char *absolute_path(const char *path, bool is_folder)
 	const char *name = basename(path);
 	AUTO_FREE char *given = NULL, *folder = NULL;
 
-	if (path[0] == '/')
+	if (path[0] == '/' && name[strspn(name, ".")])
 		return strdup(path);
 	if (is_folder)
 		return realpath(path, NULL);

@@ -23,7 +23,7 @@ const char *stand_in_kind(const uint8_t *head, size_t len)
 	return NULL;
 }
 
-int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err)
+int refuse_stand_in(const struct source *source, const char *expected, struct ckptfs_error *err)
 {
 	uint8_t head[HEAD_SIZE];
 	size_t len = MIN(sizeof(head), source->size);
@@ -31,8 +31,12 @@ int refuse_content(const struct source *source, const char *expected, struct ckp
 
 	TRY(source_read(source, head, len, 0, err));
 	kind = stand_in_kind(head, len);
-	if (kind)
-		return error_set(err, EBADMSG, "%s: %s, not %s", source->name, kind, expected);
+	return kind ? error_set(err, EBADMSG, "%s: %s, not %s", source->name, kind, expected) : 0;
+}
+
+int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err)
+{
+	TRY(refuse_stand_in(source, expected, err));
 	return error_set(err, EBADMSG, "%s: not %s", source->name, expected);
 }
 

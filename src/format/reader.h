@@ -8,6 +8,8 @@
 
 /* What lies in place of weights, such as "a git-lfs pointer"; NULL if it is nothing familiar. */
 const char *stand_in_kind(const uint8_t *head, size_t len);
+/* Refuses a source that holds such a thing. */
+int refuse_stand_in(const struct source *source, const char *expected, struct ckptfs_error *err);
 /* Refuses a source that is no `expected`, saying what it is instead if that can be told. */
 int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err);
 

@@ -109,7 +109,10 @@ def dcp(size, *chunks, dtype="uint8"):
     module, files, boxes, items = "torch.distributed.checkpoint.metadata.", {}, [], []
     for chunk in chunks:
         values = bytes(range(chunk.start, chunk.start + chunk.size))
-        item, before = chunk.item or torch_zip(tensor([chunk.size]), values), files.get(chunk.file, b"")
+        item, before = (
+            chunk.item or torch_zip(tensor([chunk.size]), values),
+            files.get(chunk.file, b""),
+        )
         files[chunk.file] = before + item
         start, sizes = call("torch.Size", (chunk.start,)), call("torch.Size", (chunk.size,))
         boxes.append(instance(module + "ChunkStorageMetadata", {"offsets": start, "sizes": sizes}))

@@ -44,7 +44,9 @@ def test_values(case):
             assert json.loads(text) == json.loads(plain), name
 
 
-@pytest.mark.parametrize(("case", "file"), [("pt_tied", "model.pt"), ("dcp_shard1", "__1_0.distcp")])
+@pytest.mark.parametrize(
+    ("case", "file"), [("pt_tied", "model.pt"), ("dcp_shard1", "__1_0.distcp")]
+)
 def test_verify_names_the_tensor_with_a_flipped_bit(tmp_path, case, file):
     source, expected = corpus_case(case)
     folder = shutil.copytree(source if source.is_dir() else source.parent, tmp_path / "copy")

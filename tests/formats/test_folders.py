@@ -23,7 +23,12 @@ FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safete
 SHARDS = {FIRST: safetensors(A), SECOND: safetensors(B)}
 SHARDED = SHARDS | {INDEX: index({"a": FIRST, "b": SECOND})}
 WHOLE = {"model.safetensors": safetensors(A | B)}
-STRAYS = {"README.md": b"", "._model.safetensors": b"\0\5", "x.safetensors.tmp": WRONG, ".metadata/x": b""}
+STRAYS = {
+    "README.md": b"",
+    "._model.safetensors": b"\0\5",
+    "x.safetensors.tmp": WRONG,
+    ".metadata/x": b"",
+}
 
 
 def torch_file(tensors):
@@ -83,7 +88,10 @@ def test_dcp_comes_first(tmp_path):
 
 
 def checkpoints(tree):
-    return [os.path.relpath(tree / c["path"], tree) for c in json.loads(run("ls", "--json", tree).stdout)["checkpoints"]]
+    return [
+        os.path.relpath(tree / c["path"], tree)
+        for c in json.loads(run("ls", "--json", tree).stdout)["checkpoints"]
+    ]
 
 
 def test_a_run_in_step_order(tmp_path):

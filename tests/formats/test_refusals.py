@@ -124,7 +124,10 @@ TORCH = {
     "many copies": (
         torch_zip(
             Raw(
-                name("builtins.set") + b"q\x00](" + b"N" * 10_000 + b"e\x85q\x01"
+                name("builtins.set")
+                + b"q\x00]("
+                + b"N" * 10_000
+                + b"e\x85q\x01"
                 + b"h\x00h\x01R" * 10_000
             )
         ),
@@ -137,7 +140,10 @@ TORCH = {
         "'data.pkl' is compressed",
     ),
     "TorchScript": (torch_zip({}, **{"constants.pkl": b""}), "TorchScript"),
-    "truncated legacy": (corpus_case("pt_legacy")[0].read_bytes()[:-1], "truncated: it ends inside"),
+    "truncated legacy": (
+        corpus_case("pt_legacy")[0].read_bytes()[:-1],
+        "truncated: it ends inside",
+    ),
 }
 
 TWO = dcp(8, Chunk(0, 4), Chunk(4, 4, file="__1_0.distcp"))
