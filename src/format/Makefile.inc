@@ -44,3 +44,6 @@ libcore_la_SOURCES += \
 	src/format/zstd_item.h
 
 EXTRA_DIST += tests/formats
+
+noinst_PROGRAMS += tests/bench/plan_rank
+tests_bench_plan_rank_LDADD = libcore.la

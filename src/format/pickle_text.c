@@ -3,6 +3,7 @@
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
+#include <xxhash.h>
 
 #include "format/torch_tensor.h"
 
@@ -64,6 +65,12 @@ static void write_float(struct buf *out, double value)
 	buf_printf(out, "%s%s", text, strpbrk(text, ".e") ? "" : ".0");
 }
 
+/* Stands for content too long to show, so that different values still get different texts. */
+static void write_digest(struct buf *out, const char *type, const void *bytes, size_t len)
+{
+	buf_printf(out, "%s(%zu bytes, xxh3=%016" PRIx64 ")", type, len, XXH3_64bits(bytes, len));
+}
+
 /* In decimal, by long division; one too long for that is only described. */
 static void write_big_int(struct buf *out, const uint8_t *bytes, size_t len)
 {
@@ -73,7 +80,7 @@ static void write_big_int(struct buf *out, const uint8_t *bytes, size_t len)
 	unsigned carry = negative;
 
 	if (len > sizeof(magnitude)) {
-		buf_printf(out, "<an integer of %zu bytes>", len);
+		write_digest(out, "int", bytes, len);
 		return;
 	}
 	for (size_t i = 0; i < len; i++, carry >>= 8) {
@@ -212,24 +219,30 @@ static int write_object(struct writer *w, pickle_ref ref)
 	return 0;
 }
 
-static bool is_cut_off(const struct writer *w, pickle_ref ref)
+/* Inside an object: marks a link to something that encloses it, or a cut. False if it is neither.
+ */
+static bool write_instead(const struct writer *w, pickle_ref ref)
 {
-	for (int i = 0; i < w->depth; i++)
-		if (w->path[i] == ref)
+	for (int i = 0; i < w->depth; i++) {
+		if (w->path[i] == ref) {
+			buf_printf(w->out, "cycle(%d)", w->depth - i);
 			return true;
-	return w->depth - w->object_depth >= MAX_OBJECT_DEPTH || w->out->len > w->object_end;
+		}
+	}
+	if (w->depth - w->object_depth < MAX_OBJECT_DEPTH && w->out->len <= w->object_end)
+		return false;
+	buf_puts(w->out, "...");
+	return true;
 }
 
 static int write_nested(struct writer *w, pickle_ref ref)
 {
 	enum pickle_type type = pickle_type(w->pickle, ref);
 
-	if (!w->object_end) {
+	if (!w->object_end)
 		TRY(pickle_check_depth(w->depth, w->err));
-	} else if (is_cut_off(w, ref)) {
-		buf_puts(w->out, "...");
+	else if (write_instead(w, ref))
 		return 0;
-	}
 	w->path[w->depth++] = ref;
 	TRY(type == PICKLE_OBJECT ? write_object(w, ref) :
 				    write_items(w, ref, type == PICKLE_DICT ? "{}" : "[]"));
@@ -269,16 +282,16 @@ static int write_value(struct writer *w, pickle_ref ref)
 		return 0;
 	case PICKLE_BIG_INT:
 		write_big_int(w->out, body, count);
-		return 0;
+		return allowance_spend(w->allowance, count, w->err);
 	case PICKLE_STRING:
 		buf_add_json(w->out, body, count);
 		return 0;
 	case PICKLE_BYTES:
 		if (w->object_end && count > MAX_OBJECT_TEXT / 16)
-			buf_printf(w->out, "<%zu bytes>", count);
+			write_digest(w->out, "bytes", body, count);
 		else
 			write_bytes(w->out, body, count);
-		return 0;
+		return allowance_spend(w->allowance, count / 8, w->err);
 	case PICKLE_GLOBAL:
 		buf_add_printable(w->out, pickle_global(pickle, ref),
 				  strlen(pickle_global(pickle, ref)));

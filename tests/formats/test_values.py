@@ -61,7 +61,7 @@ def test_objects_that_link_to_each_other_are_cut_short(tmp_path):
         node.links = list(nodes)
     path = saved(tmp_path, {"graph": nodes[0], "step": 3})
     assert text(path, "step") == "3"
-    assert 'Node() {"links": [..., ' in text(path, "graph")
+    assert 'Node() {"links": [cycle(3),' in text(path, "graph")
 
 
 def test_big_endian_storage(tmp_path):

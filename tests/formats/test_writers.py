@@ -1,6 +1,8 @@
 """What the installed PyTorch and the libraries on it write reads as their own loaders read it."""
 
+import importlib
 import mmap
+import multiprocessing
 import os
 import random
 
@@ -171,8 +173,15 @@ def test_a_file_for_each_rank(tmp_path):
 
     whole = {name: torch.randn(7, 5) for name in ["rows", "grid", "replicas", "plain"]}
     whole |= {"both": torch.randn(14, 3), "few": torch.randn(2, 3)}
+    importlib.import_module("torch.distributed.fsdp")  # once, and not in each child
     for rank in range(6):
-        save_as_rank(tmp_path, rank, whole)
+        # PyTorch caches meshes, so one process cannot play two ranks.
+        child = multiprocessing.get_context("fork").Process(
+            target=save_as_rank, args=(tmp_path, rank, whole)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
     assert_holds(tmp_path, whole)
     assert "tensor 'rows'" in refusal("cat", tmp_path / "model_world_size_6_rank_0.pt", "rows")
     assert "tensor 'sum': the placement 'Partial'" in refusal("ls", tmp_path / "partial.pt")
