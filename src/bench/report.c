@@ -32,7 +32,7 @@ static struct words device_of(const struct target *target)
 {
 	struct words device = { "cpu" };
 
-	if (target->device != DEVICE_HOST)
+	if (target->device >= 0)
 		sprintf(device.text, "cuda:%d", target->device);
 	return device;
 }

@@ -27,7 +27,7 @@ static int allocate(struct target *target, struct ckptfs_error *err)
 	void *host;
 
 	target->host_size = target->window;
-	if (target->device != DEVICE_HOST) {
+	if (target->device >= 0) {
 		target->host_size = MIN(target->window, STAGING_SIZE);
 		target->gpus = gpus_new(false);
 		if (!target->gpus)

@@ -4,12 +4,10 @@
 #include "engine/transfer.h"
 #include "write/output.h"
 
-#define DEVICE_HOST (-1)
-
 /* Set `path` and `device`, and zero the rest. */
 struct target {
 	const char *path; /* a file, which is only read, or a folder */
-	int device;	  /* a CUDA ordinal, or DEVICE_HOST */
+	int device;	  /* a CUDA ordinal, or negative for host memory */
 	bool is_folder;
 	uint64_t size;
 	struct output output;	 /* the temporary file in a folder */

@@ -98,7 +98,7 @@ static int pair_targets(struct bench *bench, const struct args *args, struct ckp
 		struct target *target = &bench->targets[bench->count];
 
 		*target = (struct target){ args->operands[bench->count % paths],
-					   .device = DEVICE_HOST };
+					   .device = DEVICE_CPU };
 		if (devices.count)
 			TRY(cli_parse_device(devices.items[bench->count % devices.count],
 					     &target->device, err));

@@ -222,3 +222,9 @@ def test_layers_fold_only_on_a_terminal(tmp_path):
     assert "\x1b[2J" not in shown
     row = next(line.split() for line in shown.splitlines() if "layers" in line)
     assert row == ["layers.{0..4999}.w", "F32", "0", "4999", "2499.5", "1443.38", "1", "0", "0"]
+
+
+def test_a_hole_is_refused(tmp_path):
+    shutil.copytree(corpus_case("dcp_rank_metadata")[0], tmp_path / "ckpt")
+    (tmp_path / "ckpt" / "__2.metadata").unlink()
+    assert "tensor '" in refusal("stats", tmp_path / "ckpt")

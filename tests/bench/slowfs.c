@@ -100,7 +100,7 @@ int main(int argc, char **argv)
 	}
 	delay = (useconds_t)strtoul(argv[2], NULL, 10);
 
-	char *arguments[] = { argv[0], "-f", "-oro,max_threads=256", argv[3] };
+	char *arguments[] = { argv[0], "-f", "-oro,max_threads=256,max_idle_threads=256", argv[3] };
 
 	return fuse_main(4, arguments, &operations, NULL);
 }
