@@ -37,8 +37,11 @@ static bool is_ragged(const struct subject *subject)
 
 static unsigned widest_bits(const struct subject *subject)
 {
-	return MAX(ckptfs_dtype_bits(subject->tensors[0]->dtype),
-		   subject->tensors[1] ? ckptfs_dtype_bits(subject->tensors[1]->dtype) : 0);
+	unsigned bits = 4;
+
+	for (int side = 0; side < 2 && subject->tensors[side]; side++)
+		bits = MAX(bits, ckptfs_dtype_bits(subject->tensors[side]->dtype));
+	return bits;
 }
 
 static uint64_t piece_room(const struct piece *piece)
