@@ -205,7 +205,7 @@ static int add_tiles(struct round *round, const struct subject *subject, const s
 {
 	const struct tensor *tensor = subject->tensors[0];
 	struct piece piece = { .subject = subject, .chunk = chunk };
-	int64_t tile[CKPTFS_MAX_DIMS];
+	int64_t tile[CKPTFS_MAX_DIMS] = { 0 };
 	struct box box;
 
 	box_set(&box, tensor->ndim, chunk ? chunk->start : NULL,

@@ -180,11 +180,13 @@ static void conjugate128(void *restrict to, const void *restrict from, size_t co
 static void add_fixups(struct steps *steps, enum ckptfs_dtype dtype, unsigned fixups)
 {
 	/* By the size of what they work on. Flipping a whole complex cell conjugates it. */
-	static kernel_fn *const swap[] = { [2] = swap16, [4] = swap32, [8] = swap64 };
-	static kernel_fn *const negate[] = {
+	static kernel_fn *const swap[MAX_CELL_SIZE + 1] = {
+		[2] = swap16, [4] = swap32, [8] = swap64
+	};
+	static kernel_fn *const negate[MAX_CELL_SIZE + 1] = {
 		[1] = negate8, [2] = negate16, [4] = negate32, [8] = negate64
 	};
-	static kernel_fn *const flip[] = {
+	static kernel_fn *const flip[MAX_CELL_SIZE + 1] = {
 		[1] = flip8, [2] = flip16, [4] = flip32, [8] = flip64, [16] = conjugate128
 	};
 	enum dtype_kind kind = dtypes[dtype].kind;
@@ -214,7 +216,7 @@ static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dt
 
 bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to)
 {
-	if (!ckptfs_dtype_name(from) || !ckptfs_dtype_name(to))
+	if (!from || !to || (unsigned)from >= DTYPE_COUNT || (unsigned)to >= DTYPE_COUNT)
 		return false;
 	return from == to || (dtype_is_castable(from) && dtype_is_castable(to)) ||
 	       (to == CKPTFS_F32 && to_f32[from]) || (from == CKPTFS_C32 && to == CKPTFS_C64);

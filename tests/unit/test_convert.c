@@ -75,8 +75,8 @@ static void check_in_odd_float_modes(struct conversion how)
 START_TEST(width_alignment_and_float_mode_change_nothing)
 {
 	fill_input();
-	for (uint8_t to = CKPTFS_BOOL; to < DTYPE_COUNT; to++) {
-		for (uint8_t fixups = 0; convert_supported(_i, to) && fixups < 8; fixups += 7) {
+	for (int to = CKPTFS_BOOL; to < DTYPE_COUNT; to++) {
+		for (int fixups = 0; convert_supported(_i, to) && fixups < 8; fixups += 7) {
 			struct conversion how = { _i, _i, to, fixups };
 
 			expect(how);
