@@ -11,7 +11,8 @@
 DEFINE_CLEANUP(DIR, closedir)
 
 struct folder {
-	DIR *listing; /* holds the lock */
+	DIR *listing;
+	int fd; /* the listing's; holds the lock */
 	struct catalog *catalog;
 };
 
@@ -19,7 +20,7 @@ static void folder_close(struct folder *folder)
 {
 	/* Closing would not unlock it if another thread has forked meanwhile. */
 	if (folder->listing)
-		flock(dirfd(folder->listing), LOCK_UN);
+		flock(folder->fd, LOCK_UN);
 	closedirp(&folder->listing);
 	catalog_free(folder->catalog);
 }
@@ -33,7 +34,8 @@ static int folder_open(struct folder *folder, const char *path, int lock, struct
 	folder->listing = absolute ? opendir(absolute) : NULL;
 	if (!folder->listing)
 		return error_set(err, errno, "%s: %m", path);
-	(void)TEMP_FAILURE_RETRY(flock(dirfd(folder->listing), lock));
+	folder->fd = dirfd(folder->listing);
+	(void)TEMP_FAILURE_RETRY(flock(folder->fd, lock));
 	if (!format_survey(absolute, &survey, NULL) && survey.format &&
 	    !strcmp(survey.format->name, "dcp"))
 		return error_set(err, EEXIST,
@@ -68,7 +70,7 @@ static void drop_abandoned(const struct folder *folder, uint32_t rank, const uin
 		bool first = newest < 0;
 
 		if (part != rank || (committed && save_id == *committed) ||
-		    fstatat(dirfd(folder->listing), name, &status, 0))
+		    fstatat(folder->fd, name, &status, 0))
 			continue;
 		if (file_id_of(&status).ctime_ns > newest) {
 			older_id = newest_id;
@@ -76,7 +78,7 @@ static void drop_abandoned(const struct folder *folder, uint32_t rank, const uin
 			newest = file_id_of(&status).ctime_ns;
 		}
 		if (!first)
-			unlinkat(dirfd(folder->listing), pack_part_name(older_id, rank).text, 0);
+			unlinkat(folder->fd, pack_part_name(older_id, rank).text, 0);
 	}
 }
 
@@ -133,7 +135,7 @@ static int write_commit(const struct folder *folder, uint64_t save_id, const uin
 /* The folder itself may be new. Its parent need not be ours to read, so this is best effort. */
 static void sync_parent(const struct folder *folder)
 {
-	AUTO_CLOSE int fd = openat(dirfd(folder->listing), "..", O_RDONLY | O_CLOEXEC);
+	AUTO_CLOSE int fd = openat(folder->fd, "..", O_RDONLY | O_CLOEXEC);
 
 	fsync(fd);
 }
@@ -160,6 +162,6 @@ int ckptfs_commit(const char *folder, uint64_t save_id, uint32_t parts, struct c
 	TRY(write_commit(&opened, save_id, checksums, parts, err));
 	while ((name = next_part(&opened, &other_id, &part)))
 		if (other_id != save_id)
-			unlinkat(dirfd(opened.listing), name, 0);
+			unlinkat(opened.fd, name, 0);
 	return 0;
 }

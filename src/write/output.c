@@ -179,7 +179,7 @@ static int create(struct output *out, const char *path, bool is_folder, struct c
 
 	*out = (struct output){ copy ? strdup(copy) : NULL, .fd = -1, .parent_fd = -1,
 				.is_folder = is_folder };
-	if (!out->path)
+	if (!copy || !out->path)
 		return error_no_memory(err);
 	for (size_t len = strlen(copy); is_folder && len > 1 && copy[len - 1] == '/'; len--)
 		out->path[len - 1] = '\0';

@@ -10,6 +10,7 @@ import struct
 
 import common
 import numpy as np
+from board.ceilings import write_speed
 from common import CKPTFS, MIB, make_cold, make_warm, run_timed, size_of
 
 SHAPE = (4096, 4096)
@@ -48,18 +49,16 @@ def compare(bench, row, commands, before=lambda name: None):
 
 
 def writing(bench, files):
-    source, zeros = files["safetensors"], bench.folder / "zeros"
-    size = size_of(source)
-    dd = f"dd if=/dev/zero of=$0 bs=64M count={size // (64 * MIB)} oflag=direct conv=notrunc,fsync"
+    source = files["safetensors"]
+    size, ceiling = size_of(source), write_speed(bench.folder, 0.02 if bench.tiny else 0.5)
     commands = {
-        "dd": ["sh", "-c", f"fallocate -l {size} $0 && {dd} status=none", zeros],
         "pack": [CKPTFS, "pack", source, files["pack"]],
         "compressed": [CKPTFS, "pack", source, files["compressed"], "--compress"],
     }
     make_warm(source)
-    took = compare(bench, "P1", commands, lambda name: files.get(name, zeros).unlink(True))
-    zeros.unlink()
-    bench.judge("P1", "packing beside dd", 100 * took["dd"] / took["pack"], at_least=90, unit="%")
+    took = compare(bench, "P1", commands, lambda name: files[name].unlink(missing_ok=True))
+    share = 100 * size / took["pack"] / ceiling
+    bench.judge("P1", "share of the disk's write ceiling", share, at_least=90, unit="%")
     bench.judge("P1", "compressed size", size_of(files["compressed"]) / size, at_most=0.68)
 
 
@@ -71,6 +70,8 @@ def reading(bench, files):
     took = compare(bench, "P2", verify)
     cost = 100 * (took["pack"] / took["safetensors"] - 1)
     bench.judge("P2", "cost of checksums, warm", cost, at_most=10, unit="%")
+    added = 1000 * (took["pack"] - took["safetensors"]) * 1e9 / size_of(files["pack"])
+    bench.judge("P2", "time that checksums add to each GB", added, unit="ms")
     bench.judge("P2", "time compressed, warm", took["compressed"] / took["pack"])
     load = {name: [CKPTFS, "load", path, "--device=cpu"] for name, path in files.items()}
     took = compare(bench, "P3", load)

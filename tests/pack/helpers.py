@@ -1,6 +1,7 @@
 """Sources to pack, and ways to change a pack."""
 
 import json
+import os
 import random
 import struct
 import subprocess
@@ -31,9 +32,11 @@ def write_safetensors(path, tensors):
 
 
 def flip(path, offset):
-    data = bytearray(path.read_bytes())
+    """As failing storage does it, with no change of the file's time."""
+    data, status = bytearray(path.read_bytes()), path.stat()
     data[offset] ^= 4
     path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def rewrite(path, change):

@@ -39,7 +39,7 @@ static int take_string(struct parser *parser, struct string *string)
 /* The same for a string that has no NUL in it and fits in `size` bytes with one after it. */
 static int take_text(struct parser *parser, char *text, size_t size)
 {
-	struct string string;
+	struct string string = { 0 };
 
 	TRY(take_string(parser, &string));
 	if (string.len >= size || memchr(string.data, '\0', string.len))
@@ -51,7 +51,7 @@ static int take_text(struct parser *parser, char *text, size_t size)
 
 static int take_list(struct parser *parser, int (*take_entry)(struct parser *))
 {
-	uint32_t count;
+	uint32_t count = 0;
 
 	TRY(take(parser, &count, sizeof(count)));
 	while (count--)
@@ -98,8 +98,8 @@ static int take_tensor(struct parser *parser)
 {
 	int64_t shape[CKPTFS_MAX_DIMS];
 	struct tensor *tensor;
-	uint32_t ndim, chunks;
-	struct string name;
+	uint32_t ndim = 0, chunks = 0;
+	struct string name = { 0 };
 	char dtype[32];
 
 	TRY(take_string(parser, &name));
@@ -119,7 +119,7 @@ static int take_tensor(struct parser *parser)
 /* `bytes` is NULL for an entry that an earlier part has supplied. */
 static int take_range(struct parser *parser, struct bytes *bytes)
 {
-	uint64_t range[2];
+	uint64_t range[2] = { 0 };
 
 	TRY(take(parser, range, sizeof(range)));
 	if (!bytes || range[0] == PACK_ABSENT)
@@ -131,7 +131,7 @@ static int take_range(struct parser *parser, struct bytes *bytes)
 static int take_value(struct parser *parser)
 {
 	struct value *value = NULL;
-	struct string name;
+	struct string name = { 0 };
 
 	TRY(take_string(parser, &name));
 	if (!catalog_value(parser->catalog, name.data, name.len))
