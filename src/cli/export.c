@@ -1,75 +1,81 @@
 /* ckptfs export: writes the safetensors/ view to a folder. */
+#include <sys/mman.h>
+
 #include "cli/cli.h"
 #include "client/checkpoint.h"
 #include "view/view.h"
 #include "write/output.h"
 
-/* Each thread holds a slot, and the engine a few more for it. */
-#define WRITERS 8
+/* One transfer reads a batch, so a transposed or compressed chunk is passed over few times. */
+#define BATCH_SIZE (64 * MIB)
+#define WRITE_SIZE (4 * MIB)
+#define WRITERS 4
 
-struct export
-{
+struct exporter {
 	struct engine *engine;
 	struct view_folder folder;
 	const char *path;
+	uint8_t *batches; /* two: one is read while the other is written */
 };
 
-struct file_copy {
-	struct engine *engine;
+/* Writes the batch from `begin` to `middle`, and reads that from there to `end`. */
+struct round {
+	const struct exporter *exporter;
 	const struct view *view;
 	const struct output *output;
 	struct progress *progress;
+	uint64_t begin, middle, end;
 };
 
-static int copy_block(void *arg, size_t index, struct ckptfs_error *err)
+/* The first step is the read. */
+static int round_step(void *arg, size_t index, struct ckptfs_error *err)
 {
-	const struct file_copy *copy = arg;
-	uint64_t offset = index * SLOT_SIZE;
-	uint64_t length = MIN(SLOT_SIZE, view_size(copy->view) - offset);
-	uint64_t padded = round_up(length, IO_ALIGN);
-	struct slot *slot = pool_borrow(copy->engine->pool, -1);
-	int rc;
+	const struct round *round = arg;
+	uint64_t offset = index ? round->begin + (index - 1) * WRITE_SIZE : round->middle;
+	uint64_t length = MIN(WRITE_SIZE, round->middle - offset);
+	uint8_t *data = round->exporter->batches + offset % (2 * BATCH_SIZE);
 
-	if (!slot)
-		return error_no_memory(err);
-	memset(slot_data(slot) + length, 0, padded - length);
-	rc = view_read(copy->view, copy->engine, KEEP_NOTHING, slot_data(slot), offset, length,
-		       err);
-	if (rc == 0)
-		rc = output_write(copy->output, slot_data(slot), padded, offset, err);
-	pool_release(copy->engine->pool, slot);
-	copy->progress->done += length;
-	return rc;
+	if (!index)
+		return view_read(round->view, round->exporter->engine, KEEP_NOTHING, data, offset,
+				 round->end - offset, err);
+	memset(data + length, 0, round_up(length, IO_ALIGN) - length);
+	TRY(output_write(round->output, data, round_up(length, IO_ALIGN), offset, err));
+	round->progress->done += length;
+	return 0;
 }
 
-static int write_file(struct engine *engine, const struct view_file *file, const char *folder,
-		      struct progress *progress, struct ckptfs_error *err)
+static int write_file(const struct exporter *exporter, const struct view_file *file,
+		      const char *folder, struct progress *progress, struct ckptfs_error *err)
 {
 	CLEANUP(output_close) struct output output = { 0 };
 	CLEANUP(buf_free) struct buf path = { 0 };
-	struct file_copy copy = { engine, file->view, &output, progress };
+	struct round round = { exporter, file->view, &output, .progress = progress };
+	const struct engine *engine = exporter->engine;
 	uint64_t size = view_size(file->view);
 
 	buf_printf(&path, "%s/%s", folder, file->name);
 	TRY(buf_check(&path, err));
 	TRY(output_open(&output, path.data, engine->settings.io != IO_BUFFERED, err));
 	TRY(output_reserve(&output, round_up(size, IO_ALIGN), err));
-	TRY(workers_for(engine->workers, div_up(size, SLOT_SIZE), WRITERS, copy_block, &copy,
-			progress, err));
+	for (; round.begin < size; round.begin = round.middle, round.middle = round.end) {
+		round.end = MIN(round.middle + BATCH_SIZE, size);
+		TRY(workers_for(engine->workers, 1 + div_up(round.middle - round.begin, WRITE_SIZE),
+				1 + WRITERS, round_step, &round, progress, err));
+	}
 	return output_publish(&output, size, err);
 }
 
 static int write_folder(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
-	const struct export *export = arg;
-	const struct view_file *files = export->folder.files.items;
+	const struct exporter *exporter = arg;
+	const struct view_file *files = exporter->folder.files.items;
 	CLEANUP(output_close) struct output output = { 0 };
 
-	for (size_t i = 0; i < export->folder.files.count; i++)
+	for (size_t i = 0; i < exporter->folder.files.count; i++)
 		progress->total += view_size(files[i].view);
-	TRY(output_open_folder(&output, export->path, err));
-	for (size_t i = 0; i < export->folder.files.count; i++)
-		TRY(write_file(export->engine, &files[i], output.temp, progress, err));
+	TRY(output_open_folder(&output, exporter->path, err));
+	for (size_t i = 0; i < exporter->folder.files.count; i++)
+		TRY(write_file(exporter, &files[i], output.temp, progress, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&output, 0, err);
 }
@@ -77,14 +83,18 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 static int run_export(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = NULL;
-	struct export export = { .path = args->operands[1] };
+	AUTO_FREE uint8_t *batches = aligned_alloc(2 * MIB, 2 * BATCH_SIZE);
+	struct exporter exporter = { .path = args->operands[1], .batches = batches };
 	int rc;
 
+	if (!batches)
+		return error_no_memory(err);
+	madvise(batches, 2 * BATCH_SIZE, MADV_HUGEPAGE);
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
-	TRY(checkpoint_engine(ckpt, &export.engine, err));
-	TRY(view_safetensors(ckpt->catalog, &export.folder, err));
-	rc = cli_run_task("exporting", write_folder, &export, err);
-	view_folder_free(&export.folder);
+	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
+	TRY(view_safetensors(ckpt->catalog, &exporter.folder, err));
+	rc = cli_run_task("exporting", write_folder, &exporter, err);
+	view_folder_free(&exporter.folder);
 	return rc;
 }
 

@@ -29,5 +29,11 @@ int view_add_bytes(struct view *view, const struct bytes *bytes, struct ckptfs_e
 /* Pads the head so that its length is a multiple of `unit`. */
 void view_pad_head(struct view *view, char filler, size_t unit);
 
+/*
+ * Whether neighbouring ranges around `offset` share their stored bytes, as in a transposed chunk,
+ * or their decoder. They are then best read in turn, keeping the blocks. Only located chunks tell.
+ */
+bool view_is_tangled(const struct view *view, uint64_t offset);
+
 /* Appends the terms with `separator` between them. */
 void add_terms(struct buf *out, int count, const int64_t *terms, const char *separator);

@@ -11,12 +11,14 @@
 #define MAX_SLOTS_IN_USE 96 /* by anyone; past this, no stream reads ahead */
 #define MAX_PARTS (2 * MAX_WINDOWS + 1)
 /* How far reads may overtake one another, and how many may pass before a gap has to be filled. */
-#define MAX_GAP (4 * MIB)
+#define MAX_GAP (16 * MIB)
 #define MAX_READS_WITH_GAP 32
 
 struct window {
 	struct job job; /* first, so that a job is its window */
 	struct view_stream *stream;
+	struct window *previous; /* held, if it has to be filled first */
+	enum keep keep;
 	struct slot *slot;
 	uint64_t offset, length;
 	uint64_t lent; /* bytes, under the stream's lock */
@@ -44,22 +46,8 @@ struct view_stream {
 	pthread_mutex_t lock;
 	struct run run;
 	struct windows windows;
-	uint64_t ahead; /* where the last window that was started ends */
-	uint64_t last_read;
+	uint64_t last_use; /* of read-ahead */
 };
-
-static bool fill_window(struct job *job)
-{
-	struct window *window = (struct window *)job;
-	const struct view_stream *stream = window->stream;
-	struct ckptfs_error ignored;
-
-	window->filled = !window->unwanted && view_read(stream->view, stream->engine, stream->keep,
-							slot_data(window->slot), window->offset,
-							window->length, &ignored) == 0;
-	window->done = true;
-	return true;
-}
 
 static bool await_window(struct window *window)
 {
@@ -72,25 +60,51 @@ static bool await_window(struct window *window)
 }
 
 /* This may wait for storage, so never call it under the stream's lock. */
-static void let_go(struct windows *held)
+static void release_window(struct window *window)
 {
-	for (size_t i = held->count; i-- > 0;) {
-		struct window *window = held->items[i];
-
-		if (--window->holders)
-			continue;
-		window->unwanted = true;
-		await_window(window);
-		pool_release(window->stream->engine->pool, window->slot);
-		pthread_mutex_destroy(&window->lock);
-		free(window);
-	}
+	if (--window->holders)
+		return;
+	window->unwanted = true;
+	await_window(window);
+	pool_release(window->stream->engine->pool, window->slot);
+	pthread_mutex_destroy(&window->lock);
+	free(window);
 }
 
-static bool start_window(struct view_stream *stream, uint64_t length)
+static void let_go(struct windows *held)
+{
+	for (size_t i = held->count; i-- > 0;)
+		release_window(held->items[i]);
+}
+
+static bool fill_window(struct job *job)
+{
+	struct window *window = (struct window *)job;
+	const struct view_stream *stream = window->stream;
+	struct ckptfs_error ignored;
+
+	if (window->previous) {
+		await_window(window->previous);
+		release_window(window->previous);
+	}
+	window->filled = !window->unwanted && view_read(stream->view, stream->engine, window->keep,
+							slot_data(window->slot), window->offset,
+							window->length, &ignored) == 0;
+	window->done = true;
+	return true;
+}
+
+static struct window *last_window(const struct view_stream *stream)
+{
+	return stream->windows.count ? stream->windows.items[stream->windows.count - 1] : NULL;
+}
+
+/* A scan keeps no blocks: fresh memory for each would cost more time than reading it does. */
+static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t length)
 {
 	struct window *window = malloc(sizeof(*window));
 	struct slot *slot = window ? pool_borrow(stream->engine->pool, -1) : NULL;
+	bool tangled = view_is_tangled(stream->view, offset);
 
 	if (!slot) {
 		free(window);
@@ -98,28 +112,33 @@ static bool start_window(struct view_stream *stream, uint64_t length)
 	}
 	*window = (struct window){ .job = { .work = fill_window, .width = 1 },
 				   .stream = stream,
+				   .previous = tangled ? last_window(stream) : NULL,
+				   .keep = tangled ? KEEP_CACHED : KEEP_NOTHING,
 				   .slot = slot,
-				   .offset = stream->ahead,
+				   .offset = offset,
 				   .length = length,
 				   .holders = 1,
 				   .lock = PTHREAD_MUTEX_INITIALIZER };
+	if (window->previous)
+		window->previous->holders++;
 	stream->windows.items[stream->windows.count++] = window;
-	stream->ahead += length;
 	job_start(stream->engine->workers, &window->job);
 	return true;
 }
 
-/* Adds a read to the run, or returns false if it is no part of it. */
-static bool run_extend(struct run *run, uint64_t offset, uint64_t length)
+/* Adds a read to the run, or begins another with it. */
+static void run_add(struct run *run, uint64_t offset, uint64_t end)
 {
-	uint64_t end = MAX(run->end, offset + length), bytes = run->bytes + length;
+	uint64_t span;
 
-	if (offset < run->begin || bytes > end - run->begin || end - run->begin > bytes + MAX_GAP)
-		return false;
-	run->end = end;
-	run->bytes = bytes;
-	run->reads_with_gap = bytes == end - run->begin ? 0 : run->reads_with_gap + 1;
-	return run->reads_with_gap <= MAX_READS_WITH_GAP;
+	run->begin = MIN(run->begin, offset);
+	run->end = MAX(run->end, end);
+	run->bytes += end - offset;
+	span = run->end - run->begin;
+	run->reads_with_gap = run->bytes == span ? 0 : run->reads_with_gap + 1;
+	if (run->bytes > span || span - run->bytes > MAX_GAP ||
+	    run->reads_with_gap > MAX_READS_WITH_GAP)
+		*run = (struct run){ offset, end, end - offset, 0 };
 }
 
 /*
@@ -128,60 +147,58 @@ static bool run_extend(struct run *run, uint64_t offset, uint64_t length)
  */
 static uint64_t run_reach(const struct run *run)
 {
-	if (run->reads_with_gap)
+	if (run->reads_with_gap || run->bytes <= (run->begin ? SLOT_SIZE : 2 * MIB))
 		return 0;
-	if (run->begin == 0)
-		return run->bytes > 2 * MIB ? 4 * run->bytes : 0;
-	return run->bytes > SLOT_SIZE ? run->bytes / 4 : 0;
+	return MIN(run->begin ? run->bytes / 4 : run->bytes * 4, MAX_WINDOWS * SLOT_SIZE);
 }
 
-static void read_ahead(struct view_stream *stream)
+static void read_ahead(struct view_stream *stream, uint64_t reach)
 {
-	uint64_t reach = run_reach(&stream->run), size = view_size(stream->view);
+	const struct window *last = last_window(stream);
+	uint64_t size = view_size(stream->view), step = MIN(round_down(reach, MIB), SLOT_SIZE);
+	uint64_t offset = MAX(stream->run.end, last ? last->offset + last->length : 0);
 
-	stream->ahead = MAX(stream->ahead, stream->run.end);
-	while (stream->ahead < MIN(stream->run.end + reach, size) &&
-	       stream->windows.count < MAX_WINDOWS &&
-	       pool_status(stream->engine->pool, 0).slots_in_use < MAX_SLOTS_IN_USE) {
-		uint64_t length = MIN(round_down(reach, MIB), SLOT_SIZE);
-
-		if (!start_window(stream, MIN(length, size - stream->ahead)))
-			break;
-	}
+	while (offset < MIN(stream->run.end + reach, size) && stream->windows.count < MAX_WINDOWS &&
+	       pool_status(stream->engine->pool, 0).slots_in_use < MAX_SLOTS_IN_USE &&
+	       start_window(stream, offset, MIN(step, size - offset)))
+		offset += step;
 }
 
-/* Holds the windows that a read meets, and moves those of no more use to `spent`. */
+/*
+ * Holds the windows that a read meets, and moves those of no more use to `spent`. A stray read
+ * leaves them be; only a run that reads ahead elsewhere takes their places.
+ */
 static void plan_read(struct view_stream *stream, uint64_t offset, uint64_t end,
 		      struct windows *met, struct windows *spent)
 {
 	LOCKED(&stream->lock);
 	struct windows *windows = &stream->windows;
-	bool sequential = run_extend(&stream->run, offset, end - offset);
+	const struct run *run = &stream->run;
+	uint64_t reach;
 	size_t kept = 0;
 
-	if (!sequential)
-		stream->run = (struct run){ offset, end, end - offset, 0 };
+	run_add(&stream->run, offset, end);
+	reach = run_reach(run);
 	for (size_t i = 0; i < windows->count; i++) {
 		struct window *window = windows->items[i];
 		uint64_t window_end = window->offset + window->length;
+		bool elsewhere = window_end <= run->end ||
+				 window->offset > run->end + MAX_WINDOWS * SLOT_SIZE;
 
 		if (window->offset < end && offset < window_end) {
 			window->lent += MIN(end, window_end) - MAX(offset, window->offset);
 			window->holders++;
 			met->items[met->count++] = window;
 		}
-		/* A reader that only skipped a little still has a use for what lies before it. */
-		if (window->lent >= window->length || window_end <= stream->run.begin ||
-		    (!sequential && !met->count))
+		if (window->lent >= window->length || (reach && elsewhere))
 			spent->items[spent->count++] = window;
 		else
 			windows->items[kept++] = window;
 	}
 	windows->count = kept;
-	if (!sequential && !kept)
-		stream->ahead = 0;
-	stream->last_read = now_ns();
-	read_ahead(stream);
+	if (reach || met->count)
+		stream->last_use = now_ns();
+	read_ahead(stream, reach);
 }
 
 /* The answer to one read: parts of windows, and parts read on the spot into a slot of its own. */
@@ -208,6 +225,7 @@ static void add_part(struct answer *answer, void *data, uint64_t end)
 static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *err)
 {
 	const struct view_stream *stream = answer->stream;
+	enum keep keep = stream->keep;
 	uint8_t *to;
 
 	if (answer->at >= end)
@@ -217,8 +235,9 @@ static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *
 	if (!answer->slot)
 		return error_no_memory(err);
 	to = slot_data(answer->slot) + (answer->at - answer->offset);
-	TRY(view_read(stream->view, stream->engine, stream->keep, to, answer->at, end - answer->at,
-		      err));
+	if (!keep && view_is_tangled(stream->view, answer->at))
+		keep = KEEP_CACHED;
+	TRY(view_read(stream->view, stream->engine, keep, to, answer->at, end - answer->at, err));
 	add_part(answer, to, end);
 	return 0;
 }
@@ -255,14 +274,13 @@ void view_stream_rest(struct view_stream *stream, uint64_t idle_since)
 	CLEANUP(let_go) struct windows spent = { 0 };
 	LOCKED(&stream->lock);
 
-	if (stream->last_read > idle_since)
+	if (stream->last_use > idle_since)
 		return;
 	for (size_t i = 0; i < stream->windows.count; i++)
 		if (!stream->windows.items[i]->done)
 			return;
 	spent = stream->windows;
 	stream->windows.count = 0;
-	stream->ahead = 0;
 }
 
 int view_stream_new(const struct view *view, struct engine *engine, enum keep keep,

@@ -7,7 +7,10 @@
 
 struct view_stream;
 
-/* Costs next to nothing until it is read. The view must outlive it. */
+/*
+ * Costs next to nothing until it is read. The view must outlive it. `keep` applies to what is read
+ * on demand, not ahead.
+ */
 int view_stream_new(const struct view *view, struct engine *engine, enum keep keep,
 		    struct view_stream **out, struct ckptfs_error *err);
 void view_stream_free(struct view_stream *stream);
@@ -22,7 +25,7 @@ int view_stream_read(struct view_stream *stream, uint64_t offset, uint64_t lengt
 		     struct ckptfs_error *err);
 
 /*
- * Gives back what was read ahead, if nothing has been read since `idle_since` (now_ns) and none of
- * it is still on its way. It never waits for storage.
+ * Gives back what was read ahead, if none of it was used since `idle_since` (now_ns) and none is
+ * still on its way. It never waits for storage.
  */
 void view_stream_rest(struct view_stream *stream, uint64_t idle_since);

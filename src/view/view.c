@@ -144,6 +144,37 @@ static size_t first_segment(const struct view *view, uint64_t offset)
 	return low;
 }
 
+static bool chunk_is_tangled(const struct tensor *tensor, const struct chunk *chunk)
+{
+	const struct layout *layout = chunk->layout;
+	int64_t outer = INT64_MAX;
+
+	if (!layout)
+		return false;
+	for (int d = 0; d < tensor->ndim; d++) {
+		if (chunk->size[d] == 1)
+			continue;
+		/* An inner dimension that strides further, over more than a block in all. */
+		if (layout->strides[d] > outer &&
+		    (uint64_t)layout->strides[d] > SLOT_SIZE / (uint64_t)chunk->size[d])
+			return true;
+		outer = MIN(outer, layout->strides[d]);
+	}
+	return layout->store->codec && layout->store->codec->sequential;
+}
+
+bool view_is_tangled(const struct view *view, uint64_t offset)
+{
+	size_t index = first_segment(view, offset - MIN(offset, view->head.len));
+	const struct tensor *tensor =
+		index < view->segments.count ? view->segments.items[index].tensor : NULL;
+
+	for (size_t i = 0; tensor && i < tensor->chunks.count; i++)
+		if (chunk_is_tangled(tensor, &tensor->chunks.items[i]))
+			return true;
+	return false;
+}
+
 static int read_body(const struct view *view, struct transfer transfer, char *to, uint64_t offset,
 		     uint64_t end, struct ckptfs_error *err)
 {

@@ -119,9 +119,9 @@ def test_the_source_is_never_replaced(tmp_path, write_safetensors):
     assert sorted(os.listdir(tmp_path / "empty")) == ["model.safetensors", INDEX]
 
 
-def test_many_blocks_and_a_failed_write(tmp_path, write_safetensors):
+def test_many_batches_and_a_failed_write(tmp_path, write_safetensors):
     generator = random.Random(1)
-    data = {f"t{i}": generator.randbytes(generator.randrange(3 << 20)) for i in range(20)}
+    data = {f"t{i}": generator.randbytes(generator.randrange(15 << 20)) for i in range(20)}
     source = write_safetensors({name: ("U8", [len(raw)], raw) for name, raw in data.items()})
 
     def limit_file_size():
