@@ -1,5 +1,6 @@
 /* PyTorch distributed checkpoints: which files make one, and whether its writer has finished. */
 #include <fnmatch.h>
+#include <stdio.h>
 
 #include "format/dcp_item.h"
 #include "format/dcp_metadata.h"
@@ -61,7 +62,31 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ckptf
 	return rc;
 }
 
-/* Nothing records the number of ranks, so a hole is the only sign that one has not finished. */
+/* A data file, __RANK_N.distcp, shows that a rank has begun. */
+static int require_ranks(const struct catalog *catalog, const struct string_list *members,
+			 struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < members->count; i++) {
+		const char *data = members->items[i];
+		AUTO_FREE char *path = NULL;
+		char name[40];
+
+		if (fnmatch("__[0-9]*_*.distcp", data, 0))
+			continue;
+		snprintf(name, sizeof(name), "__%lu.metadata", strtoul(data + 2, NULL, 10));
+		path = path_join(catalog->path, name);
+		if (!path)
+			return error_no_memory(err);
+		if (!table_get(&catalog->file_paths, path, strlen(path)))
+			return error_set(
+				err, EINPROGRESS,
+				"%s: it is missing: the rank that wrote %s has not finished", path,
+				data);
+	}
+	return 0;
+}
+
+/* Nothing records the number of ranks, so a hole is the only sign of one that has not begun. */
 static int require_coverage(struct catalog *catalog, struct ckptfs_error *err)
 {
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
@@ -90,6 +115,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 			"%s: it has no .metadata: the save has not finished, or a copy left "
 			"that hidden file behind",
 			catalog->path);
+	TRY(require_ranks(catalog, members, err));
 	return require_coverage(catalog, err);
 }
 

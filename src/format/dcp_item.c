@@ -54,10 +54,11 @@ int dcp_locate(const struct catalog *catalog, const struct tensor *tensor, struc
 {
 	const struct store *store = chunk->item.store;
 	struct torch_tensor stored;
-	struct torch_extent extent;
+	struct torch_extent extent = { 0 };
+	int rc = find_bytes(tensor, chunk, item, &stored, &extent, err);
 
-	TRY(blame_entry(err, find_bytes(tensor, chunk, item, &stored, &extent, err), item->name,
-			"tensor", tensor->name));
+	if (rc < 0)
+		return blame_entry(err, rc, item->name, "tensor", tensor->name);
 	if (chunk->item.kind == DCP_ZSTD)
 		store = zstd_store_new(catalog->state, &chunk->item, extent.offset + extent.room);
 	else

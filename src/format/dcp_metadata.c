@@ -37,7 +37,7 @@ struct scan {
 	const char *where;
 	bool merge;
 	struct entry *entries;
-	size_t entry_count;
+	size_t entry_count, box_count;
 	ARRAY(struct data_file *) files;
 	struct table entry_names, file_names;
 	struct arena arena;
@@ -312,7 +312,7 @@ static int describe(const struct pickle *pickle, pickle_ref description, enum ck
 				  err);
 }
 
-static int add_tensor(const struct scan *scan, struct entry *entry)
+static int add_tensor(struct scan *scan, struct entry *entry)
 {
 	struct tensor *tensor =
 		scan->merge ? catalog_tensor(scan->catalog, entry->name, entry->name_len) : NULL;
@@ -331,8 +331,11 @@ static int add_tensor(const struct scan *scan, struct entry *entry)
 				       dtype, ndim, shape, &tensor, scan->err));
 	else if (!tensor_is_like(tensor, dtype, ndim, shape))
 		return refuse(scan, entry, "the ranks disagree on its dtype or shape");
-	if (boxes.count > 2 * entry->items.count + 1024)
-		return refuse(scan, entry, "its chunks have no items in storage_data");
+	/* A chunk takes dozens of bytes of the pickle, unless it is a reference to another. */
+	scan->box_count += boxes.count;
+	if (scan->box_count > scan->pickle->size / 8)
+		return error_set(scan->err, EFBIG, "%s: its pickle expands past the limit",
+				 scan->where);
 	TRY(sort_items(scan, entry));
 	for (size_t i = 0; i < boxes.count; i++)
 		TRY(add_chunk(scan, entry, tensor, boxes.at[i], i));

@@ -44,7 +44,7 @@ static int was_saved_in(const char *folder, const struct pickle *pickle, struct 
 	TRY(buf_check(&path, err));
 	if (path.len > 1 && path.data[path.len - 1] == '/')
 		path.data[path.len - 1] = '\0';
-	return !strcmp(path.data, folder) || (real && !strcmp(path.data, real));
+	return path.len && (!strcmp(path.data, folder) || (real && !strcmp(path.data, real)));
 }
 
 static int gather(const char *folder, struct catalog_file *const *files, size_t count,

@@ -10,6 +10,12 @@ static int compare_names(const void *a, const void *b)
 	return strverscmp(*(char *const *)a, *(char *const *)b);
 }
 
+void names_sort(struct string_list *names)
+{
+	if (names->count)
+		qsort(names->items, names->count, sizeof(*names->items), compare_names);
+}
+
 static bool is_listed(const char *name)
 {
 	return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && !format_is_temporary(name);
@@ -28,8 +34,7 @@ int listing_read(struct listing *folder, const char *path, struct ckptfs_error *
 			TRY(names_add(&folder->names, entry->d_name, err));
 	if (errno)
 		return error_set(err, errno, "%s: %m", path);
-	if (folder->names.count)
-		qsort(folder->names.items, folder->names.count, sizeof(char *), compare_names);
+	names_sort(&folder->names);
 	return 0;
 }
 

@@ -10,6 +10,9 @@ void listing_free(struct listing *folder);
 const char *names_find(const struct string_list *names, const char *name);
 int names_add(struct string_list *names, const char *name, struct ckptfs_error *err);
 
+/* Puts step9 before step10. */
+void names_sort(struct string_list *names);
+
 /* Ignores case. */
 bool has_suffix(const char *name, const char *suffix);
 

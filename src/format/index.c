@@ -86,6 +86,7 @@ static int parse(struct shard_index *index, struct json_cursor *json, struct ckp
 						 cursor_skip(json, err));
 	TRY(rc);
 	TRY(cursor_finish(json, err));
+	names_sort(&index->files);
 	return index->entries.count ? 0 : error_set(err, EBADMSG, "it has no weight_map to follow");
 }
 

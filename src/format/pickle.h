@@ -11,6 +11,7 @@
 #define MAX_PICKLE_SIZE (2 * GIB)
 #define MAX_PICKLE_STRING (64 * MIB) /* the content of a longer one is skipped */
 #define MAX_PICKLE_DEPTH 100
+#define MAX_PICKLE_FIELDS 64
 
 /* Odd: an integer, shifted left. Even: twice the position of a header in the heap. 0: absent. */
 typedef uint32_t pickle_ref;
@@ -144,8 +145,9 @@ static inline bool pickle_is_given(const struct pickle *pickle, pickle_ref ref)
 	return pickle_type(pickle, ref) > PICKLE_NONE;
 }
 
-/* A dict's value for a key, or an object's attribute. */
-static inline pickle_ref pickle_field(const struct pickle *pickle, pickle_ref ref, const char *key)
+/* An object's attribute, or the value for a key among the first of a dict. */
+__attribute__((always_inline)) static inline pickle_ref
+pickle_field(const struct pickle *pickle, pickle_ref ref, const char *key)
 {
 	struct pickle_items pairs;
 
@@ -154,7 +156,7 @@ static inline pickle_ref pickle_field(const struct pickle *pickle, pickle_ref re
 	if (pickle_type(pickle, ref) == PICKLE_TUPLE) /* a class with slots: (None, slots) */
 		ref = pickle_item(pickle, ref, 1);
 	pairs = pickle_pairs(pickle, ref);
-	for (size_t i = 0; i < pairs.count; i += 2)
+	for (size_t i = 0; i < MIN(pairs.count, (size_t)2 * MAX_PICKLE_FIELDS); i += 2)
 		if (pickle_string_is(pickle, pairs.at[i], key))
 			return pairs.at[i + 1];
 	return 0;

@@ -8,6 +8,7 @@
 #include "format/torch_tensor.h"
 
 #define OBJECT_COST 64
+#define BYTE_COST 4
 /* Objects of unknown classes may link to anything, so their text is cut short, not refused. */
 #define MAX_OBJECT_TEXT (256 * KIB)
 #define MAX_OBJECT_DEPTH 24
@@ -25,12 +26,12 @@ struct writer {
 
 struct allowance allowance_of(const struct pickle *pickle)
 {
-	return (struct allowance){ (int64_t)(32 * MIB + OBJECT_COST * 2 * pickle->size) };
+	return (struct allowance){ (int64_t)(64 * MIB + OBJECT_COST * 2 * pickle->size) };
 }
 
 int allowance_spend(struct allowance *allowance, size_t text_len, struct ckptfs_error *err)
 {
-	allowance->left -= (int64_t)(OBJECT_COST + text_len);
+	allowance->left -= (int64_t)(OBJECT_COST + BYTE_COST * text_len);
 	return allowance->left < 0 ? error_set(err, EFBIG, "its pickle expands past the limit") : 0;
 }
 
@@ -253,7 +254,7 @@ static int write_nested(struct writer *w, pickle_ref ref)
 static int write_value(struct writer *w, pickle_ref ref)
 {
 	const struct pickle *pickle = w->pickle;
-	const void *body = ref & 1 ? NULL : pickle_body(pickle, ref);
+	const void *body = pickle_body(pickle, ref & 1 ? 0 : ref);
 	size_t count = pickle_count(pickle, ref);
 	int64_t integer;
 	double real;

@@ -5,7 +5,7 @@
 
 /*
  * Through its memo a small pickle can stand for a vast tree. Whoever walks one spends from this
- * allowance: a fixed cost for each object visited, and one for each byte of text made.
+ * allowance: a fixed cost for each object visited, and another for each byte of text made.
  */
 struct allowance {
 	int64_t left;

@@ -5,8 +5,8 @@
 #include "format/reader.h"
 #include "format/torch_file.h"
 
-/* What an entry takes from the allowance besides its name, for its place in the catalog. */
-#define ENTRY_COST 128
+/* An entry's place in the catalog is charged to the allowance as this many more bytes of name. */
+#define ENTRY_COST 64
 
 struct flattener {
 	struct catalog *catalog;
@@ -150,6 +150,7 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 
 	if (torch_is_tensor(pickle, ref))
 		return add_tensor(flat, ref);
+	TRY(blame(flat, allowance_spend(&flat->allowance, items.count, flat->err), "value"));
 	if (!has_entries(pickle, content))
 		return add_value(flat, ref);
 	TRY(blame(flat, pickle_check_depth(depth, flat->err), "value"));

@@ -40,7 +40,8 @@ static int walk_folder(struct walk *walk, const char *path, const struct string_
 		AUTO_FREE char *child = NULL;
 		struct stat status;
 
-		if (name[0] == '.' || has_suffix(name, ".distcp") || names_find(members, name))
+		if (name[0] == '.' || has_suffix(name, ".distcp") ||
+		    has_suffix(name, ".metadata") || names_find(members, name))
 			continue;
 		child = path_join(path, name);
 		if (!child)

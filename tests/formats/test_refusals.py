@@ -187,10 +187,15 @@ FOLDERS = {
     "DCP empty metadata": (TWO | {".metadata": b""}, ".metadata: an empty file"),
     "DCP other pickle": (TWO | {".metadata": pickle.dumps([1])}, ".metadata: not DCP metadata"),
     "DCP no metadata": ({"__0_0.distcp": TWO["__0_0.distcp"]}, "it has no .metadata"),
-    "DCP hole": (dcp(8, Chunk(0, 3), Chunk(4, 4)), "tensor 'w': "),
+    "DCP hole": (dcp(8, Chunk(0, 3), Chunk(4, 4)), "tensor 'w': its chunks leave a hole"),
     "DCP rank unfinished": (
         {k.replace(".metadata", "__0.metadata"): v for k, v in dcp(8, Chunk(0, 4)).items()},
         "tensor 'w': it has holes: a rank's metadata is missing",
+    ),
+    "DCP rank still writing": (
+        {k.replace(".metadata", "__0.metadata"): v for k, v in dcp(4, Chunk(0, 4)).items()}
+        | {"__1_0.distcp": b""},
+        "__1.metadata: it is missing: the rank that wrote __1_0.distcp has not finished",
     ),
     "DCP overlap": (dcp(8, Chunk(0, 5), Chunk(4, 4)), "tensor 'w': chunks 0:5 in __0_0.distcp and"),
     "DCP duplicate key": (dcp(4, Chunk(0, 4), Chunk(0, 4)), "tensor 'w': duplicate key"),

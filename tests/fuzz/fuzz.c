@@ -136,8 +136,9 @@ void fuzz_folder(const uint8_t *data, size_t size)
 			      *body = memchr(line, '\n', (size_t)(end - line));
 		char name[64];
 
-		if (!body++)
+		if (!body)
 			break;
+		body++;
 		snprintf(name, sizeof(name), "%.*s", (int)(body - 1 - line), line);
 		at = memmem(body, (size_t)(end - body), MARKER, strlen(MARKER));
 		if (!strchr(name, '/') && !format_is_temporary(name))
