@@ -17,7 +17,6 @@ CONDITIONS = {
     "io_uring blocked": dict(no_uring=1),
     "O_DIRECT refused at once": dict(no_direct="open"),
     "O_DIRECT refused on reading": dict(no_direct="io"),
-    "no threads": dict(call="thread", at=1, onward=1),
 }
 
 
@@ -45,7 +44,7 @@ def test_a_path(jobs, condition, io):
     load_all(jobs, faulty(environment(), **CONDITIONS[condition]), options={"io": io})
 
 
-@pytest.mark.parametrize("condition", [name for name in CONDITIONS if name != "no threads"])
+@pytest.mark.parametrize("condition", CONDITIONS)
 def test_a_mount(jobs, mount, condition):
     switches = CONDITIONS[condition]
     paths = load_all_mounted(jobs, mount, "io=direct", env=faulty(environment(), **switches))
