@@ -1,4 +1,5 @@
 # A sanitizer's runtime calls into the shim before it is ready, so the shim is built without one.
+# Its calls must be tail calls: LeakSanitizer excuses the dynamic linker only as a direct caller.
 TEST_AIDS += tests/faults/shim.so
 EXTRA_DIST += tests/faults/shim.c \
 	tests/faults/attempts.py \
@@ -9,5 +10,5 @@ EXTRA_DIST += tests/faults/shim.c \
 	tests/faults/test_malformed.py
 
 tests/faults/shim.so: tests/faults/shim.c
-	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(CC) $(AM_CPPFLAGS) $(CPPFLAGS) $(AM_CFLAGS) -O1 -g \
-		-fno-omit-frame-pointer -fvisibility=default -fPIC -shared -o $@ $<
+	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(CC) $(AM_CPPFLAGS) $(CPPFLAGS) $(AM_CFLAGS) -O2 -g \
+		-fvisibility=default -fPIC -shared -o $@ $<
