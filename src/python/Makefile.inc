@@ -14,7 +14,8 @@ python_modules = \
 	src/python/ckptfs/dcp.py \
 	src/python/ckptfs/py.typed
 
-EXTRA_DIST += $(python_modules) tests/python
+EXTRA_DIST += $(python_modules) pyproject.toml setup.py MANIFEST.in tests/python \
+	examples/fused_load.py examples/resume.py
 
 # Leaves the package in the build folder, for PYTHONPATH=BUILD/python. pip installs it (setup.py).
 if HAVE_PYTHON

@@ -256,7 +256,7 @@ def test_stream_raises_at_the_damaged_tensor(tmp_path, prefetch):
     for name in "t0", "t1", "t2":
         assert same(dict([next(stream)]), {name: arrays[name]})
     for _ in range(2):
-        with pytest.raises(OSError, match="model.pack"):
+        with pytest.raises(OSError, match=r"model\.pack"):
             next(stream)
         assert stream.state_dict()["position"] == 3
 

@@ -1,4 +1,4 @@
-"""load, load_into, stream, save and the DCP classes in one process, beside PyTorch's own results."""
+"""The calls that take or give PyTorch's tensors, in one process, beside PyTorch's own results."""
 
 import argparse
 import copy

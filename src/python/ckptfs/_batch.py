@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from . import _core
 from ._arguments import Callback, Dims
@@ -147,7 +147,10 @@ class Batch:
             tensor.zero_()
         return report
 
-    def cancel(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         """Stops now, even if a traceback keeps the batch alive."""
         del self._load
 

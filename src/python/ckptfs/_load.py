@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, Unpack
 
@@ -33,10 +34,11 @@ def run_all(batches: list[tuple[Batch, int]], progress: Progress) -> None:
 def read_tensors(
     checkpoint: Checkpoint, allocator: Allocator, mmap: bool, progress: Progress
 ) -> dict[str, Any]:
-    handle, arrays = checkpoint._handle, []
-    batches: list[tuple[Batch, int]] = []
-    batch, size, limit = Batch(handle), 0, FIRST_BATCH
-    try:
+    handle = checkpoint._handle
+    arrays: list[Any] = []
+    started: list[tuple[Batch, int]] = []
+    with contextlib.ExitStack() as stack:
+        batch, size, limit = stack.enter_context(Batch(handle)), 0, FIRST_BATCH
         for name, index in checkpoint._tensors.items():
             dtype, shape, nbytes, tied_to = _core.tensor_info(handle, index)
             if tied_to != index:
@@ -47,18 +49,13 @@ def read_tensors(
                 continue
             if allocator.cuda and size >= limit:
                 batch.start(more_follow=True)
-                batches.append((batch, size))
-                batch, size, limit = Batch(handle), 0, limit * BATCH_GROWTH
+                started.append((batch, size))
+                batch, size, limit = stack.enter_context(Batch(handle)), 0, limit * BATCH_GROWTH
             arrays.append(allocator.empty(name, dtype, shape))
             batch.add_new(index, arrays[-1], allocator)
             size += nbytes
         batch.start()
-        batches.append((batch, size))
-        run_all(batches, progress)
-    except BaseException:
-        for batch, _ in batches:
-            batch.cancel()
-        raise
+        run_all([*started, (batch, size)], progress)
     return dict(zip(checkpoint, arrays, strict=True))
 
 

@@ -64,6 +64,7 @@ class Matcher:
         self.names: list[str] = []
         self.arrays: list[Any] = []
         self.used_values: list[str] = []
+        self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state dict
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
         self.updates: list[Callable[[], object]] = []  # to make once the arrays are filled
@@ -123,7 +124,7 @@ class Matcher:
         if instance_of(node, "torch.nn", "Module"):
             state = node.state_dict(keep_vars=True)
             self.visit_items(prefix, state, state.items())
-            self.updates.append(functools.partial(finish_module, node, state))
+            self.modules.append((node, state))
             return
         state = node.state_dict()
         if instance_of(node, "torch.optim", "Optimizer") and isinstance(state, Mapping):
@@ -178,11 +179,11 @@ class Matcher:
             return sys.modules["torch"].empty_like(like, dtype=as_torch(name, dtype, shape)[0])
         return Allocator(None).empty(name, dtype, shape)
 
-    def plan(self) -> Batch:
+    def plan(self, batch: Batch) -> None:
         """As in load_state_dict(), the last of several names for one array wins."""
         checkpoint = self.checkpoint
         handle, indexes = checkpoint._handle, checkpoint._tensors
-        batch, absent = Batch(handle), []
+        absent = []
         for name, array in zip(reversed(self.names), reversed(self.arrays), strict=True):
             index = indexes.get(name)
             if index is None:
@@ -200,7 +201,6 @@ class Matcher:
             pairs = zip(self.names, self.arrays, strict=True)
             filled = {memory_of(array) for name, array in pairs if name in indexes}
             self.missing += [name for name, it in reversed(absent) if memory_of(it) not in filled]
-        return batch
 
     def require_match(self) -> None:
         faults = [f"{name!r} is missing" for name in self.missing]
@@ -218,13 +218,12 @@ class Matcher:
         ]
 
 
-def finish_module(module: Any, state: dict[str, Any]) -> None:
-    """Hands back a state dict that is more than the module's own parameters and buffers."""
+def is_own_state(module: Any, state: dict[str, Any]) -> bool:
+    """False if hooks made copies or added values, which only load_state_dict() can put back."""
     own: set[int] = set()
     for part in module.modules():
         own.update(map(id, part._parameters.values()), map(id, part._buffers.values()))
-    if not own.issuperset(map(id, state.values())):
-        module.load_state_dict(state, strict=False)
+    return own.issuperset(map(id, state.values()))
 
 
 def load_into(
@@ -243,13 +242,18 @@ def load_into(
     """
     if not isinstance(target, Mapping | list) and not is_stateful(target):
         raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
-    with opened(source, options) as checkpoint:
+    with opened(source, options) as checkpoint, Batch(checkpoint._handle) as batch:
         matcher = Matcher(checkpoint, weights_only)
         matcher.visit("", "", target)
-        batch = matcher.plan()
+        matcher.plan(batch)
         if strict:
             matcher.require_match()
+        batch.start()
+        unexpected = matcher.unexpected()
+        hooked = [pair for pair in matcher.modules if not is_own_state(*pair)]
         report = batch.run(as_callback(progress))
-        for update in matcher.updates:
-            update()
-        return LoadResult(matcher.missing, matcher.mismatched, matcher.unexpected(), report)
+    for update in matcher.updates:
+        update()
+    for module, state in hooked:
+        module.load_state_dict(state, strict=False)
+    return LoadResult(matcher.missing, matcher.mismatched, unexpected, report)

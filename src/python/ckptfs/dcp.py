@@ -9,23 +9,24 @@ import secrets
 from typing import Any, TypeVar, Unpack
 
 import torch
-from torch.distributed.checkpoint import (
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
-    DefaultLoadPlanner,
+    Metadata,
+    StorageMeta,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
     LoadPlan,
     LoadPlanner,
-    Metadata,
     ReadItem,
     SavePlan,
     SavePlanner,
-    StorageReader,
-    StorageWriter,
-    TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
-from torch.distributed.checkpoint.planner import LoadItemType
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from . import _core
