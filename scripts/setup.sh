@@ -58,5 +58,5 @@ build() {
 		(cd "$folder" && ../../configure -q "$@")
 		echo "$*" >"$folder/arguments"
 	fi
-	make -s -j"$(nproc)" -C "$folder" LIBTOOLFLAGS=--silent
+	make -s -j"$(nproc)" -C "$folder" >/dev/null
 }
