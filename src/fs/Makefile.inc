@@ -3,8 +3,6 @@ ckptfs_SOURCES += \
 	src/cli/mount.c \
 	src/cli/page_cache.c \
 	src/cli/page_cache.h \
-	src/fs/assets.c \
-	src/fs/assets.h \
 	src/fs/audience.c \
 	src/fs/audience.h \
 	src/fs/config.c \

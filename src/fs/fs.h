@@ -17,6 +17,7 @@ struct fs {
 	struct node *root;
 	struct handles handles;
 	struct fuse_session *session;
+	bool greeted; /* the kernel's INIT has been accepted */
 };
 
 extern const struct fuse_lowlevel_ops fs_operations;

@@ -108,7 +108,30 @@ void handle_free(struct handles *handles, struct handle *handle)
 	request_list_free(&handle->list);
 	listing_free(&handle->children);
 	snapshot_unref(handle->snapshot);
+	free(handle->failure);
 	free(handle);
+}
+
+bool handle_note_failure(struct handles *handles, struct handle *handle,
+			 const struct ckptfs_error *failure)
+{
+	LOCKED(&handles->lock);
+	bool is_first = !handle->failure;
+
+	if (is_first)
+		handle->failure = malloc(sizeof(*failure));
+	if (handle->failure)
+		*handle->failure = *failure;
+	return is_first;
+}
+
+int handle_failure(struct handles *handles, const struct handle *handle, struct ckptfs_error *err)
+{
+	LOCKED(&handles->lock);
+
+	if (!handle->failure)
+		return 0;
+	return error_set(err, handle->failure->code, "%s", handle->failure->message);
 }
 
 int call_begin(struct handles *handles, struct handle *handle, struct call *call,

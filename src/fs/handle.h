@@ -16,7 +16,6 @@ struct handle {
 	struct view_stream *stream;
 	/* Held by each read, whose reply lets the kernel release the handle before it returns. */
 	pthread_rwlock_t reading;
-	atomic_bool complained;
 
 	/* The kernel lets one thread at a time list a directory. */
 	struct listing children;
@@ -25,6 +24,7 @@ struct handle {
 	struct request_list list;
 
 	/* private */
+	struct ckptfs_error *failure;
 	struct account *account;
 	uint64_t held[RESOURCE_COUNT];
 	LIST_ENTRY(handle) link;
@@ -56,6 +56,11 @@ int handle_hold(struct handles *handles, struct handle *handle, enum resource re
 		uint64_t amount, struct ckptfs_error *err);
 /* Lets handles_rest() see the handle's stream. */
 void handle_set_stream(struct handles *handles, struct handle *handle, struct view_stream *stream);
+/* Keeps why a read failed, and returns whether it was the handle's first failure. */
+bool handle_note_failure(struct handles *handles, struct handle *handle,
+			 const struct ckptfs_error *failure);
+/* 0, or the last failure noted. */
+int handle_failure(struct handles *handles, const struct handle *handle, struct ckptfs_error *err);
 
 int call_begin(struct handles *handles, struct handle *handle, struct call *call,
 	       struct ckptfs_error *err);

@@ -190,8 +190,9 @@ static struct ckptfs_ioc_version ioctl_version(const struct caller *caller)
 	return (struct ckptfs_ioc_version){
 		.signature = CKPTFS_IOC_SIGNATURE,
 		.abi = CKPTFS_IOC_ABI,
-		.features = (need_checkpoint(caller, NULL) ? 0 : CKPTFS_IOC_IS_CHECKPOINT) |
-			    (may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD),
+		.features =
+			(need_checkpoint(caller, NULL) == -EINVAL ? 0 : CKPTFS_IOC_IS_CHECKPOINT) |
+			(may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD),
 		.generation = caller->catalog ? caller->catalog->generation : 0,
 	};
 }
@@ -244,6 +245,8 @@ static int dispatch(struct caller *caller, unsigned command, union argument *arg
 	case CKPTFS_IOC_CANCEL:
 		calls_cancel(&caller->fs->handles, caller->handle);
 		return 0;
+	case CKPTFS_IOC_EXPLAIN:
+		return handle_failure(&caller->fs->handles, caller->handle, err);
 	case CKPTFS_IOC_LOAD:
 		return ioctl_load(caller, &argument->load, err);
 	case CKPTFS_IOC_ADD:
@@ -301,7 +304,7 @@ void fs_ioctl(fuse_req_t req, fuse_ino_t id, unsigned command, void *address,
 		fuse_reply_err(req, ENOTTY);
 		return;
 	}
-	if (in_size)
+	if (in_size || command == CKPTFS_IOC_EXPLAIN)
 		fill_result(&argument.result, &caller.tally, rc < 0 ? &err : NULL);
 	/* Unlike an error reply, a negative result sets errno and also carries the message. */
 	fuse_reply_ioctl(req, rc, &argument, in_size ? sizeof(argument.result) : out_size);

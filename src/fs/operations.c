@@ -8,7 +8,7 @@
 /* What a program is told of a failure. If that cannot carry the reason, the log gets it. */
 static int errno_for(int rc, const struct ckptfs_error *err, bool log)
 {
-	if (rc == -ENOENT || rc == -ESTALE || rc == -EINTR || rc == -EDEADLK)
+	if (rc == -ENOENT || rc == -ESTALE || rc == -EINTR || rc == -ELOOP)
 		return -rc;
 	if (log)
 		fuse_log(FUSE_LOG_ERR, "%s\n", err->message);
@@ -22,12 +22,14 @@ static int refuse_own_thread(fuse_req_t req, const struct node *node)
 
 	if (node->facts.entry.kind != KIND_PLACE && kind_is_folder(node->facts.entry.kind))
 		return 0;
-	return thread > 0 && !tgkill(getpid(), thread, 0) ? -EDEADLK : 0;
+	return thread > 0 && !tgkill(getpid(), thread, 0) ? -ELOOP : 0;
 }
 
-static void fs_init(void *fs, struct fuse_conn_info *connection)
+static void fs_init(void *arg, struct fuse_conn_info *connection)
 {
-	(void)fs;
+	struct fs *fs = arg;
+
+	fs->greeted = true;
 	/* Nodes never change, so there is nothing to invalidate, and every listing is worth
 	 * caching. */
 	connection->want &= ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_READDIRPLUS_AUTO);
@@ -184,6 +186,7 @@ static int send_bytes(void *req, const struct iovec *parts, int count)
 static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 		    struct fuse_file_info *info)
 {
+	struct fs *fs = fuse_req_userdata(req);
 	struct handle *handle = fs_handle(info);
 	struct ckptfs_error err;
 	int rc;
@@ -196,8 +199,8 @@ static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 	if (rc == -ESTALE)
 		snapshot_doubt(handle->snapshot);
 	if (rc < 0)
-		fuse_reply_err(req,
-			       errno_for(rc, &err, !atomic_exchange(&handle->complained, true)));
+		fuse_reply_err(
+			req, errno_for(rc, &err, handle_note_failure(&fs->handles, handle, &err)));
 }
 
 /* Position 0 is "." and 1 is "..". */

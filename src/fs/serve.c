@@ -88,7 +88,7 @@ static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
 	if (rc > 0)
 		fuse_session_process_buf(fs->session, &request);
 	free(request.mem);
-	if (rc <= 0 || fuse_session_exited(fs->session))
+	if (!fs->greeted || fuse_session_exited(fs->session))
 		return error_set(err, EIO, "%s: the mount ended as it began", fs->rules.mountpoint);
 	/* Asking for nothing sends us no request. */
 	if (statx(AT_FDCWD, fs->rules.mountpoint, AT_STATX_DONT_SYNC, 0, &status))

@@ -2,7 +2,6 @@
 
 #include <sys/queue.h>
 
-#include "fs/assets.h"
 #include "fs/history.h"
 #include "fs/tree.h"
 
@@ -256,14 +255,15 @@ static int reopen(struct site *site, struct snapshot **out, struct ckptfs_error 
 /* A file that is new in its folder, or nearby, may be a part of the checkpoint. */
 static bool is_current(struct site *site, struct snapshot *snapshot)
 {
-	const struct ckptfs_options *options = site->sites->options;
+	const struct path_rules *rules = site->sites->rules;
+	const char *assets = site->sites->options->assets;
 	uint64_t before = site->asset_folders;
 
-	site->asset_folders = asset_folders_stamp(site->path, site->is_folder, options);
+	site->asset_folders = tree_asset_folders(site->path, site->is_folder, assets);
 	return snapshot && !memcmp(&site->opened, &site->surveyed, sizeof(site->opened)) &&
-	       snapshot_check(snapshot, site->sites->rules, NULL) == 0 &&
 	       (before == site->asset_folders ||
-		assets_are_current(snapshot->catalog, site->is_folder, options));
+		snapshot_has_assets(snapshot, rules, assets, site->is_folder)) &&
+	       snapshot_check(snapshot, rules, NULL) == 0;
 }
 
 int site_current(struct site *site, struct snapshot **out, struct ckptfs_error *err)

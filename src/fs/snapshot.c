@@ -31,11 +31,18 @@ static int admit(struct guard *guard, const char *path, const struct file_id *id
 	return 0;
 }
 
-static int admit_open_file(void *guard, const char *path, int fd, struct ckptfs_error *err)
+/* Called before a file is opened, and with the descriptor afterwards. */
+static int admit_file(void *arg, const char *path, int fd, struct ckptfs_error *err)
 {
+	struct guard *guard = arg;
+	struct resolved found;
 	struct stat status;
 	struct file_id id;
 
+	if (fd < 0)
+		return path_resolve(guard->rules, path, NULL, &found, err) == -EDEADLK ? -ELOOP : 0;
+	if (!guard->rules->shared)
+		return 0;
 	if (fstat(fd, &status))
 		return error_set(err, errno, "%s: %m", path);
 	id = file_id_of(&status);
@@ -110,7 +117,7 @@ static int admit_members(struct guard *guard, struct ckptfs_error *err)
 static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 			const struct ckptfs_options *options, struct ckptfs_error *err)
 {
-	struct file_guard hook = { guard->rules->shared ? admit_open_file : NULL, guard };
+	struct file_guard hook = { admit_file, guard };
 	struct catalog *catalog;
 
 	TRY(admit_members(guard, err));
@@ -221,6 +228,32 @@ int snapshot_check(struct snapshot *snapshot, const struct path_rules *rules,
 		if (catalog->files.items[i]->role != FILE_DATA)
 			TRY(file_check_path(&catalog->files.items[i]->file, err));
 	return 0;
+}
+
+bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rules *rules,
+			 const char *assets, bool is_folder)
+{
+	const struct catalog *catalog = snapshot->catalog;
+	struct guard guard = { rules, catalog->path, AUDIENCE_ALL };
+	CLEANUP(catalog_freep) struct catalog *now = NULL;
+	size_t known = 0;
+
+	if (!assets && (format_of(catalog) == &format_pack || format_of(catalog) == &format_mount))
+		return true;
+	if (catalog_new(catalog->path, &(struct file_guard){ admit_file, &guard }, &now, NULL) <
+		    0 ||
+	    (assets ? format_add_assets(now, assets, NULL) :
+		      format_add_nearby_assets(now, is_folder, NULL)) < 0)
+		return false;
+	for (size_t i = 0; i < now->files.count; i++) {
+		const char *path = now->files.items[i]->file.path;
+
+		if (!table_get(&catalog->file_paths, path, strlen(path)))
+			return false;
+	}
+	for (size_t i = 0; i < catalog->files.count; i++)
+		known += catalog->files.items[i]->role == FILE_ASSET;
+	return known == now->files.count;
 }
 
 void snapshot_doubt(struct snapshot *snapshot)

@@ -1,6 +1,8 @@
 #include "fs/tree.h"
 
 #include <dirent.h>
+#include <stdio.h>
+#include <xxhash.h>
 
 #include "format/folder.h"
 #include "format/safetensors_folder.h"
@@ -16,9 +18,10 @@ int tree_survey(const struct path_rules *rules, const char *path, struct survey 
 	char link[PATH_MAX];
 	int rc = 0;
 
+	/* A survey opens only names with a suffix. */
 	for (const struct dirent *entry; folder && rc != -EDEADLK && (entry = readdir(folder));)
 		if ((entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN) &&
-		    path_under(link, path, entry->d_name, err) == 0)
+		    strchr(entry->d_name, '.') && path_under(link, path, entry->d_name, err) == 0)
 			rc = path_resolve(rules, link, NULL, &found, err);
 	if (folder)
 		closedir(folder);
@@ -82,4 +85,28 @@ bool tree_shows(const struct path_rules *rules, const char *path, const struct r
 	if (survey.format && !is_unfinished(path, &survey))
 		return true;
 	return is_folder && may_hold_checkpoints(rules, path, &survey.members);
+}
+
+static uint64_t folder_stamp(const char *folder, const char *name)
+{
+	char path[PATH_MAX];
+	struct stat status;
+	struct file_id id;
+
+	if (path_under(path, folder, name, NULL) < 0 || lstat(path, &status))
+		return 0;
+	id = file_id_of(&status);
+	return XXH3_64bits(&id, sizeof(id));
+}
+
+uint64_t tree_asset_folders(const char *checkpoint, bool is_folder, const char *assets)
+{
+	char parent[PATH_MAX];
+
+	if (assets)
+		return folder_stamp(assets, ".");
+	snprintf(parent, sizeof(parent), "%.*s", (int)(strrchr(checkpoint, '/') - checkpoint),
+		 checkpoint);
+	return folder_stamp(parent, ".") +
+	       folder_stamp(is_folder ? checkpoint : parent, "huggingface");
 }

@@ -145,5 +145,7 @@ struct ckptfs_ioc_status {
  */
 #define CKPTFS_IOC_WARM _IOWR(CKPTFS_IOC_TYPE, 7, struct ckptfs_ioc_run)
 #define CKPTFS_IOC_EVICT _IOWR(CKPTFS_IOC_TYPE, 8, struct ckptfs_ioc_run)
+/* On a file: fails with the errno and message of the handle's last failed read, if it had one. */
+#define CKPTFS_IOC_EXPLAIN _IOR(CKPTFS_IOC_TYPE, 9, struct ckptfs_ioc_result)
 
 #endif
