@@ -25,6 +25,13 @@ static int first_entry(struct walk *walk, const struct stat *status, struct ckpt
 	return rc == -ENOMEM ? error_no_memory(err) : rc == 0;
 }
 
+/* A hub cache's blobs are the files of its snapshots, without their names. */
+static bool is_skipped(const struct listing *folder, const char *name)
+{
+	return name[0] == '.' || has_suffix(name, ".distcp") || has_suffix(name, ".metadata") ||
+	       (!strcmp(name, "blobs") && names_find(&folder->names, "snapshots"));
+}
+
 static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err);
 
 /* Links come last, so that a step is found under its own name and not as "latest". */
@@ -40,8 +47,7 @@ static int walk_folder(struct walk *walk, const char *path, const struct string_
 		AUTO_FREE char *child = NULL;
 		struct stat status;
 
-		if (name[0] == '.' || has_suffix(name, ".distcp") ||
-		    has_suffix(name, ".metadata") || names_find(members, name))
+		if (is_skipped(&folder, name) || names_find(members, name))
 			continue;
 		child = path_join(path, name);
 		if (!child)

@@ -127,6 +127,7 @@ def test_a_hub_cache(tmp_path):
         write(tmp_path, {f"blobs/{number}": data})
         (snapshot / file).symlink_to(f"../../blobs/{number}")
     assert contents(snapshot) == A | B
+    assert checkpoints(tmp_path) == ["snapshots/0123"]
     assert exported_assets(FIRST, tmp_path / "out", cwd=snapshot) == {"config.json": b"{}"}
 
 
