@@ -31,17 +31,18 @@ static int folder_open(struct folder *folder, const char *path, int lock, struct
 	CLEANUP(survey_free) struct survey survey = { 0 };
 	AUTO_FREE char *absolute = realpath(path, NULL);
 
-	folder->listing = absolute ? opendir(absolute) : NULL;
+	TRY(catalog_new(absolute ? absolute : path, NULL, &folder->catalog, err));
+	folder->listing = opendir(folder->catalog->path);
 	if (!folder->listing)
 		return error_set(err, errno, "%s: %m", path);
 	folder->fd = dirfd(folder->listing);
 	(void)TEMP_FAILURE_RETRY(flock(folder->fd, lock));
-	if (!format_survey(absolute, &survey, NULL) && survey.format &&
+	if (!format_survey(path, &survey, NULL) && survey.format &&
 	    !strcmp(survey.format->name, "dcp"))
 		return error_set(err, EEXIST,
 				 "%s: holds a DCP checkpoint, which readers would take instead",
 				 path);
-	return catalog_new(absolute, NULL, &folder->catalog, err);
+	return 0;
 }
 
 /* The name of the folder's next part, or NULL. */

@@ -216,10 +216,14 @@ int output_open_folder(struct output *out, const char *path, struct ckptfs_error
 
 int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err)
 {
-	if (TEMP_FAILURE_RETRY(fallocate(out->fd, 0, 0, (off_t)size)) &&
-	    (errno == ENOSPC || errno == EDQUOT || errno == EFBIG))
-		return failed(out, err);
-	return 0;
+	int rc;
+
+	if (!TEMP_FAILURE_RETRY(fallocate(out->fd, 0, 0, (off_t)size)) ||
+	    (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))
+		return 0;
+	rc = failed(out, err);
+	/* The part that was allocated would keep the disk full for everyone. */
+	return ftruncate(out->fd, 0) ? failed(out, err) : rc;
 }
 
 int output_write(const struct output *out, const void *data, size_t len, uint64_t offset,

@@ -21,7 +21,7 @@ struct output {
 
 /* With `direct`, writes go around the page cache where the filesystem allows it. */
 int output_open(struct output *out, const char *path, bool direct, struct ckptfs_error *err);
-/* Allocates the first `size` bytes where the filesystem can, so that writes run in parallel. */
+/* Before any write: allocates `size` bytes where the filesystem can, so writes run in parallel. */
 int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err);
 /*
  * Thread-safe. A direct output wants `data`, `len` and `offset` aligned to IO_ALIGN, so pad the

@@ -43,6 +43,15 @@ def test_each_damaged_tensor_is_named(pack):
     assert named == [("b", str(pack), "5"), ("e", str(pack), "19")]
 
 
+def test_damage_shows_through_a_mount(pack, mount):
+    flip(pack, spec_reader.Pack(pack).frames[5][0])
+    point = mount(pack)
+    with pytest.raises(OSError, match=r"Input/output error|Bad message"):
+        (point / "tensors" / "b").read_bytes()
+    assert (point / "tensors" / "a").read_bytes() == TENSORS["a"][2]
+    assert re.findall(r"tensor '(\w)'", damage_report(point)) == ["b"]
+
+
 def test_a_slice_checks_only_its_own_frames(pack):
     flip(pack, spec_reader.Pack(pack).frames[5][0])
     assert "does not match its checksum" in refusal("cat", pack, "b", "1:2")
