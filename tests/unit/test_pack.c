@@ -68,9 +68,9 @@ START_TEST(damage_never_gives_wrong_bytes)
 	memcpy(&frame, file + 2 * IO_ALIGN, sizeof(frame));
 	ck_assert(reads(engine, path));
 	ck_assert_int_eq(pack_frame_length(&frame) < IO_ALIGN, _i);
-	for (ssize_t at = 0; at < size; at++) {
-		bool padding = (at >= (ssize_t)sizeof(struct pack_header) && at < frame.offset) ||
-			       (at > frame.offset + frame.last && at < (ssize_t)(2 * IO_ALIGN));
+	for (uint64_t at = 0; at < (uint64_t)size; at++) {
+		bool padding = (at >= sizeof(struct pack_header) && at < IO_ALIGN) ||
+			       (at >= IO_ALIGN + pack_frame_length(&frame) && at < 2 * IO_ALIGN);
 
 		for (int bit = 0; bit < 8; bit++) {
 			ck_assert(pwrite(fd, &(uint8_t){ file[at] ^ 1 << bit }, 1, at) == 1);
