@@ -171,7 +171,20 @@ static bool path_matches(int folder, const char *path)
 
 /* ---- Memory and threads ---- */
 
-#define NO_MEMORY fails("alloc", ENOMEM)
+static _Thread_local __attribute__((tls_model("initial-exec"))) bool spared;
+
+#define NO_MEMORY (!spared && fails("alloc", ENOMEM))
+
+/* A sanitizer calls this as a thread starts, and aborts if it runs out of memory. */
+int pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes)
+{
+	int rc;
+
+	spared = true;
+	rc = NEXT(pthread_getattr_np)(thread, attributes);
+	spared = false;
+	return rc;
+}
 
 WRAP(void *, malloc, (size_t size), (size), NO_MEMORY, NULL)
 WRAP(void *, calloc, (size_t count, size_t size), (count, size), NO_MEMORY, NULL)
