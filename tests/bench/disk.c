@@ -15,10 +15,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 256, MAX_FILES = 1024, ALIGNMENT = 4096 };
+enum { MAX_THREADS = 256, MAX_FILES = 1024, ALIGNMENT = 4096, HUGE_PAGE = 2 << 20 };
 
 struct job {
 	bool write;
@@ -38,13 +39,18 @@ static double now(void)
 	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-/* Storage that compresses or skips zeros must not find any. */
+/*
+ * Huge pages let a request go to the device in few segments. The contents are noise, for storage
+ * that compresses or skips zeros.
+ */
 static void *noise(size_t size)
 {
-	uint32_t *words = aligned_alloc(ALIGNMENT, size), state = (uint32_t)gettid();
+	size_t rounded = (size + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+	uint32_t *words = aligned_alloc(HUGE_PAGE, rounded), state = (uint32_t)gettid();
 
 	if (!words)
 		err(1, "a buffer");
+	madvise(words, rounded, MADV_HUGEPAGE);
 	for (size_t i = 0; i < size / sizeof(*words); i++)
 		words[i] = state = state * 1664525 + 1013904223;
 	return words;

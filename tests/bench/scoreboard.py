@@ -53,7 +53,7 @@ def parse():
     add("--budget", type=float, default=math.inf, help="start nothing that would end later (s)")
     add("--timeout", type=float, default=120, help="for one run, in seconds")
     add("--tmpfs", default="/dev/shm", help="a folder in memory")
-    add("--keep", nargs="+", default=[], metavar="FORMAT", help="leave these for the next run")
+    add("--keep", default="", metavar="FORMAT,...", help="leave these files for the next run")
     add("--plan", action="store_true", help="estimate the time, and stop")
     add("--verbose", action="store_true", help="show what the loaders print")
     add("--from", dest="earlier", nargs="+", default=[], metavar="FILE", help="earlier results")
@@ -65,6 +65,7 @@ def parse():
     if unknown or not (args.rows or args.earlier):
         parser.error(f"unknown: {' '.join(unknown)}" if unknown else "name a row, or use --from")
     args.rows = list(dict.fromkeys(row for name in args.rows for row in GROUPS.get(name, [name])))
+    args.keep = re.findall(r"[^,]+", args.keep)
     args.layers = args.layers or (2 if args.tiny else 32)
     args.repeats = dict.fromkeys(["warm", "again"], args.repeat)
     args.repeats |= {"cold": args.cold_repeat, "save": args.save_repeat}
@@ -160,6 +161,7 @@ def main():
             return 0
         runs.append(measure(args, models, cases))
     print("", *report.summary(report.latest_verdicts(runs)), sep="\n")
+    print("Ceilings:", report.ceilings(runs[-1]))
     for case, reason in runs[-1].failures.items():
         print(f"failed: {case.scene}: {case.who}: {reason[:160]}")
     if args.markdown:

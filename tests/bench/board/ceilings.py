@@ -5,7 +5,7 @@ import subprocess
 
 from common import BUILD, MIB, files_under
 
-SETTINGS = [(8, 4 * MIB), (32, MIB), (128, MIB // 4)]  # threads, and the size of a request
+SETTINGS = [(16, 4 * MIB), (64, MIB), (128, MIB // 4)]  # threads, and the size of a request
 
 
 def best_speed(verb, files, seconds):

@@ -10,6 +10,9 @@ from common import make_verdict
 from board.case import Case, Scene
 from board.goals import ROWS
 
+SEEN_IN = {"read": ("cold", "disk_bytes"), "write": ("save", "file_bytes")}
+SUSTAINED_SECONDS = 0.5
+
 
 class Figures:
     def __init__(self):
@@ -59,6 +62,19 @@ class Figures:
         scenes = {case.scene for case in rivals}
         peers = [c for c in self.runs if c.scene in scenes and not c.is_ours and self.has(c)]
         return sorted(peers, key=self.seconds)[0]
+
+    def ceiling(self, name):
+        """The probe's speed, unless a contender kept up a better one from the same disk."""
+        state, key = SEEN_IN.get(name, (None, None))
+        seen = [
+            run[key] / run["seconds"]
+            for case, runs in self.runs.items()
+            for run in runs
+            if case.scene.state == state
+            and case.format not in ("tmpfs", "sparse")
+            and run["seconds"] >= SUSTAINED_SECONDS
+        ]
+        return max([self.ceilings[name], *seen])
 
     def least_bytes(self, case):
         """The bytes that the case cannot avoid moving through its bottleneck."""

@@ -75,7 +75,7 @@ def of_ceiling(case, ceiling, at_least=None):
     return Goal(
         case,
         f"of the {ceiling} ceiling",
-        lambda got: 100 * got.least_bytes(case) / got.seconds(case) / got.ceilings[ceiling],
+        lambda got: 100 * got.least_bytes(case) / got.seconds(case) / got.ceiling(ceiling),
         ceiling=ceiling,
         target={"at_least": at_least, "unit": "%"},
     )

@@ -46,7 +46,9 @@ def summary(verdicts):
             outcome = {True: " met", False: f" MISSED ({v['target']})", None: ""}[v["met"]]
             figures.append(text + outcome)
         if case:
-            yield f"{row:10} {case.who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
+            scenes = {c.scene for r, c in groups if r == row and c}
+            who = f"{case.who}, {case.scene}" if len(scenes) > 1 else case.who
+            yield f"{row:10} {who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
         else:
             yield from (f"{row:10} {text}" for text in figures)
 
@@ -92,15 +94,23 @@ def as_markdown(table):
     return "\n".join(f"| {' | '.join(row)} |" for row in table)
 
 
+def ceilings(run):
+    def one(name, probed):
+        best = run.ceiling(name)
+        note = f" (set by a contender; the probe gave {probed / 1e9:.2f})" if best > probed else ""
+        return f"{name} {best / 1e9:.2f} GB/s{note}"
+
+    return ", ".join(one(*item) for item in run.ceilings.items()) or "none measured"
+
+
 def setting(run):
     machine = run.machine
     if not machine:
         return ""
-    ceilings = ", ".join(f"{name} {speed / 1e9:.2f} GB/s" for name, speed in run.ceilings.items())
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
         f"{machine['device']}, {machine['cores']} cores, Linux {machine['linux']}; "
-        f"{machine['layers']} layers. Ceilings: {ceilings or 'none measured'}.\n{versions}."
+        f"{machine['layers']} layers. Ceilings: {ceilings(run)}.\n{versions}."
     )
 
 

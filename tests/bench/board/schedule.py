@@ -5,7 +5,7 @@ from board.goals import ROWS, save_of
 from board.savers import FORMATS
 
 STATES = ["save", "warm", "again", "cold"]  # a file just written is warm already
-PROCESS_SECONDS = 1.5
+PROCESS_SECONDS = 0.8
 
 
 def cases_for(rows, extra, wanted):
