@@ -68,19 +68,20 @@ static int add_checkpoint(void *arg, const char *path, struct ckptfs_error *err)
 	return 0;
 }
 
-/* -ENODATA, leaving the message that `err` has, if the tree holds no checkpoint either. */
+/* `err` says why the path is no checkpoint, and still does if none lies under it either. */
 static int list_tree(const struct args *args, struct buf *out, struct ckptfs_error *err)
 {
 	struct tree tree = { .options = args->options,
 			     .json = args_flag(args, "json"),
 			     .table = { .align = "llrrl", .look = columns_look_of(stdout) },
 			     .out = out };
+	struct ckptfs_error no_checkpoint = *err;
 	int rc;
 
 	columns_heading(&tree.table, "CHECKPOINT\tFORMAT\tTENSORS\tSIZE");
 	rc = format_walk(args->operands[0], add_checkpoint, &tree, err);
 	if (rc == 0 && !tree.count)
-		rc = -ENODATA;
+		rc = error_set(err, ENODATA, "%s", no_checkpoint.message);
 	else if (rc == 0 && tree.json)
 		buf_puts(out, "\n]}\n");
 	else if (rc == 0)

@@ -21,6 +21,7 @@ struct entry {
 
 struct model {
 	const struct catalog *catalog;
+	const char *stem; /* of the files' names */
 	struct entry *entries;
 	size_t count, shards;
 	uint64_t size;
@@ -35,6 +36,21 @@ static void model_free(struct model *model)
 	table_free(&model->names);
 	arena_free(&model->arena);
 	buf_free(&model->weight_map);
+}
+
+/* PEFT and diffusers look for their weights under names of their own, so those are kept. */
+static const char *file_stem(const struct catalog *catalog)
+{
+	static const char *const kept[] = { "adapter_model", "diffusion_pytorch_model" };
+
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct chunk *chunk = catalog->tensors.items[i]->chunks.items;
+
+		for (size_t k = 0; chunk && k < COUNT_OF(kept); k++)
+			if (!strncmp(chunk->origin, kept[k], strlen(kept[k])))
+				return kept[k];
+	}
+	return "model";
 }
 
 static int name_entry(struct model *model, struct entry *entry, struct ckptfs_error *err)
@@ -164,14 +180,16 @@ static int add_entry(struct model *model, const struct view_file *shard, const s
 static int add_shard(struct model *model, size_t number, size_t *next, struct view_folder *folder,
 		     struct ckptfs_error *err)
 {
-	char name[80] = "model.safetensors";
+	char name[NAME_MAX];
 	struct view_file *shard;
 	struct buf *head;
 	uint64_t length;
 
 	if (model->shards > 1)
-		snprintf(name, sizeof(name), "model-%05zu-of-%05zu.safetensors", number,
+		snprintf(name, sizeof(name), "%s-%05zu-of-%05zu.safetensors", model->stem, number,
 			 model->shards);
+	else
+		snprintf(name, sizeof(name), "%s.safetensors", model->stem);
 	TRY(add_file(folder, name, &shard, err));
 	shard->view = view_new(model->catalog, 0);
 	if (!shard->view)
@@ -194,13 +212,15 @@ static int add_index(const struct model *model, struct view_folder *folder,
 {
 	CLEANUP(buf_free) struct buf text = { 0 };
 	struct view_file *index;
+	char name[NAME_MAX];
 
 	TRY(buf_check(&model->weight_map, err));
 	buf_printf(&text, "{\n  \"metadata\": {\"total_size\": %" PRIu64 "},\n  \"weight_map\": {",
 		   model->size);
 	buf_add(&text, model->weight_map.data, model->weight_map.len);
 	buf_puts(&text, "\n  }\n}\n");
-	TRY(add_file(folder, "model.safetensors.index.json", &index, err));
+	snprintf(name, sizeof(name), "%s.safetensors.index.json", model->stem);
+	TRY(add_file(folder, name, &index, err));
 	return view_text(&text, &index->view, err);
 }
 
@@ -227,6 +247,7 @@ int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
 	CLEANUP(model_free)
 	struct model model = {
 		.catalog = catalog,
+		.stem = file_stem(catalog),
 		.entries = calloc(catalog->tensors.count + 1, sizeof(struct entry)),
 		.count = catalog->tensors.count,
 	};

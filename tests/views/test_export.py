@@ -56,6 +56,14 @@ def test_assets_come_along(tmp_path):
         assert (tmp_path / "out" / name).read_bytes() == (path / name).read_bytes()
 
 
+@pytest.mark.parametrize("stem", ["adapter_model", "diffusion_pytorch_model"])
+def test_names_that_other_libraries_need_are_kept(stem, tmp_path, write_safetensors):
+    run("export", write_safetensors({"w": ONE}, f"{stem}.fp16.safetensors"), tmp_path / "out")
+    index = json.loads((tmp_path / "out" / f"{stem}.safetensors.index.json").read_text())
+    assert index["weight_map"] == {"w": f"{stem}.safetensors"}
+    assert (tmp_path / "out" / f"{stem}.safetensors").exists()
+
+
 def test_tensors_are_aligned(tmp_path, write_safetensors):
     sizes = {"U8": 1, "F16": 2, "F32": 4, "F64": 8}
     source = write_safetensors({dtype: (dtype, [3], bytes(3 * n)) for dtype, n in sizes.items()})
