@@ -11,7 +11,8 @@ def raw(tensor):
     """A PyTorch tensor's values as row-major bytes."""
     import torch
 
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+    resolved = tensor.detach().resolve_conj().resolve_neg()
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(resolved)
     return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 

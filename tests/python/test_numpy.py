@@ -41,7 +41,9 @@ def endless(tmp_path):
         file.truncate(file.tell() + count * size)
     checkpoint = ckptfs.open(tmp_path / "sparse.safetensors", io="direct")
     target = np.ones(size, np.uint8)
-    return [(tensor, target) for tensor in checkpoint.values()], target
+    return [
+        (it[: size - i], target[: size - i]) for i, it in enumerate(checkpoint.values())
+    ], target
 
 
 def same(got, want):
@@ -119,6 +121,13 @@ def test_fill_refuses_before_writing(saved):
         with pytest.raises(ValueError, match=message):
             ckptfs.fill([(row, good), (row, bad), (row, good)])
         assert not good.any()
+
+
+def test_the_last_request_for_a_destination_wins(saved):
+    path, arrays = saved
+    rows, target = ckptfs.open(path)["t00"][0], np.zeros(50, np.float32)
+    ckptfs.fill([(rows[i], target[:]) for i in (6, 0, 3)])
+    assert np.array_equal(target, arrays["t00"][0, 3])
 
 
 def test_options(saved):

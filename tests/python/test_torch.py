@@ -144,6 +144,8 @@ def test_load_into_views_and_other_dtypes(torch, tmp_path):
     }
     ckptfs.load_into(got, path)
     assert_same(got, saved | {"half": saved["half"].bfloat16()})
+    ckptfs.save(got, tmp_path / "views.pack")
+    assert_same(ckptfs.load(tmp_path / "views.pack"), got)
     got["gaps"].fill_(7)
     assert (frame == 7).all()
 
@@ -229,12 +231,46 @@ def test_values(torch, tmp_path, form):
         "text": 'a "b"\n\u00e9',
         "bytes": b"\0\xff",
         "none": None,
+        "set": {1, 2},
+        "size": torch.Size([2, 3]),
+        "dtype": torch.bfloat16,
         "nested": (1, [2.5, (True, None)]),
     }
     path = write(torch, form, want, tmp_path / "saved")
     got = dict.fromkeys(want, 0) | {"w": torch.zeros(1), "nested": (0, [0, (0, 0)])}
+    got |= {"set": set(), "size": torch.Size([1])}
     ckptfs.load_into(got, path)
     assert_same(got, want)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_containers_are_never_cut_short(torch, tmp_path, form):
+    want = {
+        "history": [{"loss": i / 2, "w": torch.ones(i)} for i in range(12)],
+        "pairs": [(1, 0.5), (2, 0.25)],
+        "best": {"loss": 0.5, 3: "three"},
+    }
+    path = write(torch, form, want, tmp_path / "saved")
+    got = {"history": [], "pairs": [(0, 0)] * 2, "best": {}}
+    ckptfs.load_into(got, path)
+    assert_same(got, want)
+    with pytest.raises(ValueError, match="'history': more than 11"):
+        ckptfs.load_into({"history": want["history"][:11]}, path)
+
+
+def test_an_optimizer_of_other_parameters_is_refused(torch, tmp_path):
+    path = write(torch, "pack", trained(torch, 1)["optim"], tmp_path / "saved")
+    other = torch.optim.AdamW([torch.ones(3, requires_grad=True)])
+    with pytest.raises(ValueError, match="2 are stored, not 1"):
+        ckptfs.load_into(other, path)
+    ckptfs.load_into(other, path, strict=False)
+    assert not other.state
+
+
+def test_save_refuses_two_entries_of_one_name(torch, tmp_path):
+    with pytest.raises(ValueError, match=r"'a\.b'"):
+        ckptfs.save({"a.b": torch.ones(2), "a": {"b": torch.zeros(2)}}, tmp_path / "saved")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -1,7 +1,7 @@
 """The arguments that many calls share: paths, options and progress."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, TypeAlias, TypedDict
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -19,11 +19,11 @@ class WriteOptions(TypedDict, total=False):
 
 
 class Options(WriteOptions, total=False):
-    select: str | Iterable[str] | None
-    exclude: str | Iterable[str] | None
-    strip: str | Iterable[str] | None
+    select: str | Collection[str] | None
+    exclude: str | Collection[str] | None
+    strip: str | Collection[str] | None
     dtype: Any
-    keep: str | Iterable[str] | None
+    keep: str | Collection[str] | None
 
 
 def encode_options(options: Mapping[str, Any], known: type = Options) -> list[tuple[str, bytes]]:
@@ -34,7 +34,9 @@ def encode_options(options: Mapping[str, Any], known: type = Options) -> list[tu
             raise TypeError(f"unexpected keyword argument {key!r}")
         if given is None:
             continue
-        repeated = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+        repeated = isinstance(given, Collection) and not isinstance(given, str | bytes)
+        if repeated and key == "select" and not given:
+            raise ValueError("select: an empty list matches nothing")
         for value in given if repeated else [given]:
             # NumPy's scalar types, such as numpy.float16, print as classes.
             text = value.__name__ if isinstance(value, type) else value

@@ -50,7 +50,8 @@ class Batch:
     def __init__(self, handle: _core.Handle) -> None:
         self._handle = handle
         self._load = _core.load_new(handle)
-        self._by_address: dict[int, Any] = {}
+        self._first_at: dict[int, Any] = {}  # by address
+        self._placements: set[object] = set()  # of the destinations that share an address
         self._tensors: list[Any] = []
         self._staged: list[tuple[int, Dims | None, Dims | None, Any]] = []
         self._zeros: list[Any] = []
@@ -91,11 +92,9 @@ class Batch:
 
     def _add_tensor(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
         address = tensor.data_ptr()
-        if address in self._by_address:
-            other = self._by_address[address]
-            if address and placement(other) == placement(tensor):
-                return
-        self._by_address[address] = tensor
+        if address in self._first_at and self._repeats(address, tensor):
+            return
+        self._first_at.setdefault(address, tensor)
         width, cuda = tensor.itemsize, tensor.is_cuda
         strides = None if tensor.is_contiguous() else tuple(s * width for s in tensor.stride())
         # FSDP frees a storage by shrinking it, and the tensor keeps its shape.
@@ -114,6 +113,9 @@ class Batch:
         (address, read_only), strides = interface["data"], interface.get("strides")
         if read_only:
             raise ValueError("the destination is read-only")
+        if address in self._first_at and self._repeats(address, array):
+            return
+        self._first_at.setdefault(address, array)
         capacity = array.nbytes
         if strides and capacity:
             last = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
@@ -124,6 +126,12 @@ class Batch:
             self._load, index, start, size, array, address, capacity, strides, dtype, cuda
         )
         self._streams_known &= not cuda
+
+    def _repeats(self, address: int, array: Any) -> bool:
+        self._placements.add((address, placement(self._first_at[address])))
+        repeated = (address, placement(array)) in self._placements
+        self._placements.add((address, placement(array)))
+        return repeated
 
     def start(self, more_follow: bool = False) -> None:
         if self._tensors:
@@ -161,7 +169,8 @@ class Batch:
         batch.add(index, start, size, staging)
         batch.run()
         with sys.modules["torch"].no_grad():
-            tensor.copy_(staging)
+            # A copy between devices can lose the sign of a negated view.
+            tensor.copy_(staging.to(tensor.device))
 
 
 def known_dtype(array: Any) -> int:
@@ -171,9 +180,9 @@ def known_dtype(array: Any) -> int:
     return dtype
 
 
-def placement(tensor: Any) -> tuple[object, ...]:
-    """Equal for tied PyTorch tensors."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+def placement(array: Any) -> object:
+    strides = array.stride() if is_torch(array) else array.strides
+    return tuple(array.shape), strides, array.dtype
 
 
 def shape_of(array: Any) -> Dims:

@@ -16,6 +16,8 @@ from ._checkpoint import Checkpoint, LazyTensor, opened
 FIRST_BATCH = 256 << 20
 BATCH_GROWTH = 4
 
+PAGE = 4096  # mapping less saves no memory, and a process may have only so many mappings
+
 
 def run_all(batches: list[tuple[Batch, int]], progress: Progress) -> None:
     """Runs batches, given with their sizes, and reports them as one."""
@@ -44,7 +46,7 @@ def read_tensors(
             if tied_to != index:
                 arrays.append(arrays[tied_to])
                 continue
-            if mmap and nbytes:
+            if mmap and nbytes >= PAGE:
                 arrays.append(allocator.wrap(name, dtype, shape, _core.Mapping(handle, index)))
                 continue
             if allocator.cuda and size >= limit:

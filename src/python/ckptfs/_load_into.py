@@ -15,7 +15,7 @@ from ._arrays import Allocator, as_torch, instance_of, is_array, is_dtensor, is_
 from ._batch import Batch, Report
 from ._checkpoint import Checkpoint, misfit, opened
 from ._shards import local_tensor
-from ._values import Opaque, read_value
+from ._values import Opaque, read_value, rebuilt
 
 NAMES_IN_MESSAGE = 8
 
@@ -72,26 +72,51 @@ class Matcher:
     def visit(self, name: str, prefix: str, node: Any) -> Any:
         """Returns what is to take the node's place, which is the node if it can be filled."""
         checkpoint = self.checkpoint
-        if is_array(node):
+        is_value = bool(prefix) and name in checkpoint._values
+        if is_value and is_torch(node):
+            self.mismatched[name] = "it is stored as a value, not as a tensor"
+        elif not is_value and is_array(node):
             self.names.append(name)
             self.arrays.append(node)
         elif is_stateful(node):
             self.visit_stateful(name, prefix, node)
-        elif prefix and name in checkpoint.value_names:
+        elif is_value:
             return self.visit_value(name, node)
         elif prefix and name in checkpoint:
             return self.visit(name, prefix, self.new_array(name))
+        elif prefix and isinstance(node, dict | list) and not node:
+            self.visit_empty(prefix, node)
         elif isinstance(node, Mapping):
             self.visit_mapping(prefix, node)
-        elif isinstance(node, list):
-            self.visit_items(prefix, node, enumerate(node))
-        elif isinstance(node, tuple):
-            items = [self.visit(f"{prefix}{i}", f"{prefix}{i}.", it) for i, it in enumerate(node)]
-            if any(map(operator.is_not, items, node)):
-                return getattr(node, "_make", tuple)(items)
+        elif isinstance(node, list | tuple):
+            return self.visit_sequence(name, prefix, node)
         else:
             self.missing.append(name)
         return node
+
+    def visit_empty(self, prefix: str, node: Any) -> None:
+        stored = self.completed(prefix, {})
+        self.visit_items(prefix, stored, stored.items())
+        if isinstance(node, dict):
+            self.updates.append(functools.partial(node.update, stored))
+        elif list(stored) == list(range(len(stored))):
+            self.updates.append(functools.partial(node.extend, stored.values()))
+        else:
+            self.mismatched[prefix[:-1]] = "a dict is stored, not a list"
+
+    def visit_sequence(self, name: str, prefix: str, node: Any) -> Any:
+        beyond = f"{prefix}{len(node)}"
+        if (
+            beyond in self.checkpoint
+            or beyond in self.checkpoint._values
+            or self.under(beyond + ".")
+        ):
+            self.mismatched[name] = f"more than {len(node)} items are stored"
+        if isinstance(node, list):
+            self.visit_items(prefix, node, enumerate(node))
+            return node
+        items = [self.visit(f"{prefix}{i}", f"{prefix}{i}.", it) for i, it in enumerate(node)]
+        return rebuilt(node, items) if any(map(operator.is_not, items, node)) else node
 
     def visit_items(self, prefix: str, node: Any, items: Iterable[tuple[object, Any]]) -> None:
         for key, item in items:
@@ -103,7 +128,9 @@ class Matcher:
     def visit_mapping(self, prefix: str, node: Any, optimizer: Any = None) -> None:
         if isinstance(node.get("state"), dict) and isinstance(node.get("param_groups"), list):
             completed = self.complete_optimizer(prefix, node, optimizer)
-            self.visit_items(prefix, completed, completed.items())
+            # State that is still empty belongs to no parameter here.
+            items = [item for item in completed.items() if item != ("state", {})]
+            self.visit_items(prefix, completed, items)
             self.updates.append(functools.partial(node.update, completed))
         else:
             self.visit_items(prefix, node, node.items())
@@ -117,8 +144,7 @@ class Matcher:
                 "the value cannot be rebuilt as plain data; if it is a DCP's or a pack's and you "
                 "trust it, weights_only=False unpickles it"
             )
-            return like
-        return value
+        return like if name in self.mismatched else value
 
     def visit_stateful(self, name: str, prefix: str, node: Any) -> None:
         if instance_of(node, "torch.nn", "Module"):
@@ -143,7 +169,7 @@ class Matcher:
             if at + "params" in self.checkpoint.value_names:
                 stored_ids = self.checkpoint.value(at + "params")
             if len(stored_ids) != len(ids):
-                self.mismatched[at[:-1]] = f"has {len(stored_ids)} parameters, not {len(ids)}"
+                self.mismatched[at + "params"] = f"{len(stored_ids)} are stored, not {len(ids)}"
                 continue
             # Parameters are matched by position, unless both sides name them.
             named = all(isinstance(it, str) for it in (*ids, *stored_ids))
@@ -156,16 +182,18 @@ class Matcher:
 
     def completed(self, prefix: str, node: Mapping[Any, Any], param: Any = None) -> dict[Any, Any]:
         """A copy of the node with a place for each stored entry under `prefix`."""
-        names = self.sorted_names
-        # A slash is the character after a dot.
-        under = names[bisect.bisect(names, prefix) : bisect.bisect_left(names, prefix[:-1] + "/")]
         own, added = set(map(str, node)), {}
-        for name in under:
+        for name in self.under(prefix):
             rest = name.removeprefix(prefix)
             if rest not in own and rest.partition(".")[0] not in own:
                 like = None if rest == "step" else param
                 added[rest] = self.new_array(name, like) if name in self.checkpoint else None
-        return {**node, **nest(added)}
+        nested = nest(added)
+        return {**node, **(dict(enumerate(nested)) if isinstance(nested, list) else nested)}
+
+    def under(self, prefix: str) -> list[str]:
+        names, end = self.sorted_names, prefix[:-1] + "/"  # the character after a dot
+        return names[bisect.bisect(names, prefix) : bisect.bisect_left(names, end)]
 
     @functools.cached_property
     def sorted_names(self) -> list[str]:

@@ -55,7 +55,7 @@ class Pack:
             import torch
 
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            self._copies[key] = copy.copy_(tensor.detach())
+            self._copies[key] = copy.copy_(tensor.detach().resolve_conj().resolve_neg())
         return self._copies[key]
 
     def add_value(self, name: str, text: str | None, blob: bytes | None) -> None:
@@ -111,8 +111,12 @@ def save(
     state = state.state_dict() if is_stateful(state) else state
     if not isinstance(state, Mapping | list):
         raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
-    pack = Pack(compress, options)
+    pack, names = Pack(compress, options), set()
     for name, item in flatten("", state):
+        # The writer would take the second for a replica of the first.
+        if name in names:
+            raise ValueError(f"two entries are both named {name!r} once flattened")
+        names.add(name)
         if is_array(item):
             pack.add_tensor(name, item, item.shape, (0,) * item.ndim)
         else:

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from . import _core
+from ._arrays import torch_dtypes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +35,26 @@ def read_value(
             return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=weights_only)
     text = (_core.read_value(handle, index, False) or b"").decode(errors="surrogateescape")
     with contextlib.suppress(ValueError):
-        return with_tuples(json.loads(text), like)
+        return typed_like(json.loads(text), like)
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text)
-    return Opaque(text.removesuffix("\n"))
+    text = text.removesuffix("\n")
+    dtypes = {str(it): it for it in torch_dtypes().values()} if sys.modules.get("torch") else {}
+    return dtypes.get(text, Opaque(text))
 
 
-def with_tuples(value: Any, like: Any) -> Any:
-    if not isinstance(value, list) or not isinstance(like, list | tuple):
+def typed_like(value: Any, like: Any) -> Any:
+    """JSON has only lists, so they take the types that `like` has in the same places."""
+    if not isinstance(value, list) or not isinstance(like, list | tuple | set | frozenset):
         return value
-    items = [
-        with_tuples(item, like[min(i, len(like) - 1)] if like else None)
-        for i, item in enumerate(value)
-    ]
-    return tuple(items) if isinstance(like, tuple) else items
+    models = [*like] or [None]
+    items = [typed_like(item, models[min(i, len(models) - 1)]) for i, item in enumerate(value)]
+    return rebuilt(like, items)
+
+
+def rebuilt(container: Any, items: list[Any]) -> Any:
+    """A container of the same type, which may be a named tuple."""
+    return getattr(container, "_make", type(container))(items)
 
 
 def to_blob(value: object) -> bytes:

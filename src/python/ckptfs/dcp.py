@@ -76,7 +76,7 @@ class Reader(StorageReader):
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path, self._open = checkpoint_id or self.path, None
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """Shows each tensor as one chunk: the library reshards far faster than a planner can."""
         checkpoint = self._open = Checkpoint(self.path, **self._options)
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
