@@ -20,6 +20,7 @@ struct pool {
 	uint64_t counts[SHELF_COUNT];	   /* idle or not */
 	uint64_t in_use, idle_spares;
 	LIST_HEAD(, slot) all;
+	struct slabs slabs;
 	struct pins pins;
 };
 
@@ -34,7 +35,7 @@ static void end_visit(struct visit *visit)
 	pthread_mutex_unlock(&visit->pool->lock);
 	for (struct slot *slot = TAILQ_FIRST(&visit->doomed), *next; slot; slot = next) {
 		next = TAILQ_NEXT(slot, on_shelf);
-		slot_free(&visit->pool->pins, slot);
+		slot_free(&visit->pool->slabs, &visit->pool->pins, slot);
 	}
 }
 
@@ -118,6 +119,7 @@ struct pool *pool_new(uint64_t limit, unsigned spares)
 	if (!pool)
 		return NULL;
 	pthread_mutex_init(&pool->lock, NULL);
+	pthread_mutex_init(&pool->slabs.lock, NULL);
 	pthread_mutex_init(&pool->pins.lock, NULL);
 	pthread_cond_init(&pool->filled, NULL);
 	pool->limit = limit / SLOT_SIZE;
@@ -131,10 +133,8 @@ void pool_free(struct pool *pool)
 {
 	if (!pool)
 		return;
-	for (struct slot *slot = LIST_FIRST(&pool->all), *next; slot; slot = next) {
-		next = LIST_NEXT(slot, on_all);
-		slot_free(&pool->pins, slot);
-	}
+	pins_clear(&pool->pins);
+	slabs_free(&pool->slabs);
 	table_free(&pool->blocks);
 	free(pool);
 }
@@ -163,11 +163,13 @@ static struct slot *take_spare(struct pool *pool, int node)
 
 struct slot *pool_borrow(struct pool *pool, int node)
 {
-	struct slot *slot = take_spare(pool, node);
+	struct slot *slot;
 
+	node = node < MAX_NODES ? node : -1;
+	slot = take_spare(pool, node);
 	if (slot)
 		return slot;
-	slot = slot_new(node);
+	slot = slot_new(&pool->slabs, node);
 	if (slot) {
 		LOCKED(&pool->lock);
 		slot->users = 1;

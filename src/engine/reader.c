@@ -117,7 +117,7 @@ static bool wants_direct(const struct reader *reader)
 	if (reader->in_mount || engine->settings.io == IO_BUFFERED)
 		return false;
 	return engine->settings.io != IO_AUTO || !reader->fits ||
-	       (engine->flags & ENGINE_DAEMON && reader->residency.map);
+	       (engine->flags & ENGINE_DAEMON && reader->residency.visible);
 }
 
 int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err)
@@ -214,6 +214,8 @@ int reader_scatter(struct reader *reader, uint64_t offset, struct iovec *parts, 
 
 	for (int i = 0; i < count; i++)
 		bytes += parts[i].iov_len;
+	if (cold)
+		residency_load_huge(&reader->residency, offset, bytes);
 	set_direct(reader, false);
 	count_read(reader, bytes, cold);
 	return read_fully(reader, offset, parts, count, bytes, err);
@@ -274,6 +276,8 @@ static int read_queued(struct reader *reader, struct ckptfs_error *err)
 	set_direct(reader, reader->direct);
 	for (size_t i = 0; i < count; i++) {
 		bytes += bytes_in_file(reader, spans[i].offset, spans[i].length);
+		if (!reader->direct)
+			residency_load_huge(&reader->residency, spans[i].offset, spans[i].length);
 		if (i && depth > 1 && !reader->direct && !reader->in_mount)
 			posix_fadvise(reader->fd, (off_t)spans[i].offset, (off_t)spans[i].length,
 				      POSIX_FADV_WILLNEED);

@@ -4,55 +4,72 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#define HUGE_PAGE (2 * MIB)
-
-static uint8_t *map(uint64_t size)
-{
-	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	return data == MAP_FAILED ? NULL : data;
-}
+#define SLAB_SLOTS 64
+#define SLAB_SIZE (SLAB_SLOTS * SLOT_SIZE + HUGE_PAGE)
 
 /*
- * Keeps the highest aligned part. Mappings are handed out downwards, so slots end up side by side
- * and the kernel merges them: a large cache stays far below vm.max_map_count.
+ * Slots are cut from large mappings. With a mapping each, threads that start together would queue
+ * on the address space's lock behind one another's page faults.
  */
-static uint8_t *map_aligned(void)
-{
-	uint8_t *raw = map(SLOT_SIZE + HUGE_PAGE);
-	uint64_t above = (uintptr_t)raw % HUGE_PAGE, below = HUGE_PAGE - above;
-
-	if (!raw)
-		return NULL;
-	munmap(raw, below);
-	if (above)
-		munmap(raw + below + SLOT_SIZE, above);
-	return raw + below;
-}
+struct slab {
+	void *map;
+	struct slot slots[SLAB_SLOTS];
+	SLIST_ENTRY(slab) link;
+};
 
 /* The advice is only that: a slot works without it. */
-static void advise(const struct slot *slot)
+static void advise(void *map, int node)
 {
-	madvise(slot->data, SLOT_SIZE, MADV_HUGEPAGE);
+	madvise(map, SLAB_SIZE, MADV_HUGEPAGE);
 	/* A fork would otherwise make the pages copy-on-write under a read or a DMA. */
-	madvise(slot->data, SLOT_SIZE, MADV_DONTFORK);
-	if (slot->node >= 0 && slot->node < 64)
-		syscall(SYS_mbind, slot->data, SLOT_SIZE, MPOL_PREFERRED,
-			&(unsigned long){ 1UL << slot->node }, 65, 0);
+	madvise(map, SLAB_SIZE, MADV_DONTFORK);
+	if (node >= 0)
+		syscall(SYS_mbind, map, SLAB_SIZE, MPOL_PREFERRED, &(unsigned long){ 1UL << node },
+			MAX_NODES + 1, 0);
 }
 
-struct slot *slot_new(int node)
+static bool add_slab(struct slabs *slabs, int node)
 {
-	AUTO_FREE struct slot *slot = calloc(1, sizeof(*slot));
+	AUTO_FREE struct slab *slab = calloc(1, sizeof(*slab));
 
-	if (!slot)
+	if (!slab)
+		return false;
+	slab->map = mmap(NULL, SLAB_SIZE, PROT_READ | PROT_WRITE,
+			 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (slab->map == MAP_FAILED)
+		return false;
+	advise(slab->map, node);
+	for (size_t i = 0; i < SLAB_SLOTS; i++) {
+		struct slot *slot = &slab->slots[i];
+
+		slot->data = as_pointer(round_up((uintptr_t)slab->map, HUGE_PAGE) + i * SLOT_SIZE);
+		slot->node = node;
+		LIST_INSERT_HEAD(&slabs->empty[node + 1], slot, on_all);
+	}
+	SLIST_INSERT_HEAD(&slabs->all, slab, link);
+	return TAKE(slab);
+}
+
+static struct slot *take_empty(struct slabs *slabs, int node)
+{
+	struct slot *slot;
+
+	LOCKED(&slabs->lock);
+	if (LIST_EMPTY(&slabs->empty[node + 1]) && !add_slab(slabs, node))
 		return NULL;
-	slot->data = map_aligned();
-	if (!slot->data)
-		return NULL;
-	slot->node = node;
-	advise(slot);
-	return TAKE(slot);
+	slot = LIST_FIRST(&slabs->empty[node + 1]);
+	LIST_REMOVE(slot, on_all);
+	return slot;
+}
+
+struct slot *slot_new(struct slabs *slabs, int node)
+{
+	struct slot *slot = take_empty(slabs, node);
+
+	/* Faults taken here run side by side. Those that a system call takes hold a shared lock. */
+	for (uint64_t at = 0; slot && at < SLOT_SIZE; at += IO_ALIGN)
+		((volatile uint8_t *)slot->data)[at] = 0;
+	return slot;
 }
 
 static void unpin(struct pins *pins, struct slot *slot)
@@ -65,22 +82,29 @@ static void unpin(struct pins *pins, struct slot *slot)
 	slot->pinned_by = NULL;
 }
 
-void slot_free(struct pins *pins, struct slot *slot)
+void slot_free(struct slabs *slabs, struct pins *pins, struct slot *slot)
 {
 	if (slot->pinned_by) {
 		LOCKED(&pins->lock);
 		unpin(pins, slot);
 	}
-	munmap(slot->data, SLOT_SIZE);
-	free(slot);
+	madvise(slot->data, SLOT_SIZE, MADV_DONTNEED);
+	LOCKED(&slabs->lock);
+	LIST_INSERT_HEAD(&slabs->empty[slot->node + 1], slot, on_all);
+}
+
+void slabs_free(struct slabs *slabs)
+{
+	for (struct slab *slab; (slab = SLIST_FIRST(&slabs->all)); free(slab)) {
+		SLIST_REMOVE_HEAD(&slabs->all, link);
+		munmap(slab->map, SLAB_SIZE);
+	}
 }
 
 bool pins_add(struct pins *pins, struct slot *slot, struct gpu *gpu)
 {
 	if (slot->pinned_by)
 		return true;
-	/* Most of the cost is faulting the pages in, which threads can do side by side. */
-	madvise(slot->data, SLOT_SIZE, MADV_POPULATE_WRITE);
 	LOCKED(&pins->lock);
 	if (slot->pinned_by || pins->refused)
 		return slot->pinned_by;

@@ -40,7 +40,19 @@ struct pins {
 	bool refused; /* since the last pins_clear() */
 };
 
-struct slot *slot_new(int node);
-void slot_free(struct pins *pins, struct slot *slot);
+#define MAX_NODES 64
+
+/* The address space that slots are cut from. */
+struct slabs {
+	pthread_mutex_t lock;
+	SLIST_HEAD(, slab) all;
+	LIST_HEAD(, slot) empty[MAX_NODES + 1]; /* slots without memory: for no node, then each */
+};
+
+struct slot *slot_new(struct slabs *slabs, int node);
+/* Gives the slot's memory back to the system. */
+void slot_free(struct slabs *slabs, struct pins *pins, struct slot *slot);
+/* No slot may be pinned. */
+void slabs_free(struct slabs *slabs);
 bool pins_add(struct pins *pins, struct slot *slot, struct gpu *gpu);
 void pins_clear(struct pins *pins);
