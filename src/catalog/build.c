@@ -61,6 +61,8 @@ int catalog_add_file(struct catalog *catalog, const char *path, enum file_role r
 
 	*out = table_get(&catalog->file_paths, path, strlen(path));
 	if (!*out) {
+		if (catalog->guard.check)
+			TRY(catalog->guard.check(catalog->guard.arg, path, -1, err));
 		opened = file_open_path(path);
 		TRY(record_file(catalog, path, opened, role, out, err));
 	} else if (fd) {

@@ -89,7 +89,7 @@ struct catalog_file {
 	} role;
 };
 
-/* Lets the daemon veto each file as it is opened. */
+/* Lets the daemon veto each file: before it is opened, with an `fd` of -1, and after. */
 struct file_guard {
 	int (*check)(void *arg, const char *path, int fd, struct ckptfs_error *err);
 	void *arg;

@@ -177,6 +177,16 @@ static uint64_t bytes_in_file(const struct reader *reader, uint64_t offset, uint
 	return MIN(length, reader->file->id.size - MIN(offset, reader->file->id.size));
 }
 
+/* A read in a mount fails with only an errno, but the daemon can tell the story. */
+static int read_failed(const struct reader *reader, int code, struct ckptfs_error *err)
+{
+	struct ckptfs_ioc_result result = { 0 };
+
+	if (reader->in_mount && ioctl(reader->fd, CKPTFS_IOC_EXPLAIN, &result) && result.message[0])
+		return error_set(err, errno, "%.*s", (int)sizeof(result.message), result.message);
+	return file_failed(reader->file, code, err);
+}
+
 /* Reads until `needed` bytes have come. With O_DIRECT the parts may ask for more, past the end. */
 static int read_fully(struct reader *reader, uint64_t offset, struct iovec *parts, int count,
 		      uint64_t needed, struct ckptfs_error *err)
@@ -191,7 +201,7 @@ static int read_fully(struct reader *reader, uint64_t offset, struct iovec *part
 			continue;
 		}
 		if (got <= 0)
-			return file_failed(reader->file, got ? errno : ESTALE, err);
+			return read_failed(reader, got ? errno : ESTALE, err);
 		offset += (uint64_t)got;
 		for (; count > 1 && (size_t)got >= parts->iov_len; parts++, count--)
 			got -= (ssize_t)parts->iov_len;
