@@ -47,6 +47,10 @@ int format_add_assets(struct catalog *catalog, const char *folder, struct ckptfs
 {
 	CLEANUP(listing_free) struct listing listing = { 0 };
 
+	/* With no descriptor, this asks leave to open it: it may be a link into the daemon's own
+	 * mount. */
+	if (catalog->guard.check)
+		TRY(catalog->guard.check(catalog->guard.arg, folder, -1, err));
 	TRY(listing_read(&listing, folder, err));
 	for (size_t i = 0; i < listing.names.count; i++) {
 		const char *name = listing.names.items[i];
