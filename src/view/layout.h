@@ -29,6 +29,10 @@ int view_add_bytes(struct view *view, const struct bytes *bytes, struct ckptfs_e
 /* Pads the head so that its length is a multiple of `unit`. */
 void view_pad_head(struct view *view, char filler, size_t unit);
 
+/* view_read() with a transfer's engine and optional fields. */
+int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
+		  uint64_t length, struct ckptfs_error *err);
+
 /*
  * Whether neighbouring ranges around `offset` share their stored bytes, as in a transposed chunk,
  * or their decoder. They are then best read in turn, keeping the blocks. Only located chunks tell.

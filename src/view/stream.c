@@ -18,7 +18,7 @@ struct window {
 	struct job job; /* first, so that a job is its window */
 	struct view_stream *stream;
 	struct window *previous; /* held, if it has to be filled first */
-	enum keep keep;
+	bool tangled;
 	struct slot *slot;
 	uint64_t offset, length;
 	uint64_t lent; /* bytes, under the stream's lock */
@@ -77,19 +77,33 @@ static void let_go(struct windows *held)
 		release_window(held->items[i]);
 }
 
+/*
+ * Fresh memory for a block costs more time than reading it does. So a scan keeps no blocks, and
+ * windows that run side by side take so few threads that the pool's spare slots suffice.
+ */
+static struct transfer window_transfer(const struct window *window)
+{
+	struct engine *engine = window->stream->engine;
+
+	if (window->tangled)
+		return (struct transfer){ .engine = engine, .keep = KEEP_CACHED };
+	return (struct transfer){ .engine = engine,
+				  .width = (unsigned)div_up(engine->settings.threads, 4) };
+}
+
 static bool fill_window(struct job *job)
 {
 	struct window *window = (struct window *)job;
-	const struct view_stream *stream = window->stream;
 	struct ckptfs_error ignored;
 
 	if (window->previous) {
 		await_window(window->previous);
 		release_window(window->previous);
 	}
-	window->filled = !window->unwanted && view_read(stream->view, stream->engine, window->keep,
-							slot_data(window->slot), window->offset,
-							window->length, &ignored) == 0;
+	window->filled =
+		!window->unwanted && view_transfer(window->stream->view, window_transfer(window),
+						   slot_data(window->slot), window->offset,
+						   window->length, &ignored) == 0;
 	window->done = true;
 	return true;
 }
@@ -99,7 +113,6 @@ static struct window *last_window(const struct view_stream *stream)
 	return stream->windows.count ? stream->windows.items[stream->windows.count - 1] : NULL;
 }
 
-/* A scan keeps no blocks: fresh memory for each would cost more time than reading it does. */
 static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t length)
 {
 	struct window *window = malloc(sizeof(*window));
@@ -113,7 +126,7 @@ static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t l
 	*window = (struct window){ .job = { .work = fill_window, .width = 1 },
 				   .stream = stream,
 				   .previous = tangled ? last_window(stream) : NULL,
-				   .keep = tangled ? KEEP_CACHED : KEEP_NOTHING,
+				   .tangled = tangled,
 				   .slot = slot,
 				   .offset = offset,
 				   .length = length,

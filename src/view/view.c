@@ -206,14 +206,14 @@ static int read_body(const struct view *view, struct transfer transfer, char *to
 						  .address = (uintptr_t)place };
 	}
 	memset(to + (at - offset), 0, end - at);
+	transfer.catalog = view->catalog;
 	transfer.requests = requests;
 	return transfer.count ? transfer_run(&transfer, err) : 0;
 }
 
-int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
-	      uint64_t offset, uint64_t length, struct ckptfs_error *err)
+int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
+		  uint64_t length, struct ckptfs_error *err)
 {
-	struct transfer transfer = { .engine = engine, .catalog = view->catalog, .keep = keep };
 	uint64_t head = view->head.len, in_head = offset < head ? MIN(head - offset, length) : 0;
 
 	if (in_head)
@@ -222,6 +222,13 @@ int view_read(const struct view *view, struct engine *engine, enum keep keep, vo
 		return 0;
 	return read_body(view, transfer, (char *)to + in_head, offset + in_head - head,
 			 offset + length - head, err);
+}
+
+int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
+	      uint64_t offset, uint64_t length, struct ckptfs_error *err)
+{
+	return view_transfer(view, (struct transfer){ .engine = engine, .keep = keep }, to, offset,
+			     length, err);
 }
 
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,
