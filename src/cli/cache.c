@@ -10,12 +10,15 @@
 #include "cli/page_cache.h"
 #include "format/format.h"
 
+#define ENOUGH (-EALREADY) /* ends a walk early */
+
 struct visitor {
 	const struct args *args;
 	bool in_mount, json;
 	int (*act)(struct visitor *visitor, const char *path, struct ckptfs_error *err);
 	size_t visited, failed;
 	struct buf rows;
+	uint64_t unexplained; /* the bytes of a mount's cache that no row has yet */
 };
 
 static bool ask_mount(const char *path, unsigned long command, void *answer)
@@ -39,7 +42,7 @@ static int visit(void *arg, const char *path, struct ckptfs_error *err)
 	if (rc == -EINPROGRESS && !is_root)
 		return 0;
 	visitor->visited++;
-	if (rc == 0 || is_root || rc == -ECANCELED || rc == -ENOSPC || rc == -EPERM)
+	if (rc == 0 || rc == ENOUGH || is_root || rc == -ECANCELED || rc == -ENOSPC || rc == -EPERM)
 		return rc;
 	fprintf(stderr, "ckptfs: %s\n", err->message);
 	visitor->failed++;
@@ -176,10 +179,13 @@ static int describe_one(struct visitor *visitor, const char *path, struct ckptfs
 	if (!visitor->in_mount) {
 		TRY(page_cache_measure(path, &cached, &size, err));
 		add_row(visitor, path, cached, size);
-	} else if (ask_mount(path, CKPTFS_IOC_STATUS, &status) && status.checkpoint_cached) {
-		add_row(visitor, path, status.checkpoint_cached, status.checkpoint_held);
+		return 0;
 	}
-	return 0;
+	if (ask_mount(path, CKPTFS_IOC_STATUS, &status) && status.checkpoint_cached)
+		add_row(visitor, path, status.checkpoint_cached, status.checkpoint_held);
+	visitor->unexplained -= MIN(visitor->unexplained, status.checkpoint_cached);
+	/* To go on would only make the daemon open the rest of a tree. */
+	return visitor->unexplained ? 0 : ENOUGH;
 }
 
 #define COUNTER(field, label, is_size)                                            \
@@ -246,9 +252,13 @@ static int run_status(const struct args *args, struct ckptfs_error *err)
 				   .act = describe_one };
 	struct ckptfs_ioc_status status = { 0 };
 	bool in_mount = ask_mount(args->operands[0], CKPTFS_IOC_STATUS, &status);
-	int rc = visit_all(&visitor, err);
-	CLEANUP(buf_free) struct buf rows = visitor.rows;
+	CLEANUP(buf_free) struct buf rows = { 0 };
+	int rc;
 
+	visitor.unexplained = status.cached;
+	rc = visit_all(&visitor, err);
+	rc = rc == ENOUGH ? 0 : rc;
+	rows = visitor.rows;
 	TRY(buf_check(&rows, err));
 	if (rc < 0 && !visitor.failed)
 		return rc;

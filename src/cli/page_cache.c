@@ -45,7 +45,7 @@ static uint64_t resident_bytes(int fd, uint64_t size)
 	uint64_t missing = 0;
 
 	residency_open(&residency, fd, size);
-	if (!residency.map)
+	if (!residency.visible)
 		return RESIDENCY_UNKNOWN;
 	for (uint64_t base = 0; base < size; base += SLOT_SIZE) {
 		struct pages pages = { 0 };

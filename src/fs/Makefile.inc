@@ -42,3 +42,10 @@ ckptfs_SOURCES += \
 	src/fs/warm.h
 
 EXTRA_DIST += $(patsubst $(srcdir)/%,%,$(wildcard $(srcdir)/tests/mount/*.py))
+
+if FUZZERS
+noinst_PROGRAMS += tests/fuzz/ioctl
+endif
+tests_fuzz_ioctl_SOURCES = tests/mount/fuzz_ioctl.c src/fs/requests.c
+tests_fuzz_ioctl_LDADD = libcore.la
+tests_fuzz_ioctl_LDFLAGS = -Xcompiler -fsanitize=fuzzer

@@ -36,6 +36,11 @@ static int need_checkpoint(const struct caller *caller, struct ckptfs_error *err
 
 	if (handle->node->facts.entry.kind != KIND_PLACE || !handle->snapshot)
 		return error_set(err, EINVAL, "the handle is not a checkpoint's directory");
+	return 0;
+}
+
+static int need_catalog(const struct caller *caller, struct ckptfs_error *err)
+{
 	if (!caller->catalog)
 		return error_set(err, EBADMSG, "the checkpoint cannot be read: see its ERROR file");
 	return 0;
@@ -77,7 +82,6 @@ static int may_upload(const struct caller *caller, struct ckptfs_error *err)
 static int upload(struct caller *caller, const struct request_list *list, uint32_t flags,
 		  struct ckptfs_error *err)
 {
-	struct snapshot *snapshot = caller->handle->snapshot;
 	struct call call = { .progress.total = list->bytes };
 	struct transfer transfer = { .engine = caller->fs->engine,
 				     .catalog = caller->catalog,
@@ -90,12 +94,10 @@ static int upload(struct caller *caller, const struct request_list *list, uint32
 
 	TRY(may_upload(caller, err));
 	if (transfer.count)
-		TRY(snapshot_check(snapshot, &caller->fs->rules, err));
+		TRY(snapshot_check(caller->handle->snapshot, &caller->fs->rules, err));
 	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
 	rc = transfer_run_remote(&transfer, list->buffers.items, flags & CKPTFS_IOC_RELEASE_GPU,
 				 err);
-	if (rc == -ESTALE)
-		snapshot_doubt(snapshot);
 	return fs_end_call(caller->req, &call, rc, err);
 }
 
@@ -146,6 +148,7 @@ static int use_list(struct caller *caller, unsigned command, const union argumen
 	int rc;
 
 	TRY(need_checkpoint(caller, err));
+	TRY(need_catalog(caller, err));
 	if (atomic_exchange(&handle->busy, true))
 		return error_set(err, EBUSY, "another ADD or RUN is under way on this handle");
 	rc = command == CKPTFS_IOC_ADD ? ioctl_add(caller, &argument->add, err) :
@@ -166,7 +169,10 @@ static int ioctl_warm(struct caller *caller, struct ckptfs_error *err)
 	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
 	rc = warm_checkpoint(engine, caller->catalog, KEEP_HELD, &call.progress, &caller->tally,
 			     err);
-	if (rc < 0 && !was_held)
+	/* Nothing would ever evict a generation that has ended meanwhile. */
+	if (rc == 0)
+		rc = catalog_check(caller->catalog, err);
+	if (rc < 0 && (!was_held || rc == -ESTALE))
 		pool_evict(engine->pool, generation);
 	return fs_end_call(caller->req, &call, rc, err);
 }
@@ -180,7 +186,8 @@ static int ioctl_evict(struct caller *caller, struct ckptfs_error *err)
 {
 	struct fs *fs = caller->fs;
 
-	pool_evict(fs->engine->pool, caller->catalog->generation);
+	if (caller->catalog)
+		pool_evict(fs->engine->pool, caller->catalog->generation);
 	return nodes_each_read(&fs->nodes, caller->handle->node->site, drop_pages, fs->session,
 			       err);
 }
@@ -190,9 +197,8 @@ static struct ckptfs_ioc_version ioctl_version(const struct caller *caller)
 	return (struct ckptfs_ioc_version){
 		.signature = CKPTFS_IOC_SIGNATURE,
 		.abi = CKPTFS_IOC_ABI,
-		.features =
-			(need_checkpoint(caller, NULL) == -EINVAL ? 0 : CKPTFS_IOC_IS_CHECKPOINT) |
-			(may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD),
+		.features = (need_checkpoint(caller, NULL) ? 0 : CKPTFS_IOC_IS_CHECKPOINT) |
+			    (may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD),
 		.generation = caller->catalog ? caller->catalog->generation : 0,
 	};
 }
@@ -254,6 +260,7 @@ static int dispatch(struct caller *caller, unsigned command, union argument *arg
 		return use_list(caller, command, argument, err);
 	case CKPTFS_IOC_WARM:
 		TRY(need_owner(caller, &argument->run, err));
+		TRY(need_catalog(caller, err));
 		return ioctl_warm(caller, err);
 	case CKPTFS_IOC_EVICT:
 		TRY(need_owner(caller, &argument->run, err));

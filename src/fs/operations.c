@@ -196,8 +196,6 @@ static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 	pthread_rwlock_rdlock(&handle->reading);
 	rc = view_stream_read(handle->stream, (uint64_t)offset, size, send_bytes, req, &err);
 	pthread_rwlock_unlock(&handle->reading);
-	if (rc == -ESTALE)
-		snapshot_doubt(handle->snapshot);
 	if (rc < 0)
 		fuse_reply_err(
 			req, errno_for(rc, &err, handle_note_failure(&fs->handles, handle, &err)));

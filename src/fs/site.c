@@ -115,13 +115,19 @@ static void trim(struct sites *sites)
 		snapshot_unref(surplus);
 }
 
+static void forget_survey(struct site *site)
+{
+	site->surveyed_at = 0;
+	table_free(&site->members);
+	survey_free(&site->survey);
+}
+
 static void site_free(struct site *site)
 {
 	table_remove(&site->sites->by_path, site->path, strlen(site->path));
 	TAILQ_REMOVE(&site->sites->all, site, link);
 	snapshot_unref(swap_snapshot(site, NULL));
-	survey_free(&site->survey);
-	table_free(&site->members);
+	forget_survey(site);
 	history_free(&site->history);
 	pthread_mutex_destroy(&site->lock);
 	free(site);
@@ -193,10 +199,7 @@ static int update_survey(struct site *site, struct ckptfs_error *err)
 	site->is_folder = S_ISDIR(status.st_mode);
 	if (!memcmp(&id, &site->surveyed, sizeof(id)) && now_ns() < site->surveyed_at + NS_PER_S)
 		return 0;
-	site->surveyed_at = 0;
-	table_free(&site->members);
-	survey_free(&site->survey);
-	site->survey = (struct survey){ 0 };
+	forget_survey(site);
 	rc = tree_survey(site->sites->rules, site->path, &site->survey, NULL);
 	site->is_checkpoint = rc < 0 || site->survey.format;
 	for (size_t i = 0; i < members->count; i++)
@@ -245,6 +248,8 @@ static int reopen(struct site *site, struct snapshot **out, struct ckptfs_error 
 			end_generation(site);
 		TRY(history_record(&site->history, fresh->catalog, err));
 		site->opened = site->surveyed;
+	} else if (fresh->error.code == EINPROGRESS || fresh->error.code == EBADMSG) {
+		end_generation(site);
 	}
 	set_snapshot(site, fresh->catalog ? fresh : NULL);
 	trim(sites);
@@ -308,6 +313,8 @@ static struct site *next_to_visit(struct sites *sites, size_t visits)
 
 static void visit(struct site *site)
 {
+	if (now_ns() > site->surveyed_at + NS_PER_S)
+		forget_survey(site);
 	if (!site->history.known || !history_has_ended(&site->history))
 		return;
 	if (access(site->path, F_OK) && errno == ENOENT)

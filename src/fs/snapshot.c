@@ -5,11 +5,6 @@
 #include "format/format.h"
 #include "fs/tree.h"
 
-/*
- * With more files than this, data files are looked at once a second and not at every open. Reading
- * one checks it in any case, but the kernel's cache does not, so a shared mount looks every time.
- */
-#define MANY_FILES 128
 #define BYTES_PER_CHUNK 256 /* with its layout and its line of the manifest */
 
 struct guard {
@@ -210,24 +205,11 @@ static int check_audience(const struct snapshot *snapshot, const struct path_rul
 	return 0;
 }
 
-int snapshot_check(struct snapshot *snapshot, const struct path_rules *rules,
+int snapshot_check(const struct snapshot *snapshot, const struct path_rules *rules,
 		   struct ckptfs_error *err)
 {
-	const struct catalog *catalog = snapshot->catalog;
-	uint64_t now = now_ns();
-
-	if (catalog->files.count <= MANY_FILES || rules->shared ||
-	    now > snapshot->checked_at + NS_PER_S) {
-		TRY(catalog_check(catalog, err));
-		if (rules->shared)
-			TRY(check_audience(snapshot, rules, err));
-		snapshot->checked_at = now;
-		return 0;
-	}
-	for (size_t i = 0; i < catalog->files.count; i++)
-		if (catalog->files.items[i]->role != FILE_DATA)
-			TRY(file_check_path(&catalog->files.items[i]->file, err));
-	return 0;
+	TRY(catalog_check(snapshot->catalog, err));
+	return rules->shared ? check_audience(snapshot, rules, err) : 0;
 }
 
 bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rules *rules,
@@ -254,11 +236,6 @@ bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rule
 	for (size_t i = 0; i < catalog->files.count; i++)
 		known += catalog->files.items[i]->role == FILE_ASSET;
 	return known == now->files.count;
-}
-
-void snapshot_doubt(struct snapshot *snapshot)
-{
-	snapshot->checked_at = 0;
 }
 
 uint64_t snapshot_weight(const struct snapshot *snapshot)

@@ -21,7 +21,6 @@ struct snapshot {
 	/* private */
 	uint64_t private_assets; /* a hash of those left out */
 	_Atomic unsigned refs;
-	_Atomic uint64_t checked_at;
 };
 
 /* Fails only for want of memory: any other trouble makes a snapshot without a catalog. */
@@ -34,12 +33,10 @@ void snapshot_unref(struct snapshot *snapshot);
 DEFINE_CLEANUP(struct snapshot, snapshot_unref)
 
 /* -ESTALE if its files, or who may read them, have changed. It must have a catalog. */
-int snapshot_check(struct snapshot *snapshot, const struct path_rules *rules,
+int snapshot_check(const struct snapshot *snapshot, const struct path_rules *rules,
 		   struct ckptfs_error *err);
 /* Whether opening it again would find assets of the same names. `assets` is the option, or NULL. */
 bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rules *rules,
 			 const char *assets, bool is_folder);
-/* After a read met a changed file: makes the next check a thorough one. */
-void snapshot_doubt(struct snapshot *snapshot);
 /* Roughly the memory that it takes. */
 uint64_t snapshot_weight(const struct snapshot *snapshot);

@@ -80,8 +80,10 @@ bool tree_shows(const struct path_rules *rules, const char *path, const struct r
 		path = found->path;
 	rc = tree_survey(rules, path, &survey, NULL);
 	/* What cannot be surveyed is shown, so that its ERROR file can say why. */
+	if (rc == -EACCES)
+		return is_folder && !eaccess(path, R_OK | X_OK);
 	if (rc < 0)
-		return rc != -ENOENT && rc != -ESTALE && rc != -EACCES;
+		return rc != -ENOENT && rc != -ESTALE;
 	if (survey.format && !is_unfinished(path, &survey))
 		return true;
 	return is_folder && may_hold_checkpoints(rules, path, &survey.members);

@@ -118,6 +118,12 @@ def memory_field(pid, key):
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
 
 
+def short_quarantine():
+    """An environment in which ASan does not hold on to what is freed."""
+    options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"
+    return {**os.environ, "ASAN_OPTIONS": options}
+
+
 def descriptors(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
 

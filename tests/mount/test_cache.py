@@ -120,11 +120,11 @@ def slow(tmp_path):
     """A mount in which warming `large` takes minutes."""
     source, point = tmp_path / "run", tmp_path / "mount"
     save(source / "small/model.safetensors", w=filled(1))
-    file = source / "large.safetensors"
+    file = save(source / "large/model.safetensors")
     header = b'{"w":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (1 << 30, 1 << 30)
     file.write_bytes(struct.pack("<Q", len(header)) + header)
     os.truncate(file, file.stat().st_size + (1 << 30))
-    delays = faulty(delay_us=100_000, no_uring=1, path=file.name)
+    delays = faulty(delay_us=100_000, no_uring=1, path="/large/")
     with mounted(source, point, "threads=1,queue_depth=1,io=direct,cache=2G", env=delays) as daemon:
         yield point, daemon
 
@@ -135,7 +135,7 @@ def running(point):
 
 def test_many_running_calls_hold_nothing_up_and_can_be_cancelled(slow):
     point, _ = slow
-    with opened(point / "large.safetensors") as fd, ThreadPoolExecutor(24) as pool:
+    with opened(point / "large") as fd, ThreadPoolExecutor(24) as pool:
         calls = [pool.submit(ioctl, fd, WARM) for _ in range(24)]
         wait_until(lambda: running(point) == 24)
         assert names(point / "small") == VIEWS
@@ -156,7 +156,7 @@ def test_a_signal_interrupts_a_call(slow):
         signal.pthread_kill(main, signal.SIGUSR1)
 
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
-    with opened(point / "large.safetensors") as fd, ThreadPoolExecutor(1) as pool:
+    with opened(point / "large") as fd, ThreadPoolExecutor(1) as pool:
         pool.submit(interrupt)
         assert ioctl(fd, WARM)[0] == errno.EINTR
     signal.signal(signal.SIGUSR1, before)
@@ -166,7 +166,7 @@ def test_a_signal_interrupts_a_call(slow):
 @pytest.mark.parametrize("program", [[CKPTFS, "warm", ""], ["cat", "stats/w"]])
 def test_a_stopped_caller_leaves_nothing_behind(slow, program, number):
     point, _ = slow
-    caller = subprocess.Popen([*program[:-1], point / "large.safetensors" / program[-1]])
+    caller = subprocess.Popen([*program[:-1], point / "large" / program[-1]])
     wait_until(lambda: running(point) == 1)
     caller.send_signal(number)
     assert caller.wait(30) == -number

@@ -83,7 +83,7 @@ def test_refusals_leave_no_mount(source, point, tmp_path):
         ("is not a folder", source, tmp_path / "notes"),
         ("neither a checkpoint nor", tmp_path / "notes", point),
         ("cut.safetensors", tmp_path / "cut.safetensors", point),
-        ("'nothing'", source, point, "--select", "nothing"),
+        ("matches nothing", source, point, "--select", "nothing"),
         ("unknown mount option 'cach'", source, point, "-o", "cach=1G"),
         ("cache: needs a value", source, point, "-o", "cache"),
         ("keep_gpu: takes no value", source, point, "-o", "keep_gpu=0"),

@@ -24,7 +24,6 @@ from mount.kit import (
     safetensors_bytes,
     save,
     save_indexed,
-    save_shards,
     status,
 )
 from support import mounted, run, wait_until
@@ -154,19 +153,6 @@ def test_a_chmod_or_a_new_link_leaves_it_readable(mount, tmp_path, name):
     os.link(source / name, tmp_path / "backup")
     assert values(point / "chunks/w/:") == {1}
     assert names(point) == VIEWS
-
-
-def test_hundreds_of_shards_are_watched_too(mount, tmp_path):
-    tensors = {f"w{n}": filled(n) for n in range(200)}
-    source = save_indexed(tmp_path / "a", **tensors)
-    point = mount(source)
-    assert values(point / "tensors/w0") == {0}
-    (source / "model-00008-of-00200.safetensors").chmod(0o600)
-    assert values(point / "tensors/w7") == {7}
-    save_shards(source, **{name: array + 1 for name, array in tensors.items()})
-    with pytest.raises(OSError):
-        (point / "tensors/w9").read_bytes()
-    assert names(point) == {"ERROR"}
 
 
 @pytest.mark.parametrize("folder", [".", "huggingface", ".."])

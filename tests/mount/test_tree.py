@@ -14,6 +14,7 @@ from mount.kit import (
     save,
     save_indexed,
     save_shards,
+    short_quarantine,
     status,
 )
 from support import corpus_case, mounted, refusal, run
@@ -28,10 +29,7 @@ def test_hundreds_of_steps_open_lazily_and_close_again(tmp_path):
     ballast = {f"{'layer.' * 40}{n}": filled(0, 1) for n in range(500)}
     for step in range(300):
         save(source / f"step{step}/model.safetensors", w=filled(step), **ballast)
-    # ASan would otherwise hold on to what is freed.
-    environment = {**os.environ}
-    environment["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"
-    with mounted(source, point, env=environment) as daemon:
+    with mounted(source, point, env=short_quarantine()) as daemon:
         subprocess.run(["ls", "-l", point], check=True, stdout=subprocess.DEVNULL)
         assert len(names(point)) == 300
         untouched = memory_field(daemon.pid, "RssAnon")
@@ -100,9 +98,11 @@ def test_a_damaged_checkpoint_says_why_and_spares_the_rest(mount, tmp_path):
     shard = "model-00002-of-00002.safetensors"
     os.truncate(source / "cut" / shard, 500)
     (source / "lost" / shard).unlink()
-    (source / "lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid x\n")
+    save(source / "lfs/model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid x\n"
+    )
     point = mount(source)
-    for name, words in {"cut": shard, "lost": "missing", "lfs.safetensors": "git-lfs"}.items():
+    for name, words in {"cut": shard, "lost": "missing", "lfs": "git-lfs"}.items():
         assert names(point / name) == {"ERROR"}
         assert words in (point / name / "ERROR").read_text()
         assert words in refusal("ls", point / name)
@@ -132,7 +132,7 @@ def test_a_selection_that_misses_one_checkpoint_spares_the_rest(mount, tmp_path)
     save(tmp_path / "run/2/model.safetensors", v=filled(2))
     point = mount(tmp_path / "run", "select=w")
     assert names(point / "1/tensors") == {"w"}
-    assert "'w'" in (point / "2/ERROR").read_text()
+    assert "select=w" in (point / "2/ERROR").read_text()
 
 
 @pytest.mark.parametrize("name", ["mount", "huggingface"])
