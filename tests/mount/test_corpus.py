@@ -13,6 +13,13 @@ from mount.kit import VIEWS, box_name, manifest, names, opened, read_direct, rea
 from support import CASES, CORPUS, corpus_case, mounted, sha256
 
 
+def find(point, name):
+    """A file such as model.safetensors makes its folder the checkpoint."""
+    path, expected = corpus_case(name)
+    shown = point / path.relative_to(CORPUS)
+    return shown if shown.exists() else shown.parent, expected
+
+
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     point = tmp_path_factory.mktemp("corpus") / "mount"
@@ -23,8 +30,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(params=CASES)
 def case(request, corpus):
     """The checkpoint's directory, and each tensor's file name with what is expected of it."""
-    path, expected = corpus_case(request.param)
-    checkpoint = corpus / path.relative_to(CORPUS)
+    checkpoint, expected = find(corpus, request.param)
     shown = manifest(checkpoint)["tensors"]
     assert shown.keys() == expected["tensors"].keys()
     return checkpoint, {shown[name]["file"]: want for name, want in expected["tensors"].items()}
@@ -76,8 +82,7 @@ def test_random_boxes_at_odd_offsets(case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_blobs(corpus, name):
-    path, expected = corpus_case(name)
-    checkpoint = corpus / path.relative_to(CORPUS)
+    checkpoint, expected = find(corpus, name)
     shown, wanted = manifest(checkpoint)["values"], expected.get("blobs", {})
     assert shown.keys() == wanted.keys()
     assert names(checkpoint / "values") == {value["file"] for value in shown.values()}
@@ -93,8 +98,7 @@ def test_parallel_readers_of_checkpoints_not_yet_open(mount):
     point = mount(CORPUS)
 
     def check(name):
-        path, expected = corpus_case(name)
-        checkpoint = point / path.relative_to(CORPUS)
+        checkpoint, expected = find(point, name)
         for key, tensor in manifest(checkpoint)["tensors"].items():
             with opened(checkpoint / "tensors" / tensor["file"]) as fd:
                 pieces = iter(lambda fd=fd: os.read(fd, 1001), b"")
