@@ -51,7 +51,8 @@ build() {
 	local folder=$root/build/$1
 	shift
 
-	[[ -x $root/configure ]] || autoreconf -i "$root" 2>&1 | sed '/^libtoolize:\|: installing /d'
+	[[ -x $root/configure ]] || autoreconf -i "$root" 2>&1 |
+		sed '/^libtoolize:\|: installing \|build-aux.m4/d'
 	mkdir -p "$folder"
 	if [[ ! -f $folder/Makefile || $(cat "$folder/arguments" 2>/dev/null) != "$*" ]]; then
 		[[ ! -f $folder/Makefile ]] || make -s -C "$folder" clean >/dev/null
