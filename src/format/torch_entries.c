@@ -106,23 +106,30 @@ static pickle_ref content_of(const struct pickle *pickle, pickle_ref ref)
 	return pickle_part(pickle, ref, PICKLE_CONTENT) ?: ref;
 }
 
-static bool is_nested(const struct pickle *pickle, pickle_ref ref)
+/*
+ * 1 if a container has a tensor anywhere inside, or if `dicts_count` and it is a dict or reaches
+ * one through lists alone. Any other is one value. This gives the names that DCP gives.
+ */
+static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count, int depth)
 {
-	enum pickle_type type = pickle_type(pickle, content_of(pickle, ref));
+	const struct pickle *pickle = flat->pickle;
+	enum pickle_type type = pickle_type(pickle, ref);
+	struct pickle_items items =
+		(type == PICKLE_DICT ? pickle_pairs : pickle_items)(pickle, ref);
+	int found = 0;
 
-	return type == PICKLE_DICT || type == PICKLE_LIST || type == PICKLE_TUPLE ||
-	       torch_is_tensor(pickle, ref);
-}
-
-/* A list of plain values is one value. */
-static bool has_entries(const struct pickle *pickle, pickle_ref ref)
-{
-	struct pickle_items items = pickle_items(pickle, ref);
-
-	for (size_t i = 0; i < items.count; i++)
-		if (is_nested(pickle, items.at[i]))
-			return pickle_type(pickle, ref) != PICKLE_SET;
-	return pickle_type(pickle, ref) == PICKLE_DICT;
+	if (type != PICKLE_DICT && type != PICKLE_LIST && type != PICKLE_TUPLE)
+		return 0;
+	TRY(pickle_check_depth(depth, flat->err));
+	TRY(allowance_spend(&flat->allowance, items.count, flat->err));
+	if (type == PICKLE_DICT && dicts_count)
+		return 1;
+	for (size_t i = 0; i < items.count && !found; i++)
+		found = torch_is_tensor(pickle, items.at[i]) ?
+				1 :
+				has_entries(flat, content_of(pickle, items.at[i]),
+					    dicts_count && type == PICKLE_LIST, depth + 1);
+	return found;
 }
 
 /* `key` is absent for the item of a list, which goes by its index. */
@@ -147,16 +154,15 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 	bool is_dict = pickle_type(pickle, content) == PICKLE_DICT;
 	struct pickle_items items = (is_dict ? pickle_pairs : pickle_items)(pickle, content);
 	size_t len = flat->name.len;
+	int rc;
 
 	if (torch_is_tensor(pickle, ref))
 		return add_tensor(flat, ref);
-	TRY(blame(flat, allowance_spend(&flat->allowance, items.count, flat->err), "value"));
-	if (!has_entries(pickle, content))
-		return add_value(flat, ref);
-	TRY(blame(flat, pickle_check_depth(depth, flat->err), "value"));
+	rc = has_entries(flat, content, true, depth);
+	if (rc <= 0)
+		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
 	for (size_t i = 0; i < items.count; i++) {
 		pickle_ref key = is_dict ? items.at[i++] : 0;
-		int rc;
 
 		flat->name.len = len;
 		buf_puts(&flat->name, depth ? "." : "");

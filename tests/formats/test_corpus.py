@@ -44,6 +44,15 @@ def test_values(case):
             assert json.loads(text) == json.loads(plain), name
 
 
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("dcp_")])
+def test_blobs_are_the_stored_bytes(mount, case):
+    path, expected = corpus_case(case)
+    point = mount(path)
+    for name, value in json.loads((point / "manifest.json").read_text())["values"].items():
+        stored = (point / "blobs" / value["file"]).read_bytes()
+        assert sha256(stored) == expected["blobs"][name]["sha256"]
+
+
 @pytest.mark.parametrize(
     ("case", "file"), [("pt_tied", "model.pt"), ("dcp_shard1", "__1_0.distcp")]
 )

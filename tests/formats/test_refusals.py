@@ -119,7 +119,8 @@ TORCH = {
     ),
     "cycle": (python_zip(cycle()), "has a cycle or nests deeper than 100"),
     "deep nesting": (torch_zip(Raw(b"N" + b"\x85" * 1_000_000)), "nests deeper than 100"),
-    "many entries": (python_zip(doubling(60, [1])), "expands past the limit"),
+    "many entries": (python_zip(doubling(60, {"a": 1})), "expands past the limit"),
+    "long search": (python_zip(doubling(60, [1])), "expands past the limit"),
     "much text": (python_zip(["x" * 100_000] * 10_000), "expands past the limit"),
     "many copies": (
         torch_zip(

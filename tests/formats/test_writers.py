@@ -73,6 +73,19 @@ def test_views_in_dcp(tmp_path):
     assert_holds(tmp_path, state)
 
 
+def test_torch_save_gives_the_names_that_dcp_gives(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    state = {"pairs": [(1, 0.5), [2]], "rng": random.getstate(), "groups": [[{"a": 1}], 2]}
+    state |= {"tuple": ({"a": 1},), "tensors": [[torch.ones(1)], [1]], "none": {}, "empty": []}
+    torch.save(state, tmp_path / "a.pt")
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    ours, theirs = manifest(tmp_path / "a.pt"), manifest(tmp_path / "dcp")
+    assert set(ours["values"]) == set(theirs["values"])
+    assert set(ours["tensors"]) == set(theirs["tensors"]) == {"tensors.0.0"}
+
+
 def test_zip64(tmp_path):
     import torch
 
