@@ -43,7 +43,8 @@ class Child:
         except BaseException as error:  # torch's CheckpointException is no Exception
             traceback.print_exc()
             last_line = str(error).strip().rpartition("\n")[2]
-            pipe.send(RunError(f"{type(error).__name__}: {last_line[:300]}"))
+            described = RunError(f"{type(error).__name__}: {last_line[:300]}")
+            pipe.send(error if isinstance(error, RunError) else described)
         os._exit(0)
 
     def receive(self):
