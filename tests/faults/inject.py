@@ -24,6 +24,7 @@ def sweep(folder, base=os.environ, **switches):
     report = folder / "fault-reached"
     for at in itertools.count(1):
         report.unlink(missing_ok=True)
+        print(at, end=" ")  # shown only when the test fails
         yield faulty(base, at=at, report=report, **switches)
         if not report.exists():
             assert at > 1, "the program made no such call"

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from faults.attempts import Attempt, existing
 from faults.inject import sweep
-from gpu.harness import Client, Double, descriptors, environment, status
+from gpu.harness import Client, Double, Refused, descriptors, environment, lay_out, status
 from support import CKPTFS, run, wait_until
 
 CALLS = ["alloc", "open", "read", "thread"]
@@ -18,7 +18,6 @@ FORMATS = ["safetensors", "pack", "dcp", "zstd", "torch"]
 def sweep_client(tmp_path, call, path, pieces, allocators, **options):
     armed = tmp_path / "armed"
     for env in sweep(tmp_path, environment(), call=call, armed=armed):
-        print("failing call", env["FAULT_AT"])
         with Client(env) as client:
             attempt = Attempt(client, pieces, allocators)
             before = descriptors(client.process)
@@ -45,9 +44,9 @@ def browse(folder, piece):
     assert piece.name in (folder / "summary").read_text()
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "dcp"])
-def test_the_daemon(jobs, tmp_path, kind):
-    """It refuses to start, or it outlives the fault and then works as if there had been none."""
+@pytest.mark.parametrize(("kind", "from_the_start"), [("safetensors", True), ("dcp", False)])
+def test_the_daemon(jobs, tmp_path, kind, from_the_start):
+    """It stops with a message, or outlives the fault and works as if there had been none."""
     path, pieces = jobs[kind]
     armed, point = tmp_path / "armed", tmp_path / "mount"
     point.mkdir()
@@ -55,15 +54,15 @@ def test_the_daemon(jobs, tmp_path, kind):
     with Client() as client:
         attempt = Attempt(client, pieces, ["plain"])
         for env in sweep(tmp_path, environment(), call=",".join(CALLS), armed=armed):
-            print("failing call", env["FAULT_AT"])
-            armed.touch()
+            if from_the_start:
+                armed.touch()
             with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as daemon:
                 try:
                     check_daemon(daemon, point, attempt, armed)
                 finally:
                     daemon.kill()
                     subprocess.run(["umount", "-l", point], capture_output=True, check=False)
-                    print(daemon.stderr.read())
+                    print(daemon.stderr.read(), end="")
         client.reset()
 
 
@@ -73,15 +72,21 @@ def check_daemon(daemon, point, attempt, armed):
         message = daemon.stderr.read()
         assert daemon.returncode == 2 and "ckptfs" in message, message
         return
+    armed.touch()
     with contextlib.suppress(OSError):
         browse(point, attempt.pieces[0])
     attempt.survive(contextlib.nullcontext(), point)
     armed.unlink()
-    browse(point, attempt.pieces[0])
-    attempt.succeed(point)
-    assert status(point)["running_loads"] == 0
-    run("umount", point)
-    assert daemon.wait(60) == 0
+    try:
+        browse(point, attempt.pieces[0])
+        attempt.succeed(point)
+        assert status(point)["running_loads"] == 0
+        run("umount", point)
+        assert daemon.wait(60) == 0
+    except (OSError, AssertionError):
+        # libfuse ends the session when a new thread cannot get its buffer.
+        if daemon.wait(10) != 2 or "failed to allocate read buffer" not in daemon.stderr.readline():
+            raise
 
 
 @contextlib.contextmanager
@@ -110,7 +115,7 @@ def test_cuda_calls(jobs, tmp_path, mount, where, switch):
         gpus = [Double(folder, int(file.name)) for folder in states for file in folder.iterdir()]
         before, reached = [gpu.held() for gpu in gpus], []
         for count in itertools.count(1):
-            print("failing call", count)
+            print(count, end=" ")
             failure = attempt.survive(
                 failing(gpus[where == "daemon"], switch, count, reached), path
             )
@@ -121,3 +126,35 @@ def test_cuda_calls(jobs, tmp_path, mount, where, switch):
         assert count > 10
         attempt.succeed(path)
         client.reset()
+
+
+@pytest.mark.parametrize("switch", ["fail_at", "fatal_at"])
+def test_cuda_calls_while_saving(jobs, tmp_path, switch):
+    pieces = jobs["safetensors"][1][:2]
+    state, pack = tmp_path / "state", tmp_path / "out" / "saved.pack"
+    state.mkdir()
+    pack.parent.mkdir()
+    with Client(environment(state)) as client:
+        buffer, offsets = lay_out(client, pieces)
+        buffer.upload_expected()
+        gpu = Double(state, client.process.pid)
+        before, reached = gpu.held(), []
+        for count in itertools.count(1):
+            try:
+                with failing(gpu, switch, count, reached):
+                    client("writer", pack, 0)
+                    for piece, at in zip(pieces, offsets, strict=True):
+                        place = buffer.number, at
+                        client("source", piece.name.encode(), *place, "U8", [piece.array.nbytes])
+                    client("finish")
+            except Refused:
+                assert reached[-1]
+                client("close")
+            else:
+                for piece in pieces:
+                    assert run("cat", pack, piece.name).stdout == piece.array.tobytes()
+                pack.unlink()
+            assert not list(pack.parent.iterdir()) and gpu.held() == before
+            if not reached[-1]:
+                break
+        assert count > 10

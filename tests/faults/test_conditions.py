@@ -8,9 +8,11 @@ import pytest
 from faults.attempts import Attempt, existing
 from faults.inject import faulty
 from gpu.harness import Client, environment, status, whole
+from gpu.ioctls import libc
 from gpu.models import Model
 from support import run
 
+PR_CAPBSET_DROP, CAP_IPC_LOCK = 24, 14
 CONDITIONS = {
     "short reads": dict(short=1),
     "interrupted reads": dict(eintr=1, no_uring=1),
@@ -21,7 +23,11 @@ CONDITIONS = {
 
 
 def limited(kind, most):
-    return dict(preexec_fn=lambda: resource.setrlimit(kind, (most, most)))
+    def prepare():
+        resource.setrlimit(kind, (most, most))
+        libc.prctl(PR_CAPBSET_DROP, CAP_IPC_LOCK, 0, 0, 0)  # or root could lock any amount
+
+    return dict(preexec_fn=prepare)
 
 
 def load_all(jobs, env=None, reach=lambda path: path, options=(), **popen):
@@ -54,10 +60,10 @@ def test_a_mount(jobs, mount, condition):
 
 
 def test_no_memory_may_be_locked(jobs, mount):
-    """The double stands in for the driver's refusal, which root would not meet."""
+    """The limit stops io_uring, and the double plays a driver that it stops too."""
     popen = dict(env=environment(no_pin=1), **limited(resource.RLIMIT_MEMLOCK, 0))
     load_all(jobs, options={"io": "direct"}, **popen)
-    load_all_mounted(jobs, mount, "io=direct", **popen)
+    assert "unpinned" in load_all_mounted(jobs, mount, "io=direct", **popen)
 
 
 def test_more_shards_than_descriptors(tmp_path, mount):

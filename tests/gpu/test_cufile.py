@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from gpu.harness import Client, Load, Piece, Way, cufile_environment, random_pieces, whole
 from gpu.models import cast
 

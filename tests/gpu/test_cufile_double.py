@@ -3,7 +3,6 @@
 import errno
 
 import pytest
-
 from gpu.harness import Client, Load, Refused, Way, cufile_environment, whole
 
 

@@ -114,7 +114,7 @@ ssize_t cuFileRead(void *handle, void *base, size_t size, off_t offset, off_t ba
 	CUcontext context;
 
 	require(!cuCtxGetCurrent(&context) && context, "read without a context");
-	if (got < (ssize_t)skip)
+	if (!bytes || got < (ssize_t)skip)
 		return -1;
 	size = MIN(size, (size_t)got - skip) / (has_fault("short_reads") ? 2 : 1);
 	if (fails)
