@@ -115,7 +115,8 @@ static int finish_round(struct round *round, struct ckptfs_error *err)
 	round->results = calloc(round->pieces.count, scan->result_size);
 	if (!round->results)
 		return error_no_memory(err);
-	TRY(workers_for(scan->engine->workers, round->batches.count, scan->engine->cpus,
+	/* Wider than the cores where those are few: each thread has only one read in flight. */
+	TRY(workers_for(scan->engine->workers, round->batches.count, scan->engine->settings.threads,
 			measure_batch, round, scan->progress, err));
 	for (size_t i = 0; i < round->pieces.count; i++)
 		if (scan->merge(&round->pieces.items[i], round->results + i * scan->result_size))
