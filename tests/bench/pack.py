@@ -66,7 +66,7 @@ def reading(bench, files):
     verify = {name: [CKPTFS, "verify", path] for name, path in files.items()}
     for path in files.values():
         run_timed([CKPTFS, "diff", files["safetensors"], path])
-        make_cold(path)  # how a file got into the page cache decides how fast it comes out
+        make_cold(path)  # so that all enter the page cache the same way
         make_warm(path)
     took = compare(bench, "P2", verify)
     cost = 100 * (took["pack"] / took["safetensors"] - 1)
