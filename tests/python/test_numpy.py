@@ -115,7 +115,7 @@ def test_fill_refuses_before_writing(saved):
         (np.zeros(50, np.int32), "'t00'.*F32.*int32"),
         (np.zeros(50, ">f4"), "'t00'.*>f4"),
         (np.zeros(50, np.float32)[::-1], "t00"),
-        (np.frombuffer(bytes(200), np.float32), "read-only"),
+        (np.frombuffer(bytes(200), np.float32), "'t00'.*read-only"),
         (bytearray(199), "200 bytes"),
     ]:
         with pytest.raises(ValueError, match=message):

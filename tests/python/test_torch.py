@@ -159,7 +159,7 @@ def test_strict_writes_nothing_and_lenient_reports(torch, tmp_path):
         ckptfs.load_into(state, path)
     with pytest.raises(ValueError, match=r"'b': F32 \[3\] does not fit torch.float32 \[2\]"):
         ckptfs.load_into({"a": a, "b": short}, path)
-    with pytest.raises(ValueError, match="meta"):
+    with pytest.raises(ValueError, match=r"'b'.*meta"):
         ckptfs.load_into({"b": torch.empty(3, device="meta"), "a": a}, path)
     freed = torch.zeros(5, device=DEVICE)[2:]
     freed.untyped_storage().resize_(0)

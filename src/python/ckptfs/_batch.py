@@ -80,7 +80,7 @@ class Batch:
     def add_staged(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
         """Fills the tensor through PyTorch's copy_(), after the plan has run."""
         if tensor.is_meta:
-            raise ValueError("a tensor on the meta device has no memory: call to_empty() first")
+            raise self._error(index, "is on the meta device: call to_empty() first")
         self._staged.append((index, start, size, tensor))
 
     def add_zeros(self, tensor: Any) -> None:
@@ -112,7 +112,7 @@ class Batch:
         assert interface is not None
         (address, read_only), strides = interface["data"], interface.get("strides")
         if read_only:
-            raise ValueError("the destination is read-only")
+            raise self._error(index, "is read-only")
         if address in self._first_at and self._repeats(address, array):
             return
         self._first_at.setdefault(address, array)
@@ -126,6 +126,10 @@ class Batch:
             self._load, index, start, size, array, address, capacity, strides, dtype, cuda
         )
         self._streams_known &= not cuda
+
+    def _error(self, index: int, fault: str) -> ValueError:
+        name = list(_core.tensor_names(self._handle))[index]
+        return ValueError(f"tensor {name!r}: the destination {fault}")
 
     def _repeats(self, address: int, array: Any) -> bool:
         self._placements.add((address, placement(self._first_at[address])))
