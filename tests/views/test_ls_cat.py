@@ -173,6 +173,18 @@ def test_options_of_a_mount_and_of_its_client_add_up(mount):
         assert run("cat", point, name, *second).stdout == run("cat", path, name, *direct).stdout
 
 
+def test_damage_is_named_through_a_mount_and_spares_other_tensors(tmp_path, mount):
+    path, expected = corpus_case("dcp_single")
+    shard = (path / "__0_0.distcp").read_bytes()
+    (tmp_path / "__0_0.distcp").write_bytes(shard.replace(b"_rebuild", b"_garbage", 1))
+    shutil.copyfile(path / ".metadata", tmp_path / ".metadata")
+    point = mount(tmp_path)
+    message = refusal("cat", point, "model.embed.weight")
+    assert "__0_0.distcp: tensor 'model.embed.weight'" in message
+    for name in expected["tensors"].keys() - {"model.embed.weight"}:
+        assert sha256(run("cat", point, name).stdout) == expected["tensors"][name]["sha256"]
+
+
 def test_a_copy_of_a_mount_is_not_taken_for_one(tmp_path, mount):
     point = mount(corpus_case("st_single")[0])
     for name in ".data", "manifest.json":
