@@ -251,7 +251,7 @@ def test_containers_are_never_cut_short(torch, tmp_path, form):
         "best": {"loss": 0.5, 3: "three"},
     }
     path = write(torch, form, want, tmp_path / "saved")
-    got = {"history": [], "pairs": [(0, 0)] * 2, "best": {}}
+    got = {"history": [], "pairs": [(0, 0)], "best": {}}
     ckptfs.load_into(got, path)
     assert_same(got, want)
     with pytest.raises(ValueError, match="'history': more than 11"):
