@@ -3,10 +3,11 @@
 import ast
 import json
 import shutil
+import struct
 
 import pytest
-from formats.craft import manifest
-from support import CASES, corpus_case, run, sha256
+from formats.craft import contents, manifest
+from support import CASES, ROOT, corpus_case, run, sha256
 
 
 def box_name(chunk):
