@@ -54,6 +54,12 @@ def test_blobs_are_the_stored_bytes(mount, case):
         assert sha256(stored) == expected["blobs"][name]["sha256"]
 
 
+def test_a_file_for_each_rank_from_torch_2_6():
+    counts = {"uneven": 15, "plain": 4, "both": 24, "replicas": 10}
+    expected = {name: struct.pack(f"<{n}f", *range(n)) for name, n in counts.items()}
+    assert contents(ROOT / "tests/formats/fixtures/ranks_torch26") == expected
+
+
 @pytest.mark.parametrize(
     ("case", "file"), [("pt_tied", "model.pt"), ("dcp_shard1", "__1_0.distcp")]
 )

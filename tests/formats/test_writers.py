@@ -139,6 +139,20 @@ def test_unsupported_tensors(tmp_path):
         assert f"a.pt: tensor 'odd': {cause} tensors" in refusal("ls", tmp_path / "a.pt")
 
 
+def test_writer_settings(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.utils.serialization import config
+
+    state = random_views(5)
+    with config.patch({"save.compute_crc32": False, "save.storage_alignment": 4096}):
+        torch.save(state, tmp_path / "a.pt")
+        dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    assert_holds(tmp_path / "a.pt", state)
+    assert_holds(tmp_path / "dcp", state)
+    run("verify", tmp_path)
+
+
 def test_numpy_values(tmp_path):
     import numpy as np
     import torch
