@@ -138,6 +138,34 @@ static bool describe_storage(const struct tensor *tensor, struct buf *out)
 	return tensor->chunks.count;
 }
 
+/* The usual case, in which no two tensors can be tied: they run through each file in turn. */
+static bool is_in_file_order(const struct catalog *catalog)
+{
+	const struct layout *before = NULL;
+	size_t file = 0;
+
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+		const struct layout *layout =
+			tensor->chunks.count ? tensor->chunks.items->layout : NULL;
+
+		if (!layout)
+			continue;
+		if (before && layout->store == before->store) {
+			if (layout->offset <= before->offset)
+				return false;
+		} else {
+			while (file < catalog->files.count &&
+			       &catalog->files.items[file]->file != layout->store->file)
+				file++;
+			if (file++ == catalog->files.count)
+				return false;
+		}
+		before = layout;
+	}
+	return true;
+}
+
 static int find_ties(struct catalog *catalog, struct ckptfs_error *err)
 {
 	CLEANUP(table_free) struct table seen = { 0 };
@@ -176,5 +204,5 @@ int catalog_seal(struct catalog *catalog, const struct ckptfs_options *options,
 		hash = XXH3_64bits_withSeed(&catalog->files.items[i]->file.id,
 					    sizeof(struct file_id), hash);
 	catalog->generation = hash >> 11 | 1;
-	return find_ties(catalog, err);
+	return is_in_file_order(catalog) ? 0 : find_ties(catalog, err);
 }

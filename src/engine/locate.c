@@ -5,6 +5,11 @@
 
 #define MAX_BATCH 64
 #define MIN_BATCH 8
+/*
+ * Each keeps a batch in flight, so these are plenty. More would often take a process that uses CUDA
+ * past 64 descriptors, and growing its table stalls them for 20 ms.
+ */
+#define MAX_THREADS 8U
 
 struct locating {
 	const struct transfer *transfer;
@@ -152,6 +157,7 @@ int locate_chunks(const struct transfer *transfer, unsigned width, struct ckptfs
 		TRY(plan_list_unlocated(transfer->requests, transfer->count, &state.refs, err));
 	if (!state.refs.count)
 		return 0;
+	width = MIN(width, MAX_THREADS);
 	if (make_batches(&state, width))
 		return error_no_memory(err);
 	return workers_for(transfer->engine->workers, state.batch_ends.count, width, locate_batch,

@@ -1,6 +1,8 @@
 #include "engine/locate.h"
 #include "engine/unit.h"
 
+#define BRIEF_UPLOAD (8 * MIB)
+
 struct run {
 	struct job job;
 	const struct transfer *transfer;
@@ -74,7 +76,9 @@ static bool work(struct job *job)
 	struct ckptfs_error err;
 	int rc;
 
-	worker.uploader = (struct uploader){ .engine = transfer->engine, .tally = &worker.tally };
+	worker.uploader = (struct uploader){ .engine = transfer->engine,
+					     .tally = &worker.tally,
+					     .brief = run->plan.bytes <= BRIEF_UPLOAD };
 	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
 	if (rc == 0) {
 		do
@@ -95,6 +99,27 @@ static unsigned count_units(const struct plan *plan, unsigned most)
 	while (count < most && plan_next_unit(plan, &unit))
 		count++;
 	return count;
+}
+
+/*
+ * Pinning a thread's two slots takes about as long as reading a block, and the driver pins one at
+ * a time. So until slots are pinned, n blocks go fastest on the square root of n threads.
+ */
+static unsigned choose_width(const struct run *run, unsigned most)
+{
+	const struct transfer *transfer = run->transfer;
+	unsigned units, width;
+	bool uploads = false;
+
+	for (size_t i = 0; i < transfer->count && !uploads; i++)
+		uploads = transfer->requests[i].gpu;
+	if (!uploads)
+		return count_units(&run->plan, most);
+	units = count_units(&run->plan, most * most);
+	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE / 2);
+	while (width * width < units)
+		width++;
+	return MIN(MIN(width, units), most);
 }
 
 static void run_free(struct run *run)
@@ -129,7 +154,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	if (!plan_next_unit(&run.plan, &run.cursor))
 		return 0;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
-	run.job.width = count_units(&run.plan, width);
+	run.job.width = choose_width(&run, width);
 	job_run(engine->workers, &run.job);
 	return first_error_result(&run.failure, err);
 }

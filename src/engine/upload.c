@@ -26,7 +26,7 @@ int uploader_next(struct uploader *uploader, struct ckptfs_error *err)
 {
 	int rc;
 
-	uploader->turn++;
+	uploader->turn += !uploader->brief;
 	rc = wait_for(current(uploader), err);
 	drop_block(uploader, current(uploader));
 	return rc;
@@ -49,7 +49,7 @@ static int aim(struct lane *lane, struct gpu *gpu, struct ckptfs_error *err)
 
 static void pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
 {
-	if (!pool_pin(uploader->engine->pool, slot, gpu))
+	if (!uploader->brief && !pool_pin(uploader->engine->pool, slot, gpu))
 		uploader->tally->paths |= PATH_UNPINNED;
 }
 

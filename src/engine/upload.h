@@ -17,10 +17,11 @@ struct lane {
 	uint64_t staged;
 };
 
-/* Zero, apart from the first two fields, is an idle one. */
+/* Zero, apart from the first three fields, is an idle one. */
 struct uploader {
 	struct engine *engine;
 	struct tally *tally;
+	bool brief; /* too little to repay pinning, or a second lane */
 	struct lane lanes[2];
 	unsigned turn;
 };

@@ -6,6 +6,7 @@
 #include "sink/host.h"
 
 #define MAX_CELL 16
+#define SHORT_ROW 16   /* up to this, calling memcpy costs more than the copy */
 #define TILE_WIDTH 128 /* cells along the destination */
 #define TILE_DEPTH 64  /* bytes along the source */
 #define VECTOR_SIZE 16 /* what every x86-64 and Arm processor has */
@@ -153,6 +154,37 @@ static void copy_plane(const struct copy *copy, const struct copy_walk *at, stru
 	}
 }
 
+/* Moves each row as two pieces of `size` bytes that may overlap. */
+static ALWAYS_INLINE void move_short_rows(size_t size, const struct copy_walk *at,
+					  struct copy_dim down, uint64_t width)
+{
+	uint8_t *to = as_pointer(at->to);
+	const uint8_t *from = as_pointer(at->from);
+
+	for (uint64_t y = 0; y < down.count; y++, to += down.to, from += down.from) {
+		memcpy(to, from, size);
+		memcpy(to + width - size, from + width - size, size);
+	}
+}
+
+static void copy_rows(struct copy *copy, struct copy_walk *at)
+{
+	uint64_t cells = copy_take_row(copy), width = cells * copy->from_size;
+
+	if (conversion_is_copy(copy->how) && width <= SHORT_ROW) {
+		struct copy_dim down = copy_take_dim(copy, copy->ndim - 1);
+		size_t size = width > 8 ? 8 : width > 4 ? 4 : width > 2 ? 2 : 1;
+
+		do
+			WITH_CELL_SIZE(size, move_short_rows, at, down, width);
+		while (copy_step(copy, at));
+		return;
+	}
+	do
+		copy_row(copy, as_pointer(at->to), as_pointer(at->from), cells);
+	while (copy_step(copy, at));
+}
+
 /* The dimension along which the source's cells lie closest, or -1. */
 static int densest_in_source(const struct copy *copy)
 {
@@ -175,11 +207,7 @@ void host_copy(struct copy *copy)
 		copy_row(copy, cell, as_pointer(copy->from), 1);
 		memcpy(as_pointer(copy->to), cell + copy->skip, copy->length);
 	} else if (copy_has_rows(copy)) {
-		uint64_t cells = copy_take_row(copy);
-
-		do
-			copy_row(copy, as_pointer(at.to), as_pointer(at.from), cells);
-		while (copy_step(copy, &at));
+		copy_rows(copy, &at);
 	} else {
 		struct copy_dim across = copy_take_dim(copy, copy->ndim - 1);
 		struct copy_dim down = copy_take_dim(copy, densest_in_source(copy));

@@ -158,7 +158,7 @@ int ckptfs_commit(const char *folder, uint64_t save_id, uint32_t parts, struct c
 	TRY(folder_open(&opened, folder, LOCK_EX, err));
 	for (part = 0; part < parts; part++)
 		TRY(pack_add_part(opened.catalog, save_id, part, &checksums[part], err));
-	TRY(writer_check_tensors(opened.catalog, true, err));
+	TRY(writer_check_tensors(opened.catalog, true, true, err));
 	sync_parent(&opened);
 	TRY(write_commit(&opened, save_id, checksums, parts, err));
 	while ((name = next_part(&opened, &other_id, &part)))

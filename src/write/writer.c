@@ -205,12 +205,18 @@ int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct cata
 	return 0;
 }
 
-int writer_check_tensors(struct catalog *contents, bool whole, struct ckptfs_error *err)
+int writer_check_tensors(struct catalog *contents, bool whole, bool replicas,
+			 struct ckptfs_error *err)
 {
 	for (size_t i = 0; i < contents->tensors.count; i++) {
 		struct tensor *tensor = contents->tensors.items[i];
+		size_t given = tensor->chunks.count;
 
 		TRY(as_request(tensor_seal(contents, tensor, err), err));
+		/* Sealing takes a box given twice for a replica, but here the bytes may differ. */
+		if (!replicas && tensor->chunks.count < given)
+			return tensor_error(err, EINVAL, contents->path, tensor,
+					    "it, or one of its chunks, was added twice");
 		if (whole && tensor->has_holes)
 			return tensor_error(err, EINVAL, contents->path, tensor,
 					    "its chunks do not cover it");
@@ -294,7 +300,8 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 
 	progress->total = writer->bytes;
 	header->data_size = round_up(writer->end, IO_ALIGN);
-	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), err));
+	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), false,
+				 err));
 	TRY(draft_index(writer, &index, err));
 	rc = output_reserve(&writer->out, IO_ALIGN + header->data_size + index.len, err);
 	/* What has no room as it is may have room when compressed. */

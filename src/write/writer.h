@@ -60,8 +60,9 @@ int writer_add_box(struct ckptfs_writer *writer, const struct catalog *catalog,
 int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct catalog *catalog,
 				 struct ckptfs_error *err);
 
-/* Refuses overlaps and, if the tensors must be `whole`, holes. */
-int writer_check_tensors(struct catalog *contents, bool whole, struct ckptfs_error *err);
+/* Refuses overlaps; holes if the tensors must be `whole`; repeats unless they are `replicas`. */
+int writer_check_tensors(struct catalog *contents, bool whole, bool replicas,
+			 struct ckptfs_error *err);
 
 /* Fills, encodes and writes every frame. Gives their table and the aligned offset after them. */
 int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,

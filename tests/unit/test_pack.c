@@ -126,10 +126,14 @@ START_TEST(bad_requests_are_refused)
 	source.size = (int64_t[]){ 1 };
 	assert_ok(ckptfs_writer_add_tensor(writer, &source, &err));
 	source.name = "w";
+	if (_i == 2)
+		source = vector("w", values);
 	if (_i)
 		assert_ok(ckptfs_writer_add_tensor(writer, &source, &err));
 	assert_fails(ckptfs_writer_finish(writer, NULL, NULL, &err), EINVAL,
-		     _i ? "overlap" : "do not cover");
+		     _i == 2 ? "added twice" :
+		     _i	     ? "overlap" :
+			       "do not cover");
 	assert_fails(ckptfs_writer_finish(writer, NULL, NULL, &err), EINVAL, "has finished");
 	ck_assert_int_eq(access(path, F_OK), -1);
 }
@@ -169,7 +173,7 @@ UNIT_SUITE(pack)
 {
 	tcase_add_loop_test(tests, damage_never_gives_wrong_bytes, 0, 2);
 	tcase_add_test(tests, one_pointer_is_stored_once);
-	tcase_add_loop_test(tests, bad_requests_are_refused, 0, 2);
+	tcase_add_loop_test(tests, bad_requests_are_refused, 0, 3);
 	tcase_add_test(tests, progress_reaches_the_total);
 	tcase_add_loop_test(tests, an_empty_pack_opens, 0, 2);
 }

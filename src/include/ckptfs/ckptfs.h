@@ -255,7 +255,7 @@ int ckptfs_writer_add_value(struct ckptfs_writer *writer, const char *name, size
 			    struct ckptfs_error *err);
 /*
  * Waits for the work queued on each source's device, then writes, syncs and names the pack. After
- * a failure, whatever had that name is untouched.
+ * a failure the name holds what it held before or, if only the folder's sync failed, the new pack.
  */
 int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progress, void *arg,
 			 struct ckptfs_error *err);
