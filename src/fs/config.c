@@ -48,34 +48,27 @@ static int set_user(struct mount_config *config, char *value, struct ckptfs_erro
 	return 0;
 }
 
-static bool *find_switch(struct mount_config *config, const char *key)
+static int turn_on(bool *flag, const char *key, const char *value, struct ckptfs_error *err)
 {
-	const struct {
-		const char *key;
-		bool *value;
-	} switches[] = { { "keep_gpu", &config->keep_gpu },
-			 { "allow_other", &config->allow_other },
-			 { "auto_unmount", &config->auto_unmount },
-			 { "noexec", &config->noexec } };
-
-	for (size_t i = 0; i < COUNT_OF(switches); i++)
-		if (!strcmp(key, switches[i].key))
-			return switches[i].value;
-	return NULL;
+	*flag = true;
+	return value ? error_set(err, EINVAL, "%s: takes no value", key) : 0;
 }
 
 static int set_option(struct mount_config *config, char *value, struct ckptfs_error *err)
 {
+	const struct {
+		const char *key;
+		bool *flag;
+	} switches[] = { { "keep_gpu", &config->keep_gpu },
+			 { "allow_other", &config->allow_other },
+			 { "auto_unmount", &config->auto_unmount },
+			 { "noexec", &config->noexec } };
 	const char *key = strsep(&value, "=");
 	const struct option_spec *spec = option_specs;
-	bool *flag = find_switch(config, key);
 
-	if (flag && value)
-		return error_set(err, EINVAL, "%s: takes no value", key);
-	if (flag) {
-		*flag = true;
-		return 0;
-	}
+	for (size_t i = 0; i < COUNT_OF(switches); i++)
+		if (!strcmp(key, switches[i].key))
+			return turn_on(switches[i].flag, key, value, err);
 	while (spec->key && strcmp(spec->key, key) != 0)
 		spec++;
 	if (!spec->key && strcmp(key, "run_as") != 0) {

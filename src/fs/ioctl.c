@@ -111,6 +111,7 @@ static int ioctl_load(struct caller *caller, const struct ckptfs_ioc_load *load,
 
 	if (file.kind != KIND_TENSOR && file.kind != KIND_BOX)
 		return error_set(err, EINVAL, "LOAD is for the files under tensors/ and chunks/");
+	TRY(need_catalog(caller, err));
 	TRY(layout_box(caller->handle->snapshot, file, node->name, &box, err));
 	TRY(request_list_load(&list, caller->catalog, caller->catalog->tensors.items[file.index],
 			      &box, load, err));
@@ -295,7 +296,7 @@ void fs_ioctl(fuse_req_t req, fuse_ino_t id, unsigned command, void *address,
 				 .req = req,
 				 .handle = fs_handle(info) };
 	struct ckptfs_error err = { .request = -1 };
-	union argument argument;
+	union argument argument = { 0 };
 	int rc = -ENOTTY;
 
 	(void)id, (void)address, (void)flags;

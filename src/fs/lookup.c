@@ -99,10 +99,11 @@ static int find_child(struct fs *fs, const struct node *parent, const char *name
 {
 	const char *folder = site_path(parent->site);
 	char path[PATH_MAX];
-	int rc = path_under(path, folder, name, err);
+	int rc;
 
-	if (rc == 0)
-		rc = path_resolve(&fs->rules, path, folder, found, err);
+	if (path_under(path, folder, name, NULL) < 0)
+		return -ENOENT;
+	rc = path_resolve(&fs->rules, path, folder, found, err);
 	if (rc == -ENOMEM || rc == -EMFILE || rc == -ENFILE || rc == -EIO)
 		return rc;
 	if (rc < 0 || closes_loop(parent, found->path) || site_has_member(parent->site, name) ||

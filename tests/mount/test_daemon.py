@@ -135,6 +135,13 @@ def test_a_dead_mount_is_cleared(source, point, cure):
         os.close(fd)
 
 
+def test_auto_unmount(source, point):
+    with foreground(source, point, "-oauto_unmount") as daemon:
+        assert works(point)
+        daemon.kill()
+        wait_until(lambda: table_entry(point) is None)
+
+
 @needs_root
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_run_as_gives_up_root_and_still_unmounts(public, point, number):

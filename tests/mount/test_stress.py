@@ -9,6 +9,7 @@ import itertools
 import mmap
 import os
 import random
+import re
 import statistics
 import subprocess
 import threading
@@ -30,7 +31,6 @@ from mount.kit import (
     safetensors_bytes,
     save,
     save_columns,
-    short_quarantine,
     status,
 )
 from support import CKPTFS, mounted, run, wait_until
@@ -108,6 +108,14 @@ def make_source(source):
     return save(source / "live/model.safetensors", w=filled(0, MIB // 4))
 
 
+def growth(what, samples):
+    """From the second quarter, when buffers and threads have been made, to the last."""
+    quarter = len(samples) // 4
+    early, late = map(statistics.median, (samples[quarter : 2 * quarter], samples[-quarter:]))
+    print(what, early, late)
+    return late - early
+
+
 def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
     source, point = tmp_path / "run", tmp_path / "mount"
     live, stop, samples = make_source(source), threading.Event(), []
@@ -122,7 +130,7 @@ def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
                 return done
         return None
 
-    with mounted(source, point, "cache=16M,io=direct", env=short_quarantine()) as daemon:
+    with mounted(source, point, "cache=16M,io=direct") as daemon:
         with ThreadPoolExecutor(64) as pool:
             workers = [pool.submit(work, seed) for seed in range(64)]
             try:
@@ -140,12 +148,8 @@ def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
         held = subprocess.check_output(["ls", "-l", f"/proc/{daemon.pid}/fd/"])
         assert str(source).encode() not in held
 
-    # The second quarter, once buffers and threads have been made, against the last.
-    quarter = len(samples) // 4
-    for column, slack in enumerate([16 * MIB if SOAK_SECONDS else 256 * MIB, 64]):
-        early, late = (
-            statistics.median(sample[column] for sample in part)
-            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-        )
-        print(["memory", "descriptors"][column], early, late)
-        assert late <= 1.1 * early + slack
+    memory, files = zip(*samples, strict=True)
+    assert growth("descriptors", files) <= 64
+    # A sanitizer's own records grow with every thread that has ever run.
+    if not re.search(rb"__[at]san_init", CKPTFS.read_bytes()):
+        assert growth("memory", memory) <= (32 if SOAK_SECONDS else 128) * MIB
