@@ -19,6 +19,8 @@ ckptfs_SOURCES += \
 	src/fs/layout.h \
 	src/fs/lookup.c \
 	src/fs/lookup.h \
+	src/fs/loop.c \
+	src/fs/loop.h \
 	src/fs/mountpoint.c \
 	src/fs/mountpoint.h \
 	src/fs/node.c \

@@ -17,6 +17,7 @@ struct fs {
 	struct node *root;
 	struct handles handles;
 	struct fuse_session *session;
+	atomic_bool stopping;
 	bool greeted; /* the kernel's INIT has been accepted */
 };
 

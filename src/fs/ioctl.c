@@ -178,19 +178,32 @@ static int ioctl_warm(struct caller *caller, struct ckptfs_error *err)
 	return fs_end_call(caller->req, &call, rc, err);
 }
 
-static void drop_pages(void *session, struct node *node)
+static bool may_have_pages(void *caller, const struct node *node)
 {
-	fuse_lowlevel_notify_inval_inode(session, (fuse_ino_t)node, 0, 0);
+	return node->was_read && node->site == ((struct caller *)caller)->handle->node->site;
 }
 
+static void drop_pages(void *caller, struct node *node)
+{
+	node->was_read = false;
+	fuse_lowlevel_notify_inval_inode(((struct caller *)caller)->fs->session, (fuse_ino_t)node,
+					 0, 0);
+}
+
+/* It is a call because dropping pages waits for the reads that are filling them. */
 static int ioctl_evict(struct caller *caller, struct ckptfs_error *err)
 {
 	struct fs *fs = caller->fs;
+	struct call call = { 0 };
+	int rc;
 
 	if (caller->catalog)
 		pool_evict(fs->engine->pool, caller->catalog->generation);
-	return nodes_each_read(&fs->nodes, caller->handle->node->site, drop_pages, fs->session,
-			       err);
+	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
+	rc = progress_check(&call.progress, err);
+	if (rc == 0)
+		rc = nodes_each(&fs->nodes, may_have_pages, drop_pages, caller, err);
+	return fs_end_call(caller->req, &call, rc, err);
 }
 
 static struct ckptfs_ioc_version ioctl_version(const struct caller *caller)

@@ -40,6 +40,7 @@ struct node *node_get(struct nodes *nodes, struct sites *sites, struct node *par
 	fresh->refs = 1;
 	if (parent)
 		parent->refs++;
+	nodes->boxes += facts->entry.kind == KIND_BOX;
 	LIST_INSERT_HEAD(&nodes->all, fresh, link);
 	return TAKE(fresh);
 }
@@ -60,15 +61,15 @@ void node_put(struct nodes *nodes, struct node *node, uint64_t count)
 
 		table_remove(&nodes->table, &node->parent, key_len(node));
 		LIST_REMOVE(node, link);
+		nodes->boxes -= node->facts.entry.kind == KIND_BOX;
 		node_free(node);
 		node = parent;
 		count = 1;
 	}
 }
 
-int nodes_each_read(struct nodes *nodes, const struct site *site,
-		    void (*visit)(void *arg, struct node *node), void *arg,
-		    struct ckptfs_error *err)
+int nodes_each(struct nodes *nodes, bool (*wanted)(void *arg, const struct node *node),
+	       void (*visit)(void *arg, struct node *node), void *arg, struct ckptfs_error *err)
 {
 	AUTO_FREE struct node **chosen = NULL;
 	struct node *node;
@@ -77,14 +78,13 @@ int nodes_each_read(struct nodes *nodes, const struct site *site,
 	pthread_mutex_lock(&nodes->lock);
 	chosen = calloc(nodes->table.count, sizeof(struct node *));
 	LIST_FOREACH(node, &nodes->all, link) {
-		if (chosen && node->site == site && node->was_read) {
+		if (chosen && wanted(arg, node)) {
 			node->refs++;
 			chosen[count++] = node;
 		}
 	}
 	pthread_mutex_unlock(&nodes->lock);
 	for (size_t i = 0; i < count; i++) {
-		chosen[i]->was_read = false;
 		visit(arg, chosen[i]);
 		node_put(nodes, chosen[i], 1);
 	}

@@ -36,6 +36,7 @@ struct nodes {
 	pthread_mutex_t lock;
 	struct table table;
 	LIST_HEAD(, node) all;
+	atomic_size_t boxes; /* how many are of KIND_BOX */
 };
 
 uint64_t node_inode(const struct node *parent, const char *name, uint64_t stamp);
@@ -46,9 +47,8 @@ uint64_t node_inode(const struct node *parent, const char *name, uint64_t stamp)
 struct node *node_get(struct nodes *nodes, struct sites *sites, struct node *parent,
 		      const char *name, const struct facts *facts, const char *path);
 void node_put(struct nodes *nodes, struct node *node, uint64_t count);
-/* Calls `visit`, without the lock, for each node of a site that was read since the last time. */
-int nodes_each_read(struct nodes *nodes, const struct site *site,
-		    void (*visit)(void *arg, struct node *node), void *arg,
-		    struct ckptfs_error *err);
+/* Calls `visit`, without the lock, for each node that `wanted` chooses. */
+int nodes_each(struct nodes *nodes, bool (*wanted)(void *arg, const struct node *node),
+	       void (*visit)(void *arg, struct node *node), void *arg, struct ckptfs_error *err);
 size_t nodes_count(struct nodes *nodes);
 void nodes_free(struct nodes *nodes);

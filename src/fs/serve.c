@@ -5,13 +5,11 @@
 #include <sys/sysmacros.h>
 
 #include "fs/lookup.h"
+#include "fs/loop.h"
 #include "fs/mountpoint.h"
 #include "fs/privileges.h"
 
-/* libfuse starts a thread whenever none is free, so loads that block theirs hold nothing up. */
-#define MAX_THREADS 16384
-#define MAX_IDLE_THREADS 64
-#define READ_AHEAD_KB 4096
+#define READ_AHEAD_KB 1024 /* one request; more only makes a fault in a mapping read more */
 
 static void fs_free(struct fs *fs)
 {
@@ -102,55 +100,6 @@ static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
 	return 0;
 }
 
-struct tender {
-	struct fs *fs;
-	sem_t stop;
-	pthread_t thread;
-};
-
-static void *tend(void *arg)
-{
-	struct tender *tender = arg;
-	struct fs *fs = tender->fs;
-
-	for (;;) {
-		struct timespec until;
-
-		clock_gettime(CLOCK_MONOTONIC, &until);
-		until.tv_sec++;
-		if (!sem_clockwait(&tender->stop, CLOCK_MONOTONIC, &until))
-			return NULL;
-		/* The loop does not return while a call runs. */
-		if (fuse_session_exited(fs->session))
-			calls_cancel(&fs->handles, NULL);
-		handles_rest(&fs->handles);
-		engine_tend(fs->engine);
-		sites_tend(fs->sites);
-	}
-}
-
-static int loop(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_error *err)
-{
-	struct fuse_loop_config *threads = fuse_loop_cfg_create();
-	struct tender tender = { .fs = fs };
-	int rc;
-
-	if (!threads)
-		return error_no_memory(err);
-	fuse_loop_cfg_set_max_threads(threads, MAX_THREADS);
-	fuse_loop_cfg_set_idle_threads(threads, MAX_IDLE_THREADS);
-	sem_init(&tender.stop, 0, 0);
-	rc = thread_start(&tender.thread, tend, &tender);
-	if (rc == 0) {
-		ready(arg);
-		rc = fuse_session_loop_mt(fs->session, threads);
-		sem_post(&tender.stop);
-		pthread_join(tender.thread, NULL);
-	}
-	fuse_loop_cfg_destroy(threads);
-	return rc < 0 ? error_set(err, -rc, "%s: %s", fs->rules.mountpoint, strerror(-rc)) : 0;
-}
-
 static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 			  struct ckptfs_error *err)
 {
@@ -163,7 +112,7 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 	if (rc == 0)
 		rc = privileges_drop(fs, &keeper, err);
 	if (rc == 0)
-		rc = loop(fs, ready, arg, err);
+		rc = loop_run(fs, ready, arg, err);
 	if (keeper.pid)
 		keeper_dismiss(&keeper);
 	fuse_session_unmount(fs->session);
@@ -189,7 +138,6 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 		.nodes.lock = PTHREAD_MUTEX_INITIALIZER,
 		.handles.lock = PTHREAD_MUTEX_INITIALIZER,
 	};
-	int rc;
 
 	raise_file_limit();
 	TRY(mountpoint_prepare(config->mountpoint, err));
@@ -202,9 +150,6 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 	TRY(open_source(&fs, err));
 	TRY(privileges_resume(config, err));
 	TRY(new_session(&fs, err));
-	if (fuse_set_signal_handlers(fs.session))
-		return error_set(err, errno, "cannot handle signals: %m");
-	rc = mount_and_loop(&fs, ready, arg, err);
-	fuse_remove_signal_handlers(fs.session);
-	return rc;
+	loop_hold_signals();
+	return mount_and_loop(&fs, ready, arg, err);
 }

@@ -108,7 +108,7 @@ def test_a_signal_unmounts_even_with_files_open(source, point, number):
 def test_sigterm_ends_a_running_call(tmp_path, point):
     file = save(tmp_path / "large.safetensors", w=noise(1, 16 * MIB))
     delays = faulty(delay_us=20_000, no_uring=1, path=file.name)
-    options = "-othreads=1,queue_depth=1,block_size=16K,io=direct"
+    options = "-othreads=1,queue_depth=1,block_size=64K,io=direct"
     with foreground(file, point, options, env=delays) as daemon:
         caller = subprocess.Popen([CKPTFS, "warm", point], stderr=subprocess.PIPE)
         wait_until(lambda: status(point)["running_loads"])

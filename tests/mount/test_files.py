@@ -26,7 +26,7 @@ from mount.kit import (
     save_columns,
     status,
 )
-from support import corpus_case, run
+from support import corpus_case, run, wait_until
 
 MATRIX = noise(1, 3001, 2503)  # 30 MB: several blocks, and nothing aligned
 
@@ -64,6 +64,16 @@ def test_boxes_by_name(mount, columns):
         with pytest.raises(FileNotFoundError):
             (folder / name).stat()
     assert len(names(folder)) == 7
+
+
+def test_boxes_named_without_end_are_forgotten(mount, columns):
+    point = mount(columns)
+    with opened(point / "chunks/w") as folder, opened(point / "chunks/w/7:8") as kept:
+        for number in range(66_000):
+            os.stat(f"{number // 1000}:99,:{number % 1000}", dir_fd=folder)
+        wait_until(lambda: status(point)["nodes"] < 1000)
+        assert os.read(kept, MIB) == MATRIX[7].tobytes()
+    assert (point / "chunks/w/7:8").read_bytes() == MATRIX[7].tobytes()
 
 
 def test_listing_reads_no_tensor_data(mount, columns):
