@@ -1,19 +1,21 @@
 /*
- * Fills memory that legacy IPC cannot export (VMM, memory pools). The daemon uploads into a small
+ * Fills memory that legacy IPC cannot export (VMM, memory pools). The daemon uploads into an
  * exportable buffer, and this process copies on from there, which costs next to nothing on the
- * device. Several buffers take turns, so that the daemon is never between loads.
+ * device. Each filling costs about 3 ms, and several buffers at once only get in one another's way
+ * in the driver, so there is one, sized to the load.
  */
 #include "client/link.h"
 #include "client/load.h"
 #include "sink/dma.h"
 
-#define BUFFERS 3
-#define BUFFER_SIZE (128 * MIB)
-#define MAX_PARTS 4096 /* in one filling of a buffer */
-#define PART_ALIGN 256
+#define BUFFER_SHARE 8 /* of the load's bytes, within these bounds */
+#define MIN_BUFFER (128 * MIB)
+#define MAX_BUFFER GIB
 #define ALLOCATION_UNIT (2 * MIB) /* a smaller one would share its IPC handle with other memory */
+#define MAX_PARTS 16384		  /* in one filling */
+#define PART_ALIGN 256
 
-/* A box of one target, and its place in a buffer. */
+/* A box of one target, and its place in the buffer. */
 struct part {
 	size_t target;
 	struct box box;
@@ -23,28 +25,21 @@ struct part {
 struct bounce {
 	struct ckptfs_load *load;
 	struct gpu *gpu;
-	uint64_t buffer_size;
-	pthread_mutex_t lock; /* over the position */
-	size_t target;
-	uint64_t values_taken; /* of that target */
-	atomic_bool failed;
-};
-
-struct buffer {
-	struct gpu *gpu;
-	uint64_t address;
+	uint64_t address, size;
 	struct ckptfs_ioc_buffer name;
 	struct gpu_stream *stream;
 	struct link *link;
-	ARRAY(struct part) parts;
+	ARRAY(struct part) parts; /* of this filling */
+	size_t target;		  /* the next to take parts of */
+	uint64_t values_taken;	  /* of that target */
 };
 
-static void buffer_free(struct buffer *buffer)
+static void bounce_free(struct bounce *bounce)
 {
-	gpu_stream_return(buffer->stream);
-	gpu_free(buffer->gpu, buffer->address);
-	link_close(buffer->link);
-	free(buffer->parts.items);
+	gpu_stream_return(bounce->stream);
+	gpu_free(bounce->gpu, bounce->address);
+	link_close(bounce->link);
+	free(bounce->parts.items);
 }
 
 static bool is_due(const struct target *target, const struct gpu *gpu)
@@ -52,16 +47,15 @@ static bool is_due(const struct target *target, const struct gpu *gpu)
 	return target->way == CKPTFS_WAY_BOUNCE && target->request.gpu == gpu;
 }
 
-/* Takes the next parts that fit in a buffer; none at the end. */
-static int take_parts(struct bounce *bounce, struct buffer *buffer, struct ckptfs_error *err)
+/* Takes the next parts that fit in the buffer; none at the end. */
+static int take_parts(struct bounce *bounce, struct ckptfs_error *err)
 {
 	const struct ckptfs_load *load = bounce->load;
 	uint64_t used = 0;
 
-	LOCKED(&bounce->lock);
-	buffer->parts.count = 0;
-	while (bounce->target < load->targets.count && !bounce->failed &&
-	       used < bounce->buffer_size && buffer->parts.count < MAX_PARTS) {
+	bounce->parts.count = 0;
+	while (bounce->target < load->targets.count && used < bounce->size &&
+	       bounce->parts.count < MAX_PARTS) {
 		const struct target *target = &load->targets.items[bounce->target];
 		struct request_shape shape;
 		uint64_t values, fit;
@@ -74,15 +68,14 @@ static int take_parts(struct bounce *bounce, struct buffer *buffer, struct ckptf
 			bounce->values_taken = 0;
 			continue;
 		}
-		/* A tensor is cut only if no buffer could hold it, so that its rows are read once.
-		 */
-		if (used && target->size.bytes > bounce->buffer_size - used)
+		/* A tensor is cut only if the buffer cannot hold it, so that its rows are read
+		 * once. */
+		if (used && target->size.bytes > bounce->size - used)
 			break;
-		part = ARRAY_PUSH(&buffer->parts);
+		part = ARRAY_PUSH(&bounce->parts);
 		if (!part)
 			return error_no_memory(err);
-		fit = (bounce->buffer_size - used) / shape.cell_size *
-		      dtypes[shape.dtype].cell_values;
+		fit = (bounce->size - used) / shape.cell_size * dtypes[shape.dtype].cell_values;
 		values = box_part(&shape.box, bounce->values_taken, fit, &part->box);
 		part->target = bounce->target;
 		part->offset = used;
@@ -93,14 +86,14 @@ static int take_parts(struct bounce *bounce, struct buffer *buffer, struct ckptf
 }
 
 /* The copy out of the buffer, where a part lies without gaps in its destination's order. */
-static void describe_copy(const struct buffer *buffer, const struct target *target,
+static void describe_copy(const struct bounce *bounce, const struct target *target,
 			  const struct part *part, struct copy *copy)
 {
 	const struct box *box = &part->box;
 	struct request_shape shape;
 
 	request_shape(&target->request, &shape);
-	*copy = (struct copy){ .from = buffer->address + part->offset,
+	*copy = (struct copy){ .from = bounce->address + part->offset,
 			       .to = target->request.address,
 			       .from_size = (uint8_t)shape.cell_size,
 			       .to_size = (uint8_t)shape.cell_size,
@@ -122,81 +115,74 @@ static void describe_copy(const struct buffer *buffer, const struct target *targ
 	}
 }
 
-static int fill_buffer(const struct ckptfs_load *load, struct buffer *buffer,
-		       struct ckptfs_error *err)
+static int fill_buffer(struct bounce *bounce, struct ckptfs_error *err)
 {
-	for (size_t i = 0; i < buffer->parts.count; i++) {
-		const struct part *part = &buffer->parts.items[i];
-		const struct target *target = &load->targets.items[part->target];
+	for (size_t i = 0; i < bounce->parts.count; i++) {
+		const struct part *part = &bounce->parts.items[i];
+		const struct target *target = &bounce->load->targets.items[part->target];
 		struct request request = target->request;
 		int64_t strides[CKPTFS_MAX_DIMS];
 		struct copy copy;
 
-		describe_copy(buffer, target, part, &copy);
+		describe_copy(bounce, target, part, &copy);
 		for (int d = 0; d < copy.ndim; d++)
 			strides[d] = (int64_t)copy.dims[d].from;
 		request.start = part->box.start;
 		request.size = part->box.size;
 		request.strides = strides;
-		buffer->name.offset = part->offset;
-		TRY(link_add(buffer->link, &request, &buffer->name, part->target, err));
+		bounce->name.offset = part->offset;
+		TRY(link_add(bounce->link, &request, &bounce->name, part->target, err));
 	}
-	return link_run(buffer->link, err);
+	return link_run(bounce->link, err);
 }
 
-static int empty_buffer(const struct ckptfs_load *load, struct buffer *buffer,
-			struct ckptfs_error *err)
+static int empty_buffer(struct bounce *bounce, struct ckptfs_error *err)
 {
-	for (size_t i = 0; i < buffer->parts.count; i++) {
-		const struct part *part = &buffer->parts.items[i];
+	for (size_t i = 0; i < bounce->parts.count; i++) {
+		const struct part *part = &bounce->parts.items[i];
 		struct copy copy;
 
-		describe_copy(buffer, &load->targets.items[part->target], part, &copy);
-		TRY(dma_copy(buffer->stream, GPU_WITHIN, &copy, err));
+		describe_copy(bounce, &bounce->load->targets.items[part->target], part, &copy);
+		TRY(dma_copy(bounce->stream, GPU_WITHIN, &copy, err));
 	}
-	return gpu_stream_wait(buffer->stream, err);
+	return gpu_stream_wait(bounce->stream, err);
 }
 
-static int run_buffer(struct bounce *bounce, struct ckptfs_error *err)
+/* On a device that is nearly full, makes do with less. */
+static int allocate_buffer(struct bounce *bounce, struct ckptfs_error *err)
 {
-	struct ckptfs_load *load = bounce->load;
-	CLEANUP(buffer_free) struct buffer buffer = { .gpu = bounce->gpu };
+	const struct ckptfs_load *load = bounce->load;
+	uint64_t bytes = 0;
 
-	TRY(gpu_alloc(buffer.gpu, bounce->buffer_size, &buffer.address, err));
-	TRY(gpu_export(buffer.gpu, buffer.address, &buffer.name, err));
-	TRY(gpu_stream_take(buffer.gpu, &buffer.stream, err));
-	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &buffer.link, err));
-	for (;;) {
-		TRY(take_parts(bounce, &buffer, err));
-		if (!buffer.parts.count)
-			return 0;
-		TRY(fill_buffer(load, &buffer, err));
-		TRY(empty_buffer(load, &buffer, err));
+	for (size_t i = 0; i < load->targets.count; i++)
+		if (is_due(&load->targets.items[i], bounce->gpu))
+			bytes += round_up(load->targets.items[i].size.bytes, PART_ALIGN);
+	for (bytes = MIN(MAX(bytes / BUFFER_SHARE, MIN(bytes, MIN_BUFFER)), MAX_BUFFER);;
+	     bytes /= 2) {
+		int rc;
+
+		bounce->size = round_up(bytes, ALLOCATION_UNIT);
+		rc = gpu_alloc(bounce->gpu, bounce->size, &bounce->address, err);
+		if (rc == 0 || bytes <= MIN_BUFFER)
+			return rc;
 	}
-}
-
-static int buffer_step(void *arg, size_t index, struct ckptfs_error *err)
-{
-	struct bounce *bounce = arg;
-	int rc = run_buffer(bounce, err);
-
-	(void)index;
-	if (rc < 0)
-		bounce->failed = true;
-	return rc;
 }
 
 static int bounce_to(struct ckptfs_load *load, struct gpu *gpu, struct ckptfs_error *err)
 {
-	struct bounce bounce = { .load = load, .gpu = gpu, .lock = PTHREAD_MUTEX_INITIALIZER };
-	uint64_t bytes = 0;
+	CLEANUP(bounce_free) struct bounce bounce = { .load = load, .gpu = gpu };
 
-	for (size_t i = 0; i < load->targets.count; i++)
-		if (is_due(&load->targets.items[i], gpu))
-			bytes += round_up(load->targets.items[i].size.bytes, PART_ALIGN);
-	bounce.buffer_size = MIN(round_up(bytes, ALLOCATION_UNIT), BUFFER_SIZE);
-	return workers_for(load->engine->workers, MIN(div_up(bytes, BUFFER_SIZE), BUFFERS), BUFFERS,
-			   buffer_step, &bounce, NULL, err);
+	TRY(allocate_buffer(&bounce, err));
+	TRY(gpu_export(gpu, bounce.address, &bounce.name, err));
+	TRY(gpu_stream_take(gpu, &bounce.stream, err));
+	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &bounce.link, err));
+	for (;;) {
+		TRY(take_parts(&bounce, err));
+		if (!bounce.parts.count)
+			return 0;
+		TRY(fill_buffer(&bounce, err));
+		TRY(empty_buffer(&bounce, err));
+	}
 }
 
 /* The device with the lowest ordinal above `after` that has a target of ours, or NULL. */
