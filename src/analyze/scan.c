@@ -2,7 +2,7 @@
 
 #include "engine/locate.h"
 
-#define BATCH_BYTES (512 * KIB) /* of each side: one transfer, and the most that a piece holds */
+#define BATCH_BYTES MIB /* of each side: one transfer, and the most that a piece holds */
 #define BATCH_PIECES ((size_t)64)
 #define ROUND_PIECES ((size_t)4096) /* measured before any is merged */
 #define PIECE_ALIGN 64

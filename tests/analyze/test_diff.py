@@ -42,7 +42,7 @@ def test_distances_are_numpys(diff, dtypes):
 
 def test_one_element_anywhere(diff):
     base = np.ones((515, 1027), "f2")
-    places = [0, 31, 32, 1023, 1024, 2**18 - 1, 2**18, base.size - 1]
+    places = [0, 31, 32, 1023, 1024, 256 * 1027 - 1, 256 * 1027, base.size - 1]
     changed = {str(place): base.copy() for place in places}
     for place in places:
         changed[str(place)].flat[place] = 3
