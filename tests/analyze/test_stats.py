@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import struct
 from fractions import Fraction
@@ -224,7 +225,15 @@ def test_layers_fold_only_on_a_terminal(tmp_path):
     assert row == ["layers.{0..4999}.w", "F32", "0", "4999", "2499.5", "1443.38", "1", "0", "0"]
 
 
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_hole_is_refused(tmp_path):
-    shutil.copytree(corpus_case("dcp_rank_metadata")[0], tmp_path / "ckpt")
-    (tmp_path / "ckpt" / "__2.metadata").unlink()
-    assert "tensor '" in refusal("stats", tmp_path / "ckpt")
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    metadata = dcp.save({"w": torch.ones(4)}, checkpoint_id=tmp_path, no_dist=True)
+    metadata.state_dict_metadata["w"].size = torch.Size([5])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    assert b"incomplete" in run("ls", tmp_path).stdout
+    assert "tensor 'w'" in refusal("stats", tmp_path)
+    assert "tensor 'w'" in refusal("diff", tmp_path, tmp_path)
