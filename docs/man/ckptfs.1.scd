@@ -50,7 +50,8 @@ Missing terms mean the whole.
 
 *diff* _a_ _b_
 	Compare by value, across formats and shardings, within *--atol* _x_ and *--rtol* _x_.
-	*--select-a*, *--select-b*, *--strip-a* and *--strip-b* apply to one side.
+	*--select-a*, *--exclude-a* and *--strip-a* apply to _a_ alone, and *--select-b*,
+	*--exclude-b* and *--strip-b* to _b_.
 
 *export* _source_ _dir_
 	Write a Hugging Face model folder.

@@ -25,6 +25,9 @@ Zero each argument before filling it in.
 *CKPTFS_IOC_LOAD*
 	Upload a range of the file's bytes.
 
+*CKPTFS_IOC_EXPLAIN*
+	Fail with the errno and the message of the handle's last failed read, if it had one.
+
 ## On a checkpoint's directory
 
 *CKPTFS_IOC_ADD*
@@ -70,6 +73,9 @@ GPU memory first, unless another load is running or the mount has *keep_gpu*.
 
 *EINVAL*
 	A request is out of range, or a flag or a reserved field is unknown.
+
+*EDQUOT*
+	The caller has too many requests queued or loads running.
 
 *ENODEV*
 	The daemon cannot upload to that buffer. Read the file and upload it yourself.

@@ -27,6 +27,9 @@ run time, when a load first needs it. The header gives each function's exact con
 *ckptfs_tensor_count*(), *ckptfs_tensor_find*(), *ckptfs_tensor_info*(), *ckptfs_tensor_chunk*()
 	List and describe tensors, and the chunks that they are stored in.
 
+*ckptfs_tensor_open*()
+	Open a tensor's file in a mount, which processes can map to share one copy.
+
 *ckptfs_value_count*(), *ckptfs_value_name*(), *ckptfs_value_find*(), *ckptfs_value_read*()
 	List and read the entries that are not tensors.
 
@@ -42,6 +45,9 @@ run time, when a load first needs it. The header gives each function's exact con
 
 *ckptfs_load_after_stream*()
 	Order the load after one CUDA stream. By default it waits for the whole device.
+
+*ckptfs_load_expect_more*()
+	Say that more loads follow, so that a daemon keeps its GPU context for a few seconds.
 
 *ckptfs_load_report*()
 	Tell the time taken, where the bytes were found, and the way that they travelled.

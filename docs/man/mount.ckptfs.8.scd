@@ -18,6 +18,8 @@ mount is always *ro*, *nosuid* and *nodev*. Its daemon logs to syslog, and unmou
 *-s* ignores unknown options, *-f* only checks the options, *-v* says what was mounted, *-N* mounts
 in another mount namespace, and *-n* has no effect.
 
+*mount*(8) looks for this helper only in _/sbin_. Link it there if it was installed elsewhere.
+
 # MOUNT OPTIONS
 
 The shared options of *ckptfs*(1) are written as _key_=_value_. Put a value that holds a comma in
