@@ -220,6 +220,14 @@ def test_mount_with_an_fstab_line(helper, tmp_path):
 
 
 @needs_root
+def test_the_helper_mounts_in_another_namespace(helper, source, point):
+    script = '"$1" "$2" "$3" -N "$4"; ls "$3"'
+    assert in_namespace(script, helper, source, point, f"/proc/{os.getpid()}/ns/mnt") == ""
+    assert works(point)
+    run("umount", point)
+
+
+@needs_root
 def test_the_daemon_logs_to_syslog(tmp_path_factory):
     folder = tmp_path_factory.mktemp("log")
     for name in ("dev", "p"):
