@@ -134,7 +134,8 @@ def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
         with ThreadPoolExecutor(64) as pool:
             workers = [pool.submit(work, seed) for seed in range(64)]
             try:
-                for step in range(1, int((SOAK_SECONDS or 8) * 4)):
+                deadline = time.monotonic() + (SOAK_SECONDS or 8)
+                while (step := len(samples) + 1) <= 16 or time.monotonic() < deadline:
                     publish(live, safetensors_bytes({"w": filled(step, MIB // 4)}))
                     samples.append((memory_field(daemon.pid, "RssAnon"), descriptors(daemon.pid)))
                     time.sleep(0.25)
