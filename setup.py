@@ -17,6 +17,7 @@ PACKAGES = (
     "build-essential autoconf automake libtool pkg-config python3-dev liburing-dev "
     "libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev"
 )
+BUNDLED = [package for package in PACKAGES.split() if re.fullmatch("lib.*-dev", package)]
 
 
 def cuda_folder():
@@ -56,6 +57,18 @@ class BuildExtension(build_ext):
 
 
 class BuildWheel(bdist_wheel):
+    def egg2dist(self, egg_info, dist_info):
+        """Adds the licences of the bundled libraries, as the system's packages give them."""
+        super().egg2dist(egg_info, dist_info)
+        folder = Path(dist_info, "licenses")
+        folder.mkdir(exist_ok=True)
+        for package in BUNDLED:
+            text = Path("/usr/share/doc", package, "copyright")
+            if text.exists():
+                shutil.copy(text, folder / f"{package.removesuffix('-dev')}.txt")
+            else:
+                self.warn(f"{text} is missing: do not distribute this wheel without that licence")
+
     def run(self):
         """Bundles every library but libc, under names that clash with no other copy."""
         destination = self.dist_dir
