@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 /* This makes XXH3 choose AVX2 or AVX-512 at run time. Plain libxxhash stops at SSE2. */
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#ifdef __x86_64__
 #include <xxh_x86dispatch.h>
 #endif
 
