@@ -72,6 +72,37 @@ static int write_pack(const struct args *args, const struct catalog *catalog,
 	return ckptfs_writer_finish(writer, cli_bar_update, bar, err);
 }
 
+/* Outside its strings, the text of plain data has no brackets but [] and {}. */
+static bool describes_object(const struct bytes *text)
+{
+	bool quoted = false;
+
+	for (uint64_t i = 0; text->literal && i < text->size; i++) {
+		char c = text->literal[i];
+
+		if (!quoted && (c == '(' || c == '<'))
+			return true;
+		quoted ^= c == '"';
+		i += c == '\\';
+	}
+	return false;
+}
+
+/* An object in a torch.save file has no bytes of its own to copy, so its source is still needed. */
+static void report_objects(const struct catalog *catalog)
+{
+	for (size_t i = 0; i < catalog->values.count; i++) {
+		const struct value *value = catalog->values.items[i];
+		struct ckptfs_error note;
+
+		if (bytes_exist(&value->blob) || !describes_object(&value->text))
+			continue;
+		error_format(&note, ENOTSUP, "value '%s' is an object: only its text was packed",
+			     value->name);
+		fprintf(stderr, "ckptfs: %s\n", note.message);
+	}
+}
+
 static int run(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
@@ -86,6 +117,8 @@ static int run(const struct args *args, struct ckptfs_error *err)
 	cli_bar_begin(&bar, "packing");
 	rc = write_pack(args, catalog, &split, &bar, err);
 	cli_bar_end(&bar);
+	if (rc == 0)
+		report_objects(catalog);
 	return rc;
 }
 
