@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -57,6 +59,28 @@ def save(folder):
     gathered = whole(state)
     if dist.get_rank() == 0:
         torch.save(gathered, folder / "whole.pt")
+
+
+def save_in_processes(folder):
+    # Left to itself, PyTorch would have these processes meet on every address of the machine.
+    listener = socket.create_server(("127.0.0.1", 0))
+    ports = [listener.getsockname()[1]]
+    store = dist.TCPStore("127.0.0.1", ports[0], is_master=True, master_listen_fd=listener.detach())
+    dist.broadcast_object_list(ports)
+    os.environ.update(DCP_USE_PREFIX_STORE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(ports[0]))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for step in 1, 2:
+        want = {"w": torch.arange(10.0) * step, "step": step}
+        dcp.async_save(
+            want | {"w": distribute_tensor(want["w"], mesh, [Shard(0)])},
+            storage_writer=ckptfs.dcp.Writer(folder / "packs", assets=folder / "assets"),
+            async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+        ).result()
+        assert_same(ckptfs.load(folder / "packs"), want)
+    dist.barrier()
+    for child in multiprocessing.active_children():
+        child.kill()
+    del store
 
 
 def resume(folder):

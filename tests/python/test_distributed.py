@@ -39,6 +39,12 @@ def test_resume_on_another_mesh(saved, ranks):
     job("resume", [0] * ranks, saved)
 
 
+def test_async_save_in_processes(tmp_path):
+    (tmp_path / "assets").mkdir()
+    (tmp_path / "assets/config.json").write_text("{}")
+    job("save_in_processes", [0, 0], tmp_path)
+
+
 def test_a_dying_rank_leaves_the_previous_checkpoint(saved, tmp_path):
     shutil.copytree(saved / "packs", tmp_path / "packs")
     job("die_while_saving", [3, -9], tmp_path)

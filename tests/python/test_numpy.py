@@ -324,3 +324,24 @@ def test_neither_pytorch_nor_numpy_is_needed(saved):
         print(ckptfs.open(sys.argv[1])["t00"][1, 2].tobytes().hex())
     """
     assert python("-c", program, path).strip() == arrays["t00"][1, 2].tobytes().hex()
+
+
+def test_values_keep_their_types_without_pytorch(tmp_path):
+    program = """if True:
+        import sys
+        sys.modules["torch"] = None
+        import ckptfs, numpy
+        want = {"pair": (1, [2.5, (None,)]), "raw": b"\\0", "set": {3}, "best": [float("inf")]}
+        ckptfs.save(want | {"count": numpy.int64(4)}, sys.argv[1])
+        got = ckptfs.load(sys.argv[1])
+        assert got == want | {"count": 4}, got
+    """
+    python("-c", program, tmp_path / "saved.pack")
+
+
+def test_the_last_request_wins_across_checkpoints(saved):
+    path, arrays = saved
+    one, other = (ckptfs.open(path)["t00"][0] for _ in range(2))
+    a, b = np.zeros((2, 50), np.float32)
+    ckptfs.fill([(one[0], a), (other[1], a), (other[2], b), (one[3], b)])
+    assert np.array_equal([a, b], arrays["t00"][0, [1, 3]])

@@ -335,3 +335,124 @@ def test_a_transformers_model_gives_identical_logits(torch, tmp_path):
     assert not torch.equal(model(tokens).logits, saved(tokens).logits)
     ckptfs.load_into(model, tmp_path)
     assert_same(model(tokens).logits, saved(tokens).logits)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_module_must_take_all_of_its_stored_tensors(torch, tmp_path, form):
+    saved = torch.nn.Linear(3, 3)
+    state = {"model": saved.state_dict(), "other": torch.ones(1)}
+    path = write(torch, form, state, tmp_path / "saved")
+    model = torch.nn.Linear(3, 3, bias=False, device=DEVICE)
+    with pytest.raises(ValueError, match=r"'model\.bias' is stored but has no place"):
+        ckptfs.load_into({"model": model}, path)
+    assert raw(model.weight) != raw(saved.weight)
+    result = ckptfs.load_into({"model": model}, path, strict=False)
+    assert sorted(result.unexpected_keys) == ["model.bias", "other"]
+    ckptfs.load_into(model, path, select="model.w*", strip="model.")
+    ckptfs.load_into({"model": model.state_dict()}, path)
+    assert_same(model.weight, saved.weight)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_object_gets_the_values_that_it_lacks_so_far(torch, tmp_path, form):
+    class Tracker:
+        def __init__(self, state):
+            self.load_state_dict(state)
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    want = {"seen": {"a": 1, "b": 2}, "best": 0.5, "last": {"epoch": 3}, "w": torch.ones(2)}
+    got = Tracker({"seen": {"a": 0}, "w": torch.zeros(2)})
+    ckptfs.load_into({"t": got}, write(torch, form, {"t": want}, tmp_path / "saved"))
+    assert_same(got.state, want)
+
+
+def test_compiled_modules_load_with_or_without_the_wrappers_name(torch, tmp_path):
+    def model():
+        return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).to(DEVICE)
+
+    def compiled(module):
+        module[0] = torch.compile(module[0], backend="eager")
+        return torch.compile(module, backend="eager")
+
+    for wrap in compiled, lambda module: module:
+        want, got = wrap(model()), compiled(model())
+        assert not ckptfs.load_into(got, write(torch, "pack", want, tmp_path / "saved"))[2]
+        assert_same([*got.state_dict().values()], [*want.state_dict().values()])
+
+
+def test_hooks_run_after_a_load(torch, tmp_path):
+    want, got = (torch.nn.Sequential(torch.nn.Linear(3, 3, device=DEVICE)) for _ in range(2))
+    seen = []
+    got[0].register_load_state_dict_post_hook(lambda it, _: seen.append(it.weight.clone()))
+    ckptfs.load_into(got, write(torch, "pack", want, tmp_path / "saved"))
+    assert_same(seen, [want[0].weight])
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_an_empty_dict_takes_every_entry(torch, tmp_path, form):
+    want = {
+        "optim": trained(torch, 1)["optim"].state_dict(),
+        "keys": {"007": 1, "7": 2, -1: 3, "a": 4, "a.b": 5, "\u0663": 6},
+    }
+    got = {"optim": {}, "keys": {}}
+    ckptfs.load_into(got, write(torch, form, want, tmp_path / "saved"))
+    assert got["keys"] == {"007": 1, 7: 2, -1: 3, "a": 4, "a.b": 5, "\u0663": 6}
+    assert_same(got["optim"]["state"], want["optim"]["state"])
+
+
+def test_a_dict_inside_a_value_keeps_its_keys(torch, tmp_path):
+    want, got = {"w": torch.ones(1), "v": ({1: (2, 3)},)}, {"v": ({1: (0, 0)},)}
+    ckptfs.load_into(got, write(torch, "torch", want, tmp_path / "saved"))
+    assert got["v"] == want["v"]
+
+
+def test_saving_over_the_source_keeps_objects_that_were_not_unpickled(torch, tmp_path):
+    want = {"w": torch.ones(2), "args": argparse.Namespace(layers=4), "kind": torch.optim.Adam}
+    path = write(torch, "pack", want, tmp_path / "saved")
+    ckptfs.save(ckptfs.load(path), path)
+    assert_same(ckptfs.load(path, weights_only=False), want)
+
+
+def test_views_of_one_storage_keep_their_own_shapes(torch, tmp_path):
+    w = torch.randn(40, 40, device=DEVICE)
+    want = {"w": w, "flat": w.view(-1), "bits": w.view(torch.int32), "head": w[:3], "no": w[:0]}
+    path = write(torch, "pack", want, tmp_path / "saved")
+    with torch.inference_mode():
+        got = {name: torch.zeros_like(tensor) for name, tensor in want.items()}
+        ckptfs.load_into(got, path)
+    assert_same([got, ckptfs.load(path)], [want, want])
+
+
+def test_save_names_the_tensor_that_it_refuses(torch, tmp_path):
+    freed = torch.ones(4, 4, device=DEVICE).T
+    freed.untyped_storage().resize_(0)
+    with warnings.catch_warnings(action="ignore"):
+        sparse = torch.eye(2).to_sparse_csr()
+    for bad in freed, sparse, torch.ones(2, device="meta"), torch.empty(2, dtype=torch.bits8):
+        with pytest.raises((TypeError, ValueError), match="tensor 'bad'"):
+            ckptfs.save({"bad": bad}, tmp_path / "saved")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_kind_of_schedule_resumes(torch, tmp_path, form):
+    def job(steps):
+        kinds = torch.optim.lr_scheduler
+        optimizer = torch.optim.SGD([torch.ones(2, requires_grad=True)], 0.1, 0.9)
+        parts = [kinds.LinearLR(optimizer), kinds.MultiStepLR(optimizer, [1, 4])]
+        made = {"chain": kinds.SequentialLR(optimizer, parts, [2])}
+        made |= {"lambda": kinds.LambdaLR(optimizer, lambda step: 0.5**step)}
+        for _ in range(steps):
+            optimizer.step()
+            for schedule in made.values():
+                schedule.step()
+        return made
+
+    want, got = plain(job(3)), job(0)
+    ckptfs.load_into(got, write(torch, form, want | {"w": torch.ones(1)}, tmp_path / "saved"))
+    assert plain(got) == want

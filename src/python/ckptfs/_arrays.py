@@ -37,7 +37,7 @@ def interface_of(value: object) -> dict[str, Any] | None:
 def is_array(value: object) -> bool:
     if is_torch(value):
         return True
-    return not instance_of(value, "numpy", "generic") and interface_of(value) is not None
+    return not instance_of(value, "numpy", "generic") and isinstance(interface_of(value), dict)
 
 
 @functools.cache

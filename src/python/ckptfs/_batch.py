@@ -44,14 +44,17 @@ class Batch:
     """Requests that run as one plan. Dropping the batch cancels it and waits.
 
     A box is a start and a size, both None for a whole tensor. The caller has checked that each
-    destination has its box's shape. Of two requests for one destination, the first stands.
+    destination fits its box. Of two requests for one destination, the first stands,
+    even if it was made to a sibling.
     """
 
-    def __init__(self, handle: _core.Handle) -> None:
+    def __init__(self, handle: _core.Handle, sibling: Batch | None = None) -> None:
         self._handle = handle
         self._load = _core.load_new(handle)
         self._first_at: dict[int, Any] = {}  # by address
         self._placements: set[object] = set()  # of the destinations that share an address
+        if sibling:
+            self._first_at, self._placements = sibling._first_at, sibling._placements
         self._tensors: list[Any] = []
         self._staged: list[tuple[int, Dims | None, Dims | None, Any]] = []
         self._zeros: list[Any] = []
@@ -99,7 +102,7 @@ class Batch:
         strides = None if tensor.is_contiguous() else tuple(s * width for s in tensor.stride())
         # FSDP frees a storage by shrinking it, and the tensor keeps its shape.
         capacity = max(tensor.untyped_storage().nbytes() - tensor.storage_offset() * width, 0)
-        dtype = known_dtype(tensor)
+        dtype = dtype_code(tensor.dtype)
         _core.load_add(
             self._load, index, start, size, tensor, address, capacity, strides, dtype, cuda
         )
@@ -121,7 +124,7 @@ class Batch:
             last = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
             capacity = max(last + array.itemsize, 0)
         cuda = hasattr(array, "__cuda_array_interface__")
-        dtype = known_dtype(array)
+        dtype = dtype_code(array.dtype)
         _core.load_add(
             self._load, index, start, size, array, address, capacity, strides, dtype, cuda
         )
@@ -175,13 +178,6 @@ class Batch:
         with sys.modules["torch"].no_grad():
             # A copy between devices can lose the sign of a negated view.
             tensor.copy_(staging.to(tensor.device))
-
-
-def known_dtype(array: Any) -> int:
-    dtype = dtype_code(array.dtype)
-    if not dtype:
-        raise TypeError(f"ckptfs does not handle arrays of {array.dtype}")
-    return dtype
 
 
 def placement(array: Any) -> object:

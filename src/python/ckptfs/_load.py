@@ -93,7 +93,8 @@ def fill(pairs: Iterable[tuple[LazyTensor, Any]], *, progress: Progress = None) 
     for source, target in reversed(list(pairs)):
         key = id(source._checkpoint)
         if key not in batches:
-            batches[key], sizes[key] = Batch(source._checkpoint._handle), 0
+            sibling = next(iter(batches.values()), None)
+            batches[key], sizes[key] = Batch(source._checkpoint._handle, sibling), 0
         source._add_to(batches[key], target)
         sizes[key] += source.nbytes
-    run_all([(batches[key], sizes[key]) for key in batches], progress)
+    run_all([(batches[key], sizes[key]) for key in reversed(batches)], progress)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Unpack
@@ -18,6 +20,8 @@ from ._shards import local_tensor
 from ._values import Opaque, read_value, rebuilt
 
 NAMES_IN_MESSAGE = 8
+COMPILED = "_orig_mod."  # what torch.compile() adds to names
+INTEGER = re.compile("0|-?[1-9][0-9]*")
 
 
 class LoadResult(NamedTuple):
@@ -28,7 +32,8 @@ class LoadResult(NamedTuple):
 
 
 def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_state and not isinstance(value, type)
 
 
 def memory_of(array: Any) -> object:
@@ -40,17 +45,30 @@ def memory_of(array: Any) -> object:
     return storage, local.storage_offset(), local.shape, local.stride(), local.dtype
 
 
-def nest(entries: dict[str, Any]) -> Any:
+def nest(entries: dict[str, Any]) -> dict[Any, Any]:
     """Undoes the flattening of names whose keys have no dots of their own."""
-    if "" in entries:
-        return entries[""]
+    nested: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
     for name, entry in entries.items():
-        key, _, rest = name.partition(".")
-        groups.setdefault(key, {})[rest] = entry
-    if groups and groups.keys() == set(map(str, range(len(groups)))):
-        return [nest(groups[str(i)]) for i in range(len(groups))]
-    return {int(key) if key.isdecimal() else key: nest(group) for key, group in groups.items()}
+        key, dot, rest = name.partition(".")
+        if dot and key not in entries:
+            groups.setdefault(key, {})[rest] = entry
+        else:
+            nested[name] = entry
+    for key, group in groups.items():
+        inner = nest(group)
+        # An optimizer's state is a dict, though its keys count from 0.
+        is_list = is_counted(inner) and not (key == "state" and "param_groups" in groups)
+        nested[key] = in_order(inner) if is_list else inner
+    return {int(key) if INTEGER.fullmatch(key) else key: it for key, it in nested.items()}
+
+
+def is_counted(items: dict[Any, Any]) -> bool:
+    return items.keys() == set(range(len(items)))
+
+
+def in_order(items: dict[Any, Any]) -> list[Any]:
+    return [items[i] for i in range(len(items))]
 
 
 class Matcher:
@@ -65,9 +83,12 @@ class Matcher:
         self.arrays: list[Any] = []
         self.used_values: list[str] = []
         self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state dict
+        self.objects: tuple[str, ...] = ()  # the prefixes of all that have a state dict
+        self.in_object = False
         self.missing: list[str] = []
         self.mismatched: dict[str, str] = {}
         self.updates: list[Callable[[], object]] = []  # to make once the arrays are filled
+        self.unstored = "" if COMPILED in "".join(checkpoint) else COMPILED
 
     def visit(self, name: str, prefix: str, node: Any) -> Any:
         """Returns what is to take the node's place, which is the node if it can be filled."""
@@ -95,12 +116,12 @@ class Matcher:
         return node
 
     def visit_empty(self, prefix: str, node: Any) -> None:
-        stored = self.completed(prefix, {})
+        stored = self.lacking(prefix, {})
         self.visit_items(prefix, stored, stored.items())
         if isinstance(node, dict):
             self.updates.append(functools.partial(node.update, stored))
-        elif list(stored) == list(range(len(stored))):
-            self.updates.append(functools.partial(node.extend, stored.values()))
+        elif is_counted(stored):
+            self.updates.append(lambda: node.extend(in_order(stored)))
         else:
             self.mismatched[prefix[:-1]] = "a dict is stored, not a list"
 
@@ -120,7 +141,7 @@ class Matcher:
 
     def visit_items(self, prefix: str, node: Any, items: Iterable[tuple[object, Any]]) -> None:
         for key, item in items:
-            name = f"{prefix}{key}"
+            name = f"{prefix}{key}".replace(self.unstored, "")
             new = self.visit(name, name + ".", item)
             if new is not item:
                 self.updates.append(functools.partial(operator.setitem, node, key, new))
@@ -134,6 +155,9 @@ class Matcher:
             self.updates.append(functools.partial(node.update, completed))
         else:
             self.visit_items(prefix, node, node.items())
+            if self.in_object and (added := self.lacking(prefix, node, tensors=False)):
+                self.visit_items(prefix, added, added.items())
+                self.updates.append(functools.partial(node.update, added))
 
     def visit_value(self, name: str, like: object) -> Any:
         index = self.checkpoint._values[name]
@@ -147,24 +171,27 @@ class Matcher:
         return like if name in self.mismatched else value
 
     def visit_stateful(self, name: str, prefix: str, node: Any) -> None:
+        self.objects += (prefix,)
+        outer, self.in_object = self.in_object, True
         if instance_of(node, "torch.nn", "Module"):
             state = node.state_dict(keep_vars=True)
             self.visit_items(prefix, state, state.items())
             self.modules.append((node, state))
-            return
-        state = node.state_dict()
-        if instance_of(node, "torch.optim", "Optimizer") and isinstance(state, Mapping):
-            self.visit_mapping(prefix, state, node)
         else:
-            state = self.visit(name, prefix, state)
-        self.updates.append(functools.partial(node.load_state_dict, state))
+            state = node.state_dict()
+            if instance_of(node, "torch.optim", "Optimizer") and isinstance(state, Mapping):
+                self.visit_mapping(prefix, state, node)
+            else:
+                state = self.visit(name, prefix, state)
+            self.updates.append(functools.partial(node.load_state_dict, state))
+        self.in_object = outer
 
     def complete_optimizer(self, prefix: str, state: Any, optimizer: Any) -> dict[str, Any]:
         """An optimizer has no state before its first step, so add what the checkpoint has."""
         groups, slots, unlisted = [], {}, dict(state["state"])
         for g, group in enumerate(state["param_groups"]):
             at = f"{prefix}param_groups.{g}."
-            groups.append(self.completed(at, group))
+            groups.append({**group, **self.lacking(at, group)})
             ids = stored_ids = group.get("params", [])
             if at + "params" in self.checkpoint.value_names:
                 stored_ids = self.checkpoint.value(at + "params")
@@ -176,24 +203,27 @@ class Matcher:
             params = optimizer.param_groups[g]["params"] if optimizer else [None] * len(ids)
             for own, stored, param in zip(ids, ids if named else stored_ids, params, strict=True):
                 slot = unlisted.pop(own, {})
-                if slot := self.completed(f"{prefix}state.{stored}.", slot, param):
+                if slot := {**slot, **self.lacking(f"{prefix}state.{stored}.", slot, param)}:
                     slots[stored] = slot
         return {**state, "state": unlisted | slots, "param_groups": groups}
 
-    def completed(self, prefix: str, node: Mapping[Any, Any], param: Any = None) -> dict[Any, Any]:
-        """A copy of the node with a place for each stored entry under `prefix`."""
-        own, added = set(map(str, node)), {}
+    def lacking(
+        self, prefix: str, node: Mapping[Any, Any], param: Any = None, tensors: bool = True
+    ) -> dict[Any, Any]:
+        """A place for each stored entry under `prefix` that belongs to no key of the node."""
+        own, added = {f"{key}".replace(self.unstored, "") for key in node}, {}
         for name in self.under(prefix):
-            rest = name.removeprefix(prefix)
-            if rest not in own and rest.partition(".")[0] not in own:
+            rest, is_tensor = name.removeprefix(prefix), name in self.checkpoint
+            keys = itertools.accumulate(rest.split("."), "{}.{}".format)
+            if (tensors or not is_tensor) and own.isdisjoint(keys):
                 like = None if rest == "step" else param
-                added[rest] = self.new_array(name, like) if name in self.checkpoint else None
-        nested = nest(added)
-        return {**node, **(dict(enumerate(nested)) if isinstance(nested, list) else nested)}
+                added[rest] = self.new_array(name, like) if is_tensor else None
+        return nest(added)
 
     def under(self, prefix: str) -> list[str]:
         names, end = self.sorted_names, prefix[:-1] + "/"  # the character after a dot
-        return names[bisect.bisect(names, prefix) : bisect.bisect_left(names, end)]
+        stop = bisect.bisect_left(names, end) if prefix else None
+        return names[bisect.bisect_left(names, prefix) : stop]
 
     @functools.cached_property
     def sorted_names(self) -> list[str]:
@@ -233,11 +263,18 @@ class Matcher:
     def require_match(self) -> None:
         faults = [f"{name!r} is missing" for name in self.missing]
         faults += [f"{name!r}: {reason}" for name, reason in self.mismatched.items()]
+        faults += self.left_over()
         if len(faults) > NAMES_IN_MESSAGE:
             faults[NAMES_IN_MESSAGE:] = [f"and {len(faults) - NAMES_IN_MESSAGE} more"]
         if faults:
-            kind = ValueError if self.mismatched else KeyError
+            kind = KeyError if self.missing and not self.mismatched else ValueError
             raise kind(f"{self.checkpoint.path}: {'; '.join(faults)}")
+
+    def left_over(self) -> list[str]:
+        """A module that would drop some of its stored tensors is not the one that was saved."""
+        unused = self.checkpoint._tensors.keys() - self.names if self.objects else ()
+        owned = sorted(name for name in unused if name.startswith(self.objects))
+        return [f"{name!r} is stored but has no place here" for name in owned]
 
     def unexpected(self) -> list[str]:
         used = {*self.names, *self.used_values}
@@ -254,6 +291,16 @@ def is_own_state(module: Any, state: dict[str, Any]) -> bool:
     return own.issuperset(map(id, state.values()))
 
 
+def post_hooks(module: Any) -> list[Callable[[], object]]:
+    """What load_state_dict() would call last, such as to refresh a cache. Children come first."""
+    keys = sys.modules["torch.nn.modules.module"]._IncompatibleKeys
+    return [
+        functools.partial(hook, part, keys([], []))
+        for part in reversed([*module.modules()])
+        for hook in part._load_state_dict_post_hooks.values()
+    ]
+
+
 def load_into(
     target: Any,
     source: Path | Checkpoint,
@@ -266,7 +313,8 @@ def load_into(
     """Fills a module, an optimizer, or a nested dict of those, of arrays and of values, in place.
 
     An entry that the checkpoint lacks is a KeyError and one that does not fit is a ValueError,
-    raised before anything is written. With strict=False they are skipped and listed in the result.
+    as is a stored tensor for which its module has no place. They are raised before anything is
+    written. With strict=False such entries are skipped and listed in the result.
     """
     if not isinstance(target, Mapping | list) and not is_stateful(target):
         raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
@@ -278,10 +326,12 @@ def load_into(
             matcher.require_match()
         batch.start()
         unexpected = matcher.unexpected()
-        hooked = [pair for pair in matcher.modules if not is_own_state(*pair)]
+        for module, state in matcher.modules:
+            if is_own_state(module, state):
+                matcher.updates += post_hooks(module)
+            else:
+                matcher.updates += [functools.partial(module.load_state_dict, state, strict=False)]
         report = batch.run(as_callback(progress))
     for update in matcher.updates:
         update()
-    for module, state in hooked:
-        module.load_state_dict(state, strict=False)
     return LoadResult(matcher.missing, matcher.mismatched, unexpected, report)

@@ -8,8 +8,16 @@ from typing import Any, Unpack
 
 from . import _core
 from ._arguments import Dims, Path, Progress, WriteOptions, as_callback, encode_options
-from ._arrays import holds_its_values, in_values, interface_of, is_array, is_dtensor, is_torch
-from ._batch import known_dtype, wait_for_pinned
+from ._arrays import (
+    dtype_code,
+    holds_its_values,
+    in_values,
+    interface_of,
+    is_array,
+    is_dtensor,
+    is_torch,
+)
+from ._batch import wait_for_pinned
 from ._load_into import is_stateful, memory_of
 from ._values import stored_forms
 
@@ -26,7 +34,9 @@ class Pack:
 
     def add_tensor(self, name: str, array: Any, shape: Dims, start: Dims) -> None:
         """One chunk of a tensor of the given shape."""
-        dtype = known_dtype(array)
+        dtype = dtype_code(array.dtype)
+        if not dtype:
+            raise TypeError(f"tensor {name!r}: a pack cannot hold {array.dtype}")
         if is_torch(array):
             array = self._dense_tensor(name, array)
             address, cuda = array.data_ptr(), array.is_cuda
@@ -39,21 +49,26 @@ class Pack:
         self._tensors.append((encode(name), dtype, *box, array, address, cuda))  # type: ignore[arg-type]
 
     def _dense_tensor(self, name: str, tensor: Any) -> Any:
-        if tensor.is_meta or tensor.is_sparse or is_dtensor(tensor):
+        import torch
+
+        if tensor.is_meta or tensor.layout != torch.strided or is_dtensor(tensor):
             raise TypeError(
                 f"tensor {name!r}: meta, sparse and distributed tensors cannot be saved here; "
                 "for DTensors, use ckptfs.dcp.Writer"
             )
-        if holds_its_values(tensor) and tensor.is_contiguous():
-            end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-            if tensor.nbytes and end > tensor.untyped_storage().nbytes():
+        if holds_its_values(tensor):
+            dense = tensor.is_contiguous()
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            span = tensor.numel() if dense else 1 + sum((n - 1) * step for n, step in steps)
+            end = (tensor.storage_offset() + span) * tensor.itemsize
+            if span and end > tensor.untyped_storage().nbytes():
                 raise ValueError(f"tensor {name!r}: its storage has been freed")
-            return tensor
+            if dense:
+                return tensor
         # Tied tensors share one copy. Copies go to the host, since the device may be full.
         key = memory_of(tensor), tensor.is_conj(), tensor.is_neg()
         if key not in self._copies:
-            import torch
-
+            wait_for_pinned([tensor])
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             self._copies[key] = copy.copy_(tensor.detach().resolve_conj().resolve_neg())
         return self._copies[key]
