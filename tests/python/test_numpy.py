@@ -339,6 +339,11 @@ def test_values_keep_their_types_without_pytorch(tmp_path):
     python("-c", program, tmp_path / "saved.pack")
 
 
+def test_save_does_not_drop_a_mask(tmp_path):
+    with pytest.raises(TypeError, match=r"'a'.*mask"):
+        ckptfs.save({"a": np.ma.array([1, 2], mask=[0, 1])}, tmp_path / "saved.pack")
+
+
 def test_the_last_request_wins_across_checkpoints(saved):
     path, arrays = saved
     one, other = (ckptfs.open(path)["t00"][0] for _ in range(2))

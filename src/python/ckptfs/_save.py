@@ -12,6 +12,7 @@ from ._arrays import (
     dtype_code,
     holds_its_values,
     in_values,
+    instance_of,
     interface_of,
     is_array,
     is_dtensor,
@@ -41,6 +42,8 @@ class Pack:
             array = self._dense_tensor(name, array)
             address, cuda = array.data_ptr(), array.is_cuda
             self._torch_sources.append(array)
+        elif instance_of(array, "numpy.ma", "MaskedArray"):
+            raise TypeError(f"tensor {name!r}: a pack cannot hold a mask")
         else:
             array = array if array.flags.c_contiguous else array.copy(order="C")
             address = (interface_of(array) or {})["data"][0]
