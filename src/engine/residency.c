@@ -33,7 +33,8 @@ void residency_remove(const struct residency *residency, uint64_t base, struct p
 	int shift = __builtin_ctzll(page_size);
 	unsigned char flags[SLOT_PAGES + 1];
 
-	if (!residency->visible || base > residency->file_size || !pages_next_run(pages, &first, &end))
+	if (!residency->visible || base > residency->file_size ||
+	    !pages_next_run(pages, &first, &end))
 		return;
 	while (pages_next_run(pages, &unused, &end))
 		continue;
@@ -42,7 +43,8 @@ void residency_remove(const struct residency *residency, uint64_t base, struct p
 		return;
 	for (uint64_t page = first / IO_ALIGN; page < end / IO_ALIGN; page++) {
 		uint64_t offset = base + page * IO_ALIGN;
-		uint64_t in = (flags[(offset - start) >> shift] & 1) | (offset >= residency->file_size);
+		uint64_t in =
+			(flags[(offset - start) >> shift] & 1) | (offset >= residency->file_size);
 
 		pages->bits[page / 64] &= ~(in << page % 64);
 	}
@@ -61,8 +63,9 @@ void residency_load_huge(struct residency *residency, uint64_t offset, uint64_t 
 	if (!residency->map || length < LONG_RANGE)
 		return;
 	if (!residency->huge_reads)
-		residency->huge_reads = !madvise(residency->map, residency->map_size, MADV_HUGEPAGE) &&
-				    !madvise(residency->map, residency->map_size, MADV_RANDOM);
+		residency->huge_reads =
+			!madvise(residency->map, residency->map_size, MADV_HUGEPAGE) &&
+			!madvise(residency->map, residency->map_size, MADV_RANDOM);
 	for (uint64_t at = first; residency->huge_reads && at < end; at += HUGE_PAGE) {
 		madvise(residency->map + at, 1, MADV_POPULATE_READ);
 		madvise(residency->map + at, HUGE_PAGE, MADV_DONTNEED);

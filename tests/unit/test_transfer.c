@@ -10,9 +10,13 @@
 
 static struct ckptfs_error err;
 
-/* A tensor in a file, cut at random and stored in random layouts, beside its true bytes. */
+/*
+ * A tensor in a file, cut at random and stored in random layouts, beside its true bytes. Boxes here
+ * count cells.
+ */
 struct sample {
 	uint64_t seed;
+	bool exotic; /* may have F4 or F6, fix-ups, and strides that are zero or overlap */
 	char *path;
 	struct catalog *catalog;
 	struct tensor *tensor;
@@ -28,11 +32,29 @@ struct stored {
 	struct box box;
 	uint64_t offset;
 	int64_t strides[CKPTFS_MAX_DIMS];
+	uint8_t fixups;
 };
 
 static int64_t pick(struct sample *sample, int64_t bound)
 {
 	return (int64_t)unit_random(&sample->seed, (uint64_t)bound);
+}
+
+static void *fill_at_random(struct sample *sample, void *bytes, size_t size)
+{
+	for (size_t i = 0; i < size; i += sizeof(uint64_t))
+		memcpy((char *)bytes + i, &(uint64_t){ unit_random(&sample->seed, 0) },
+		       MIN(sizeof(uint64_t), size - i));
+	return bytes;
+}
+
+static struct box in_values(const struct sample *sample, struct box box)
+{
+	if (box.ndim) {
+		box.start[box.ndim - 1] *= dtypes[sample->dtype].cell_values;
+		box.size[box.ndim - 1] *= dtypes[sample->dtype].cell_values;
+	}
+	return box;
 }
 
 /* Strides in a random order of the dimensions, some with gaps. Returns the bytes that they span. */
@@ -78,6 +100,7 @@ static size_t place_of(const struct sample *sample, const struct box *box, const
 /* Cuts each half anew, so the chunks form no grid. Some are empty. */
 static void store(struct sample *sample, struct box box, int depth)
 {
+	uint8_t dtype = (uint8_t)sample->dtype;
 	struct stored *stored;
 	size_t size, number;
 	char *bytes;
@@ -96,54 +119,67 @@ static void store(struct sample *sample, struct box box, int depth)
 	stored = ARRAY_PUSH(&sample->chunks);
 	stored->box = box;
 	size = random_strides(sample, &box, sample->cell, stored->strides);
+	for (int d = 0; sample->exotic && d < box.ndim; d++)
+		if (!pick(sample, 6)) /* as after expand() or unfold() */
+			stored->strides[d] = pick(sample, 2) * pick(sample, stored->strides[d]);
+	if (sample->exotic && dtypes[sample->dtype].cell_values == 1 && !pick(sample, 3))
+		stored->fixups = (uint8_t)pick(sample, 2 * FIXUP_CONJUGATE);
 	stored->offset = sample->file.len;
 	size += (size_t)pick(sample, 100); /* so that the next is not aligned */
-	bytes = memset(buf_extend(&sample->file, size), 0xee, size);
+	bytes = fill_at_random(sample, buf_extend(&sample->file, size), size);
 	for (uint64_t i = 0; i < box_volume(box.ndim, box.size); i++) {
 		size_t offset = place_of(sample, &box, stored->strides, i, &number);
 
-		memcpy(bytes + offset, sample->truth + number * sample->cell, sample->cell);
+		if (stored->fixups)
+			convert((struct conversion){ dtype, dtype, dtype, stored->fixups },
+				sample->truth + number * sample->cell, bytes + offset, 1);
+		else
+			memcpy(sample->truth + number * sample->cell, bytes + offset, sample->cell);
 	}
 }
 
 /* With `skipped`, that stored chunk is left out of the catalog. */
 static void open_sample(struct sample *sample, const struct stored *skipped)
 {
+	struct box shape = in_values(sample, sample->shape);
 	struct catalog_file *file;
 
 	catalog_free(sample->catalog);
 	assert_ok(catalog_new(sample->path, NULL, &sample->catalog, &err));
 	assert_ok(catalog_add_file(sample->catalog, sample->path, FILE_DATA, &file, NULL, &err));
-	assert_ok(catalog_add_tensor(sample->catalog, "", "t", 1, sample->dtype, sample->shape.ndim,
-				     sample->shape.size, &sample->tensor, &err));
+	assert_ok(catalog_add_tensor(sample->catalog, "", "t", 1, sample->dtype, shape.ndim,
+				     shape.size, &sample->tensor, &err));
 	for (size_t i = 0; i < sample->chunks.count; i++) {
 		const struct stored *stored = &sample->chunks.items[i];
+		struct box box = in_values(sample, stored->box);
 		struct chunk *chunk = NULL;
 
 		if (stored != skipped)
-			assert_ok(catalog_add_chunk(sample->catalog, sample->tensor,
-						    stored->box.start, stored->box.size,
-						    &(struct item){ .store = &file->store }, &chunk,
-						    &err));
+			assert_ok(catalog_add_chunk(
+				sample->catalog, sample->tensor, box.start, box.size,
+				&(struct item){ .store = &file->store }, &chunk, &err));
 		if (chunk)
 			assert_ok(chunk_place(sample->tensor, chunk, &file->store, stored->offset,
-					      UINT64_MAX, stored->strides, 0, &err));
+					      UINT64_MAX, stored->strides, stored->fixups, &err));
 	}
 	assert_ok(catalog_seal(sample->catalog, NULL, &err));
 }
 
 /* A tensor of about `bytes` bytes. */
-static void make_sample(struct sample *sample, uint64_t seed, int ndim, size_t bytes)
+static void make_sample(struct sample *sample, uint64_t seed, int ndim, size_t bytes, bool exotic)
 {
-	static const enum ckptfs_dtype kinds[] = { CKPTFS_U8, CKPTFS_BF16, CKPTFS_F32, CKPTFS_I64,
-						   CKPTFS_C128 };
+	static const enum ckptfs_dtype kinds[] = { CKPTFS_U8,  CKPTFS_BF16,   CKPTFS_F32,
+						   CKPTFS_I64, CKPTFS_C128,   CKPTFS_F16,
+						   CKPTFS_F64, CKPTFS_C32,    CKPTFS_F8_E4M3,
+						   CKPTFS_F4,  CKPTFS_F6_E2M3 };
 	AUTO_CLOSE int fd = -1;
 	int64_t left;
 
-	*sample = (struct sample){ .seed = seed,
-				   .path = unit_temp_path("tensor"),
-				   .shape.ndim = ndim };
-	sample->dtype = kinds[pick(sample, COUNT_OF(kinds))];
+	*sample = (struct sample){
+		.seed = seed, .exotic = exotic, .path = unit_temp_path("tensor"), .shape.ndim = ndim
+	};
+	/* A scalar cannot be of the last two. */
+	sample->dtype = kinds[pick(sample, (int64_t)COUNT_OF(kinds) - (exotic && ndim ? 0 : 2))];
 	sample->cell = dtypes[sample->dtype].cell_size;
 	left = (int64_t)(bytes / sample->cell);
 	for (int d = ndim - 1; d >= 0; d--) {
@@ -152,11 +188,7 @@ static void make_sample(struct sample *sample, uint64_t seed, int ndim, size_t b
 		sample->shape.size[d] = d ? 1 + pick(sample, (int64_t)1 << bits) : MAX(left, 1);
 		left /= sample->shape.size[d];
 	}
-	bytes = box_volume(ndim, sample->shape.size) * sample->cell;
-	sample->truth = malloc(bytes + sizeof(uint64_t));
-	for (size_t i = 0; i < bytes; i += sizeof(uint64_t))
-		memcpy(sample->truth + i, &(uint64_t){ unit_random(&sample->seed, 0) },
-		       sizeof(uint64_t));
+	sample->truth = malloc(box_volume(ndim, sample->shape.size) * sample->cell);
 	store(sample, sample->shape, (int)pick(sample, 8));
 	fd = open(sample->path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
 	ck_assert_int_eq(write(fd, sample->file.data, sample->file.len), sample->file.len);
@@ -175,21 +207,40 @@ static void sample_free(struct sample *sample)
 
 /* A request, with its destination and what that must hold afterwards, gaps and guards included. */
 struct wish {
-	struct box box;
+	struct box box, values;
 	int64_t strides[CKPTFS_MAX_DIMS];
 	uint8_t *got, *expected;
 	size_t size;
 };
 
+/* Half of the time, another dtype that the tensor can be cast or widened to. */
+static enum ckptfs_dtype pick_cast(struct sample *sample)
+{
+	for (int tries = pick(sample, 2) ? 20 : 0; tries; tries--) {
+		enum ckptfs_dtype dtype = (enum ckptfs_dtype)pick(sample, DTYPE_COUNT);
+
+		if (dtype != sample->dtype && convert_supported(sample->dtype, dtype))
+			return dtype;
+	}
+	return sample->dtype;
+}
+
 static struct request make_wish(struct sample *sample, struct wish *wish)
 {
 	struct request request = { .tensor = sample->tensor,
-				   .start = wish->box.start,
-				   .size = wish->box.size };
+				   .start = wish->values.start,
+				   .size = wish->values.size,
+				   .dtype = pick_cast(sample) };
+	struct conversion how = { (uint8_t)sample->dtype, (uint8_t)sample->dtype,
+				  (uint8_t)request.dtype, 0 };
+	size_t cell = dtype_bytes(request.dtype, dtypes[sample->dtype].cell_values);
+	uint64_t all = box_volume(sample->shape.ndim, sample->shape.size);
+	AUTO_FREE uint8_t *truth = malloc(all * cell);
 	struct box *box = &wish->box;
 	uint64_t volume, bytes;
 	size_t number;
 
+	convert(how, truth, sample->truth, all);
 	*box = sample->shape;
 	for (int d = 0; d < box->ndim; d++) {
 		if (pick(sample, 2))
@@ -199,10 +250,13 @@ static struct request make_wish(struct sample *sample, struct wish *wish)
 			pick(sample, 20) ? 1 + pick(sample, box->size[d] - box->start[d]) : 0;
 	}
 	volume = box_volume(box->ndim, box->size);
-	bytes = volume * sample->cell;
-	dense_strides(sample->dtype, box->ndim, box->size, wish->strides);
-	if (pick(sample, 2)) {
-		bytes = random_strides(sample, box, sample->cell, wish->strides);
+	bytes = volume * cell;
+	wish->values = in_values(sample, *box);
+	for (int d = 0; d < box->ndim; d++)
+		wish->strides[d] =
+			(int64_t)(cell * box_volume(box->ndim - d - 1, box->size + d + 1));
+	if (cell == dtypes[request.dtype].cell_size && pick(sample, 2)) {
+		bytes = random_strides(sample, box, cell, wish->strides);
 		request.strides = wish->strides;
 	} else if (bytes && pick(sample, 2)) {
 		request.skip = (uint64_t)pick(sample, (int64_t)bytes);
@@ -214,8 +268,7 @@ static struct request make_wish(struct sample *sample, struct wish *wish)
 	for (uint64_t i = 0; i < volume; i++) {
 		size_t offset = place_of(sample, box, wish->strides, i, &number);
 
-		memcpy(wish->expected + GUARD_BYTES + offset, sample->truth + number * sample->cell,
-		       sample->cell);
+		memcpy(wish->expected + GUARD_BYTES + offset, truth + number * cell, cell);
 	}
 	if (request.length) {
 		memset(wish->expected + GUARD_BYTES, GUARD, request.skip);
@@ -276,9 +329,8 @@ START_TEST(small_tensors_match_the_reference)
 	for (uint64_t seed = 1000 * (uint64_t)_i; seed < 1000 * (uint64_t)_i + 300; seed++) {
 		CLEANUP(sample_free) struct sample sample;
 
-		make_sample(&sample, seed, (int)(seed % 6), (size_t)16 << seed % 13);
-		/* These files come and go within a clock tick, so they may look like one another.
-		 */
+		make_sample(&sample, seed, (int)(seed % 6), (size_t)16 << seed % 13, true);
+		/* Files that come and go within a clock tick may look like one another. */
 		pool_evict(engine->pool, 0);
 		check_wishes(&sample, engine, seed);
 	}
@@ -293,7 +345,7 @@ START_TEST(tensors_of_several_blocks_match_the_reference)
 	for (uint64_t seed = 10 * (uint64_t)_i; seed < 10 * (uint64_t)_i + 4; seed++) {
 		CLEANUP(sample_free) struct sample sample;
 
-		make_sample(&sample, seed, (int)(1 + seed % 4), 9 * MIB);
+		make_sample(&sample, seed, (int)(1 + seed % 4), 9 * MIB, seed % 2);
 		for (int round = 0; round < 2; round++) {
 			cool_down(&sample);
 			check_wishes(&sample, engine, seed);
@@ -324,10 +376,10 @@ START_TEST(a_hole_is_an_error_only_where_it_is)
 {
 	int tried = 0;
 
-	for (uint64_t seed = 0; seed < 10; seed++) {
+	for (uint64_t seed = 0; seed < 20; seed++) {
 		CLEANUP(sample_free) struct sample sample;
 
-		make_sample(&sample, seed, 2, 4000);
+		make_sample(&sample, seed, 2, 4000, false);
 		for (size_t i = 0; i < MIN(sample.chunks.count - 1, 5); i++) {
 			const struct stored *lost = &sample.chunks.items[i], *other = lost + 1;
 
@@ -353,7 +405,7 @@ START_TEST(a_slice_asked_twice_reads_its_own_pages_once)
 	CLEANUP(sample_free) struct sample sample;
 	struct tally tally = { 0 };
 
-	make_sample(&sample, 3, 1, 12 * MIB);
+	make_sample(&sample, 3, 1, 12 * MIB, false);
 	assert_ok(run_one(&sample, (struct request){ .skip = 5 * MIB + 1, .length = 100000 },
 			  &tally));
 	ck_assert_uint_eq(tally.delivered, 100000);
@@ -363,12 +415,55 @@ START_TEST(a_slice_asked_twice_reads_its_own_pages_once)
 }
 END_TEST
 
+/* Such a tensor has no boxes, only ranges. Those of F6 may cut a cell, here the one between blocks.
+ */
+START_TEST(rows_that_split_a_byte_are_read_by_range)
+{
+	CLEANUP(sample_free) struct sample sample;
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+	const int64_t shape[] = { 2 * MIB, 3 };
+	struct catalog_file *file;
+	struct tensor *tensor;
+	struct chunk *chunk;
+	uint8_t got[10];
+
+	make_sample(&sample, 3, 1, 5 * MIB, false);
+	file = sample.catalog->files.items[0];
+	assert_ok(catalog_add_tensor(sample.catalog, "", "r", 1, CKPTFS_F6_E3M2, 2, shape, &tensor,
+				     &err));
+	assert_ok(catalog_add_chunk(sample.catalog, tensor, NULL, NULL,
+				    &(struct item){ .store = &file->store }, &chunk, &err));
+	assert_ok(chunk_place(tensor, chunk, &file->store, 1, UINT64_MAX, NULL, 0, &err));
+	assert_ok(engine_new(&setups[_i].settings, setups[_i].flags, &engine, &err));
+	for (uint64_t i = 0; i < sizeof(got) * (sizeof(got) - 1); i++) {
+		struct request request = { .tensor = tensor,
+					   .skip = BLOCK_SIZE_BYTES - 8 + i % sizeof(got),
+					   .length = 1 + i / sizeof(got),
+					   .address = (uintptr_t)memset(got, GUARD, sizeof(got)) };
+
+		assert_ok(transfer_run(&(struct transfer){ .engine = engine,
+							   .catalog = sample.catalog,
+							   .requests = &request,
+							   .count = 1 },
+				       &err));
+		ck_assert_mem_eq(got, sample.file.data + 1 + request.skip, request.length);
+		ck_assert_uint_eq(got[request.length], GUARD);
+	}
+	assert_fails(request_check(sample.catalog,
+				   &(struct request){ .tensor = tensor,
+						      .start = (int64_t[]){ 0, 0 },
+						      .size = (int64_t[]){ 4, 3 } },
+				   NULL, &err),
+		     EINVAL, "splits a byte");
+}
+END_TEST
+
 START_TEST(bad_requests_are_refused)
 {
 	CLEANUP(sample_free) struct sample sample;
 	const int64_t zeros[] = { 0, 0 }, twos[] = { 2, 2 };
 
-	make_sample(&sample, 1, 2, 100000);
+	make_sample(&sample, 1, 2, 100000, false);
 	assert_fails(run_one(&sample, (struct request){ .start = twos, .size = sample.shape.size },
 			     NULL),
 		     EINVAL, "outside dimension 0");
@@ -397,7 +492,7 @@ START_TEST(a_changed_file_is_stale)
 {
 	CLEANUP(sample_free) struct sample sample;
 
-	make_sample(&sample, 1, 2, 100000);
+	make_sample(&sample, 1, 2, 100000, false);
 	ck_assert_int_eq(truncate(sample.path, 10), 0);
 	assert_fails(run_one(&sample, (struct request){ 0 }, NULL), ESTALE, "changed after");
 	ck_assert_int_eq(unlink(sample.path), 0);
@@ -412,6 +507,7 @@ UNIT_SUITE(transfer)
 			    COUNT_OF(setups));
 	tcase_add_test(tests, a_hole_is_an_error_only_where_it_is);
 	tcase_add_test(tests, a_slice_asked_twice_reads_its_own_pages_once);
+	tcase_add_loop_test(tests, rows_that_split_a_byte_are_read_by_range, 0, COUNT_OF(setups));
 	tcase_add_test(tests, bad_requests_are_refused);
 	tcase_add_test(tests, a_changed_file_is_stale);
 }
