@@ -78,14 +78,16 @@ static void shelve(struct visit *visit, struct slot *slot)
 
 	if (slot->shelf == SHELF_SPARE) {
 		unname(pool, slot);
-		if (pool->idle_spares >= pool->max_spares) {
-			doom(visit, slot);
-			return;
-		}
 		pool->idle_spares++;
 	}
 	slot->used_at = now_ns();
 	TAILQ_INSERT_TAIL(&pool->shelves[slot->shelf], slot, on_shelf);
+	/* The longest idle goes, or spares on a node that nobody asks for would stay for ever. */
+	if (pool->idle_spares > pool->max_spares) {
+		slot = TAILQ_FIRST(&pool->shelves[SHELF_SPARE]);
+		unshelve(pool, slot);
+		doom(visit, slot);
+	}
 }
 
 static void recycle(struct visit *visit, struct slot *slot)

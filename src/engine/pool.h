@@ -2,7 +2,7 @@
  * The block pool: every large buffer comes from here. A slot either holds a block of a store, which
  * loads share and the cache may keep, or is borrowed as plain memory for staging, read-ahead or
  * writing. Taking a slot never waits for another to be given back, so the pool cannot deadlock:
- * the limit applies to idle slots, and each thread holds only a few.
+ * the limit applies to the blocks that are kept, and each thread holds only a few slots.
  */
 #pragma once
 

@@ -81,6 +81,23 @@ START_TEST(a_short_machine_gets_memory_back)
 }
 END_TEST
 
+/* Else each block of a load would map, pin and unpin a slot. */
+START_TEST(spares_of_another_node_make_way)
+{
+	struct pool *pool = pool_new(0, 2);
+	struct slot *anywhere[] = { pool_borrow(pool, -1), pool_borrow(pool, -1) }, *near;
+
+	pool_release(pool, anywhere[0]);
+	pool_release(pool, anywhere[1]);
+	near = pool_borrow(pool, 0);
+	*slot_data(near) = 7;
+	pool_release(pool, near);
+	ck_assert_uint_eq(pool_status(pool, 0).mapped, 2 * SLOT_SIZE);
+	ck_assert_int_eq(*slot_data(pool_borrow(pool, 0)), 7);
+	pool_free(pool);
+}
+END_TEST
+
 struct stuck {
 	struct job job;
 	sem_t entered, released;
@@ -128,5 +145,6 @@ UNIT_SUITE(pool)
 	tcase_add_test(tests, a_checkpoint_larger_than_the_cache_does_not_thrash);
 	tcase_add_test(tests, held_blocks_stay_until_evicted);
 	tcase_add_test(tests, a_short_machine_gets_memory_back);
+	tcase_add_test(tests, spares_of_another_node_make_way);
 	tcase_add_test(tests, a_stuck_job_leaves_the_next_its_share_of_threads);
 }
