@@ -48,7 +48,7 @@ static void blame(struct check *check, size_t index, struct ckptfs_error *fault)
 		return;
 	check->last_name = subject->name;
 	check->last_origin = subject->origin;
-	if (!strstr(fault->message, ": tensor '"))
+	if (!strstr(fault->message, " tensor '"))
 		error_format_prefix(fault, "%s '%s'", subject->kind, subject->name);
 	report(check, fault);
 }

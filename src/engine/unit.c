@@ -17,6 +17,8 @@ struct block {
 	/* What its copies need. */
 	struct pages pages;
 	uint64_t copies, bytes, uploaded;
+	const struct request *first, *last; /* that they serve, in the order of the store */
+	bool serves_several;
 	struct gpu *gpu; /* one of those that they write to */
 	bool can_scatter, can_use_cufile;
 	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
@@ -39,7 +41,10 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	struct block *block = arg;
 
 	copy_mark_pages(copy, &block->pages);
-	block->copies++;
+	if (!block->copies++)
+		block->first = request;
+	block->last = request;
+	block->serves_several |= request != block->first;
 	block->bytes += copy_bytes(copy);
 	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
 	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
@@ -216,15 +221,34 @@ static int is_not_worth_prefetching(struct block *block)
 	return !bypasses_page_cache(block);
 }
 
+/*
+ * Readers and decoders know only the file. A mount's daemon has named the tensors already, and a
+ * caller that only checks bytes narrows the damage down itself.
+ */
+static void name_tensors(const struct block *block, int code)
+{
+	const struct tensor *first = block->first->tensor, *last = block->last->tensor;
+	const struct transfer *transfer = block->worker->transfer;
+	struct ckptfs_error *err = block->err;
+
+	if (transfer->catalog->mount_generation || transfer->discard || !first->name_len ||
+	    !last->name_len)
+		return;
+	if (first == last)
+		error_format(err, code, "%s, while reading tensor '%s'", err->message, first->name);
+	else
+		error_format(err, code, "%s, while reading tensors '%s' to '%s'", err->message,
+			     first->name, last->name);
+}
+
 /* A block that serves one request makes that the one at fault. */
 static int blame(const struct block *block, int rc)
 {
-	const struct plan *plan = block->worker->plan;
-	size_t index = plan->pieces.items[block->unit->first_piece].request;
+	size_t index = (size_t)(block->first - block->worker->plan->requests);
 
-	return block->unit->end_piece - block->unit->first_piece == 1 ?
-		       error_in_request(block->err, rc, index) :
-		       rc;
+	if (rc == -EIO || rc == -EBADMSG)
+		name_tensors(block, -rc);
+	return block->serves_several ? rc : error_in_request(block->err, rc, index);
 }
 
 static int carry(struct block *block)

@@ -54,7 +54,8 @@ def test_damage_shows_through_a_mount(pack, mount):
 
 def test_a_slice_checks_only_its_own_frames(pack):
     flip(pack, spec_reader.Pack(pack).frames[5][0])
-    assert "does not match its checksum" in refusal("cat", pack, "b", "1:2")
+    assert "its checksum, while reading tensor 'b'" in refusal("cat", pack, "b", "1:2")
+    assert "while reading tensors 'a' to 'e'" in refusal("load", pack, "--device", "cpu")
     assert run("cat", pack, "b", "2:").stdout == TENSORS["b"][2][131072:]
 
 
