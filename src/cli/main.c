@@ -98,6 +98,10 @@ static int next_flag(const struct flag_table *table, int argc, char **argv,
 	for (int i = 0; i < table->count; i++)
 		if (found == FIRST_LONG + i || found == table->flags[i].letter)
 			return i;
+	/* Inside a group of letters, such as -json, optind has not moved on yet. */
+	if (found == '?' && optopt && optopt < FIRST_LONG)
+		return error_set(err, EINVAL, "unknown option '-%c'; see 'ckptfs %s --help'",
+				 optopt, argv[0]);
 	return error_set(err, EINVAL, "%s '%s'; see 'ckptfs %s --help'",
 			 found == ':' ? "no value given for" : "unknown option", argv[optind - 1],
 			 argv[0]);

@@ -140,6 +140,11 @@ def test_a_missing_name_gets_suggestions():
     assert "tensor 'model.norm.weight'" in refusal("cat", path, "model.norm.weight", "0:9999")
 
 
+def test_an_unknown_option_is_named():
+    assert "unknown option '-j'" in refusal("ls", "-json", CORPUS)
+    assert "unknown option '--jsno'" in refusal("ls", "--jsno", CORPUS)
+
+
 def test_a_closed_pipe_is_quiet_and_a_full_disk_is_not(write_safetensors):
     path = write_safetensors({"w": ("U8", [20 << 20], bytes(20 << 20))})
     for command in ["cat", path, "w"], ["ls", path]:
