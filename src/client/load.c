@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "client/link.h"
+#include "plan/plan.h"
 
 int ckptfs_load_new(struct ckptfs *ckpt, struct ckptfs_load **out, struct ckptfs_error *err)
 {
@@ -18,11 +19,17 @@ int ckptfs_load_new(struct ckptfs *ckpt, struct ckptfs_load **out, struct ckptfs
 	return 0;
 }
 
+/* A forked child inherits the load but not its thread. */
+static bool is_started(const struct ckptfs_load *load)
+{
+	return load->started_in && load->started_in == getpid();
+}
+
 void ckptfs_load_free(struct ckptfs_load *load)
 {
 	if (!load)
 		return;
-	if (load->started) {
+	if (is_started(load)) {
 		ckptfs_load_cancel(load);
 		ckptfs_load_wait(load, NULL, NULL, NULL);
 	}
@@ -34,7 +41,7 @@ void ckptfs_load_free(struct ckptfs_load *load)
 
 static int refuse_if_started(const struct ckptfs_load *load, struct ckptfs_error *err)
 {
-	return load->started ? error_set(err, EBUSY, "the load is running") : 0;
+	return is_started(load) ? error_set(err, EBUSY, "the load is running") : 0;
 }
 
 static bool keep_terms(struct ckptfs_load *load, const int64_t **terms, int ndim)
@@ -174,6 +181,17 @@ static int find_on_device(struct ckptfs_load *load, struct target *target,
 	return 0;
 }
 
+/* In a mount a load may be several plans, of which each would find only its own holes. */
+static int check_coverage(const struct catalog *catalog, const struct request *request,
+			  struct ckptfs_error *err)
+{
+	CLEANUP(plan_free) struct plan plan = { 0 };
+
+	if (!catalog->mount_generation || !request->tensor->has_holes)
+		return 0;
+	return plan_build(&plan, catalog, request, 1, err);
+}
+
 static int prepare(struct ckptfs_load *load, struct ckptfs_error *err)
 {
 	struct gpu_allocation last = { 0 };
@@ -182,6 +200,8 @@ static int prepare(struct ckptfs_load *load, struct ckptfs_error *err)
 		struct target *target = &load->targets.items[i];
 
 		target->way = target->size.bytes ? CKPTFS_WAY_LOCAL : 0;
+		TRY(error_in_request(
+			err, check_coverage(load->ckpt->catalog, &target->request, err), i));
 		if (target->size.bytes && target->memory == CKPTFS_MEMORY_CUDA)
 			TRY(error_in_request(err, find_on_device(load, target, &last, err), i));
 	}
@@ -229,8 +249,7 @@ static int load_locally(struct ckptfs_load *load, struct ckptfs_error *err)
 				     .keep = KEEP_CACHED,
 				     .progress = &load->task.progress,
 				     .tally = &load->tally };
-	/* A request that went another way stays as an empty one, so that indexes keep their
-	 * meaning. */
+	/* Stands in for the requests that went another way, so that indexes keep their meaning. */
 	const struct tensor nothing = { .name = "",
 					.dtype = CKPTFS_U8,
 					.stored = CKPTFS_U8,
@@ -311,7 +330,7 @@ int ckptfs_load_start(struct ckptfs_load *load, struct ckptfs_error *err)
 	load->task.run = run;
 	load->task.arg = load;
 	TRY(task_start(&load->task, err));
-	load->started = true;
+	load->started_in = getpid();
 	return 0;
 }
 
@@ -320,10 +339,10 @@ int ckptfs_load_wait(struct ckptfs_load *load, ckptfs_progress_fn progress, void
 {
 	int rc;
 
-	if (!load->started)
+	if (!is_started(load))
 		return error_set(err, EINVAL, "the load was not started");
 	rc = task_wait(&load->task, progress, arg, err);
-	load->started = false;
+	load->started_in = 0;
 	return rc;
 }
 

@@ -25,7 +25,7 @@ struct ckptfs_load {
 	struct arena arena; /* for their boxes and strides */
 	ARRAY(struct caller_stream) streams;
 	bool expect_more;
-	bool started;
+	pid_t started_in; /* the process that runs it; 0 once it was waited for */
 	struct task task;
 	struct tally tally;
 	struct ckptfs_error fallback;

@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from formats.craft import Chunk, dcp, write
 from gpu.harness import (
     GUARD,
     MARGIN,
@@ -140,6 +141,21 @@ def test_a_load_comes_after_queued_work(client, model, reach, allocator, named_s
     load.buffers[0].wipe("queue")
     load.run()
     load.check()
+
+
+@pytest.fixture(scope="session")
+def holed(store):
+    return write(store / "holed", dcp(8, Chunk(0, 3), Chunk(4, 4)))
+
+
+def test_a_hole_is_found_before_the_first_copy_of_any_way(client, holed, reach):
+    client.open(reach(holed))
+    load = Load(client, [Piece("w", np.zeros(3, "u1"), (slice(0, 3),))])
+    load.place([Piece("w", np.zeros(8, "u1"))], allocator="vmm")
+    with pytest.raises(Refused, match="leave a hole") as refusal:
+        load.run()
+    assert refusal.value.request == 1
+    assert all((buffer.read() == GUARD).all() for buffer in load.buffers)
 
 
 def test_a_destination_past_its_allocation_is_refused(client, model, reach):

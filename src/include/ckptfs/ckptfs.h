@@ -92,7 +92,8 @@ void ckptfs_options_free(struct ckptfs_options *options);
 
 /*
  * An open checkpoint. Threads may share it, and a forked child may go on using it for new loads
- * into host memory. Pointers that it hands out live until it is closed.
+ * into host memory; to the child, a load that was running is not started. Pointers that it hands
+ * out live until it is closed.
  */
 struct ckptfs;
 

@@ -10,7 +10,6 @@ struct load {
 	struct ckptfs_load *load;
 	struct ckptfs *ckpt;
 	PyObject *owners; /* a list: the checkpoint and every destination outlive the load */
-	pid_t pid;
 };
 
 static int to_load(PyObject *object, void *out)
@@ -20,8 +19,7 @@ static int to_load(PyObject *object, void *out)
 
 static void load_free(struct load *load)
 {
-	/* A forked child has none of the threads that freeing would wait for. */
-	if (load->load && load->pid == getpid()) {
+	if (load->load) {
 		PyThreadState *state = PyEval_SaveThread();
 
 		ckptfs_load_free(load->load);
@@ -45,7 +43,6 @@ static PyObject *load_new(PyObject *Py_UNUSED(module), PyObject *checkpoint)
 
 	if (!load)
 		return PyErr_NoMemory();
-	load->pid = getpid();
 	load->owners = Py_BuildValue("[O]", checkpoint);
 	if (!load->owners || !to_checkpoint(checkpoint, &load->ckpt))
 		return NULL;
