@@ -22,8 +22,7 @@ struct fetcher {
 	 */
 	int (*read)(struct fetcher *fetcher, const struct span *spans, size_t count,
 		    struct ckptfs_error *err);
-	/* Whether the page cache holds all of an aligned range, so that small reads of it are
-	 * cheap. */
+	/* Whether the page cache holds all of an aligned range, so that small reads are cheap. */
 	bool (*is_cached)(struct fetcher *fetcher, uint64_t offset, uint64_t length);
 	uint8_t *scratch; /* FETCH_SCRATCH_SIZE bytes, aligned to IO_ALIGN */
 };

@@ -68,8 +68,7 @@ static int take_parts(struct bounce *bounce, struct ckptfs_error *err)
 			bounce->values_taken = 0;
 			continue;
 		}
-		/* A tensor is cut only if the buffer cannot hold it, so that its rows are read
-		 * once. */
+		/* Cut only what the buffer cannot hold, so that rows are read once. */
 		if (used && target->size.bytes > bounce->size - used)
 			break;
 		part = ARRAY_PUSH(&bounce->parts);

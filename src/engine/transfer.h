@@ -16,9 +16,8 @@ struct transfer {
 	 * cache. KEEP_HELD keeps every block, or fails with -ENOSPC.
 	 */
 	enum keep keep;
-	bool discard;  /* read and check, but write nothing: addresses are ignored */
-	bool prefetch; /* with `discard`: read only what would be kept, and stop before it is lost
-			*/
+	bool discard;		   /* read and check, but write nothing: addresses are ignored */
+	bool prefetch;		   /* with `discard`: read only what the cache would keep */
 	struct progress *progress; /* adds to its `done`, and obeys its cancelling */
 	struct tally *tally;	   /* adds to it, as well as to the engine's */
 };

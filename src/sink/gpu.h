@@ -13,7 +13,7 @@ struct gpus;	   /* the devices that one engine has opened */
 struct gpu;	   /* one of them; valid until gpus_close() */
 struct gpu_stream; /* for one thread at a time */
 
-/* `daemon`: the contexts are ours alone, so make them small and let waiting threads sleep. */
+/* `daemon`: the contexts are ours alone, so make them small and have waiting threads yield. */
 struct gpus *gpus_new(bool daemon);
 /* Lets go of every context and stream. Nothing may be using them, and nothing may be pinned. */
 void gpus_close(struct gpus *gpus);
