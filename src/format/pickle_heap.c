@@ -7,7 +7,15 @@
 #define MAX_GLOBAL_PART 500
 
 /* What calling a global makes. It is the count in the global's header. */
-enum maker { MAKES_OBJECT, MAKES_TUPLE, MAKES_DICT, MAKES_EMPTY_DICT, MAKES_SET, MAKES_BYTES };
+enum maker {
+	MAKES_OBJECT,
+	MAKES_TUPLE,
+	MAKES_DICT,
+	MAKES_EMPTY_DICT,
+	MAKES_SAME_DICT,
+	MAKES_SET,
+	MAKES_BYTES
+};
 
 bool heap_init(struct pickle_heap *heap, struct pickle *pickle, uint64_t pickle_size)
 {
@@ -96,6 +104,7 @@ static enum maker maker_named(const char *name)
 		{ "torch.Size", MAKES_TUPLE },
 		{ "collections.OrderedDict", MAKES_DICT },
 		{ "collections.defaultdict", MAKES_EMPTY_DICT },
+		{ "collections.Counter", MAKES_SAME_DICT },
 		{ "builtins.set", MAKES_SET },
 		{ "__builtin__.set", MAKES_SET },
 		{ "_codecs.encode", MAKES_BYTES },
@@ -165,6 +174,8 @@ pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref a
 				   MAKES_OBJECT;
 
 	if (maker == MAKES_TUPLE && pickle_type(pickle, first) == PICKLE_TUPLE)
+		return first;
+	if (maker == MAKES_SAME_DICT && pickle_type(pickle, first) == PICKLE_DICT)
 		return first;
 	if (maker == MAKES_DICT || maker == MAKES_EMPTY_DICT)
 		return collect(heap, PICKLE_DICT, maker == MAKES_DICT ? first : 0);

@@ -55,6 +55,12 @@ def test_subclasses_of_dict_are_flattened(tmp_path):
     assert (text(path, "a.b"), text(path, "c.2")) == ("1", '"x"')
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_counter_is_flattened(tmp_path, protocol):
+    path = saved(tmp_path, {"milestones": collections.Counter([30, 80, 80])}, protocol)
+    assert (text(path, "milestones.30"), text(path, "milestones.80")) == ("1", "2")
+
+
 def test_objects_that_link_to_each_other_are_cut_short(tmp_path):
     nodes = [Node() for _ in range(30)]
     for node in nodes:
