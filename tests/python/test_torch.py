@@ -439,7 +439,7 @@ def test_save_names_the_tensor_that_it_refuses(torch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("form", FORMATS[1:])
+@pytest.mark.parametrize("form", FORMATS)
 def test_every_kind_of_schedule_resumes(torch, tmp_path, form):
     def job(steps):
         kinds = torch.optim.lr_scheduler
