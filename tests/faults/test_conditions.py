@@ -59,11 +59,17 @@ def test_a_mount(jobs, mount, condition):
     assert "no_direct" not in switches or "buffered" in paths
 
 
-def test_no_memory_may_be_locked(jobs, mount):
+def test_no_memory_may_be_locked(jobs, mount, tmp_path):
     """The limit stops io_uring, and the double plays a driver that it stops too."""
     popen = dict(env=environment(no_pin=1), **limited(resource.RLIMIT_MEMLOCK, 0))
     load_all(jobs, options={"io": "direct"}, **popen)
-    assert "unpinned" in load_all_mounted(jobs, mount, "io=direct", **popen)
+    load_all_mounted(jobs, mount, "io=direct", **popen)
+
+    # Only a load of more than a few blocks tries to pin them.
+    model = Model(tmp_path / "large", {"w": ("F32", (4096, 1024))}).save_safetensors()
+    point = mount(model.path, "io=direct", **popen)
+    load_all({"large": (point, whole(model))})
+    assert "unpinned" in status(point)["paths"]
 
 
 def test_more_shards_than_descriptors(tmp_path, mount):
