@@ -33,10 +33,35 @@ static void count_unmeasured(struct distance *distance, uint64_t count)
 
 struct distance_lanes {
 	double max_abs[NUMBERS_LANES], squares[NUMBERS_LANES], reference[NUMBERS_LANES];
-	int64_t mismatches[NUMBERS_LANES];
+	int32_t mismatches[NUMBERS_LANES];
 };
 
-/* Takes a multiple of NUMBERS_LANES values. The squares are not finite if any value is not. */
+SIMD_INLINE void add_gap(struct distance_lanes *lanes, size_t lane, double a, double b)
+{
+	lanes->max_abs[lane] = MAX(lanes->max_abs[lane], fabs(a - b));
+	lanes->squares[lane] += (a - b) * (a - b);
+	lanes->reference[lane] += b * b;
+}
+
+SIMD_INLINE bool too_far(double a, double b, struct tolerance tolerance)
+{
+	return fabs(a - b) > tolerance.absolute + tolerance.relative * fabs(b);
+}
+
+/* The squares are not finite if any value was not. */
+SIMD_INLINE struct distance join_lanes(struct distance_lanes *lanes)
+{
+	for (size_t lane = 1; lane < NUMBERS_LANES; lane++) {
+		lanes->max_abs[0] = MAX(lanes->max_abs[0], lanes->max_abs[lane]);
+		lanes->squares[0] += lanes->squares[lane];
+		lanes->reference[0] += lanes->reference[lane];
+		lanes->mismatches[0] += lanes->mismatches[lane];
+	}
+	return (struct distance){ lanes->mismatches[0], .max_abs = lanes->max_abs[0],
+				  .squares = lanes->squares[0], .reference = lanes->reference[0] };
+}
+
+/* Takes a multiple of NUMBERS_LANES values. */
 SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t count,
 				      struct tolerance tolerance, struct distance *out)
 {
@@ -45,21 +70,10 @@ SIMD_INLINE void narrow_distance_loop(const double *a, const double *b, size_t c
 	for (size_t i = 0; i < count; i += NUMBERS_LANES)
 		SIMD_UNROLL
 	for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
-		double size = fabs(b[i + lane]), gap = fabs(a[i + lane] - b[i + lane]);
-
-		lanes.max_abs[lane] = MAX(lanes.max_abs[lane], gap);
-		lanes.squares[lane] += gap * gap;
-		lanes.reference[lane] += size * size;
-		lanes.mismatches[lane] += gap > tolerance.absolute + tolerance.relative * size;
+		add_gap(&lanes, lane, a[i + lane], b[i + lane]);
+		lanes.mismatches[lane] += too_far(a[i + lane], b[i + lane], tolerance);
 	}
-	for (size_t lane = 1; lane < NUMBERS_LANES; lane++) {
-		lanes.max_abs[0] = MAX(lanes.max_abs[0], lanes.max_abs[lane]);
-		lanes.squares[0] += lanes.squares[lane];
-		lanes.reference[0] += lanes.reference[lane];
-		lanes.mismatches[0] += lanes.mismatches[lane];
-	}
-	*out = (struct distance){ lanes.mismatches[0], .max_abs = lanes.max_abs[0],
-				  .squares = lanes.squares[0], .reference = lanes.reference[0] };
+	*out = join_lanes(&lanes);
 }
 SIMD_FUNCTION(narrow_distance,
 	      (const double *a, const double *b, size_t count, struct tolerance tolerance,
@@ -87,6 +101,66 @@ static void compare_narrow(const struct diff_entry *entry, const void *const dat
 		narrow_distance(a, b, padded, *entry->tolerance, &block);
 	}
 	distance_join(total, &block);
+}
+
+/* ---- BF16 and F32, in place ---- */
+
+SIMD_INLINE void add_pair(struct distance_lanes *lanes, size_t lane, float a, float b,
+			  bool tolerant, struct tolerance tolerance)
+{
+	add_gap(lanes, lane, a, b);
+	lanes->mismatches[lane] += tolerant ? too_far(a, b, tolerance) : a != b;
+}
+
+SIMD_INLINE struct distance add_words(const uint32_t *a, const uint32_t *b, size_t count, bool bf16,
+				      bool tolerant, struct tolerance tolerance)
+{
+	struct distance_lanes lanes = { 0 };
+
+	for (size_t i = 0; i < count; i += NUMBERS_LANES)
+		SIMD_UNROLL
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
+		add_pair(&lanes, lane, first_of_word(a[i + lane], bf16),
+			 first_of_word(b[i + lane], bf16), tolerant, tolerance);
+		if (bf16)
+			add_pair(&lanes, lane, second_of_word(a[i + lane]),
+				 second_of_word(b[i + lane]), tolerant, tolerance);
+	}
+	return join_lanes(&lanes);
+}
+
+/* Constant arguments give each case code of its own. */
+SIMD_INLINE void word_distance_loop(const uint32_t *a, const uint32_t *b, size_t count, bool bf16,
+				    struct tolerance tolerance, struct distance *out)
+{
+	if (tolerance.absolute || tolerance.relative)
+		*out = bf16 ? add_words(a, b, count, true, true, tolerance) :
+			      add_words(a, b, count, false, true, tolerance);
+	else
+		*out = bf16 ? add_words(a, b, count, true, false, tolerance) :
+			      add_words(a, b, count, false, false, tolerance);
+}
+SIMD_FUNCTION(word_distance,
+	      (const uint32_t *a, const uint32_t *b, size_t count, bool bf16,
+	       struct tolerance tolerance, struct distance *out),
+	      (a, b, count, bf16, tolerance, out))
+
+/* False if the values have to be widened first, or are not all finite. */
+static bool compare_in_place(const struct diff_entry *entry, const void *const data[2],
+			     uint64_t first, size_t count, struct distance *total)
+{
+	enum ckptfs_dtype dtype = entry->tensors[0]->dtype;
+	size_t skip = numbers_words(dtype, first), words = numbers_words(dtype, count);
+	struct distance stretch;
+
+	if (!words || dtype != entry->tensors[1]->dtype)
+		return false;
+	word_distance((const uint32_t *)data[0] + skip, (const uint32_t *)data[1] + skip, words,
+		      dtype == CKPTFS_BF16, *entry->tolerance, &stretch);
+	if (!isfinite(stretch.squares))
+		return false;
+	distance_join(total, &stretch);
+	return true;
 }
 
 /* ---- Wide dtypes ---- */
@@ -151,9 +225,15 @@ static void compare_piece(const struct piece *piece, const void *const data[2], 
 		compare_cells(dtype, data[0], data[1], piece->count, result);
 		return;
 	}
-	for (uint64_t first = 0; first < piece->count; first += NUMBERS_BLOCK)
-		(narrow ? compare_narrow : compare_wide)(
-			entry, data, first, MIN(NUMBERS_BLOCK, piece->count - first), result);
+	for (uint64_t first = 0; first < piece->count; first += NUMBERS_STRETCH) {
+		uint64_t end = MIN(first + NUMBERS_STRETCH, piece->count);
+
+		if (compare_in_place(entry, data, first, end - first, result))
+			continue;
+		for (uint64_t at = first; at < end; at += NUMBERS_BLOCK)
+			(narrow ? compare_narrow : compare_wide)(
+				entry, data, at, MIN(NUMBERS_BLOCK, end - at), result);
+	}
 }
 
 static int merge_piece(const struct piece *piece, const void *result)

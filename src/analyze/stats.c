@@ -107,6 +107,83 @@ static void measure_narrow(enum ckptfs_dtype dtype, const void *data, uint64_t f
 	moments_join(&stats->finite, &block);
 }
 
+/* ---- BF16 and F32, in place ---- */
+
+struct word_lanes {
+	double sum[NUMBERS_LANES], squares[NUMBERS_LANES];
+	float min[NUMBERS_LANES], max[NUMBERS_LANES];
+	int32_t zeros[NUMBERS_LANES];
+};
+
+SIMD_INLINE void add_value(struct word_lanes *lanes, size_t lane, float value)
+{
+	lanes->sum[lane] += value;
+	lanes->squares[lane] += (double)value * value;
+	lanes->min[lane] = MIN(lanes->min[lane], value);
+	lanes->max[lane] = MAX(lanes->max[lane], value);
+	lanes->zeros[lane] += value == 0;
+}
+
+/* One pass, so the squares are taken about zero. */
+SIMD_INLINE struct moments add_words(const uint32_t *words, size_t count, bool bf16)
+{
+	size_t values = bf16 ? 2 * count : count;
+	struct word_lanes lanes = { 0 };
+
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++)
+		lanes.min[lane] = lanes.max[lane] = first_of_word(words[0], bf16);
+	for (size_t i = 0; i < count; i += NUMBERS_LANES)
+		SIMD_UNROLL
+	for (size_t lane = 0; lane < NUMBERS_LANES; lane++) {
+		add_value(&lanes, lane, first_of_word(words[i + lane], bf16));
+		if (bf16)
+			add_value(&lanes, lane, second_of_word(words[i + lane]));
+	}
+	for (size_t lane = 1; lane < NUMBERS_LANES; lane++) {
+		lanes.sum[0] += lanes.sum[lane];
+		lanes.squares[0] += lanes.squares[lane];
+		lanes.min[0] = MIN(lanes.min[0], lanes.min[lane]);
+		lanes.max[0] = MAX(lanes.max[0], lanes.max[lane]);
+		lanes.zeros[0] += lanes.zeros[lane];
+	}
+	return (struct moments){ values,
+				 lanes.zeros[0],
+				 lanes.min[0],
+				 lanes.max[0],
+				 lanes.sum[0] / (double)values,
+				 lanes.squares[0] };
+}
+
+SIMD_INLINE void word_moments_loop(const uint32_t *words, size_t count, bool bf16,
+				   struct moments *out)
+{
+	*out = bf16 ? add_words(words, count, true) : add_words(words, count, false);
+}
+SIMD_FUNCTION(word_moments, (const uint32_t *words, size_t count, bool bf16, struct moments *out),
+	      (words, count, bf16, out))
+
+/*
+ * False if the values have to be widened first, are not all finite, or lie so far from zero that
+ * moving their squares to the mean would cancel more than two bits.
+ */
+static bool measure_in_place(enum ckptfs_dtype dtype, const uint32_t *data, uint64_t first,
+			     size_t count, struct stats *stats)
+{
+	size_t words = numbers_words(dtype, count);
+	struct moments stretch;
+	long double excess;
+
+	if (!words)
+		return false;
+	word_moments(data + numbers_words(dtype, first), words, dtype == CKPTFS_BF16, &stretch);
+	excess = stretch.mean * stretch.mean * (long double)count;
+	if (!isfinite(excess) || excess > 0.75 * stretch.squares)
+		return false;
+	stretch.squares -= excess;
+	moments_join(&stats->finite, &stretch);
+	return true;
+}
+
 /* ---- Wide dtypes ---- */
 
 static void measure_wide(enum ckptfs_dtype dtype, const void *data, uint64_t first, size_t count,
@@ -147,9 +224,15 @@ static void measure_piece(const struct piece *piece, const void *const data[2], 
 	enum ckptfs_dtype dtype = piece->subject->tensors[0]->dtype;
 
 	for (uint64_t first = 0; numbers_known(dtype) && first < piece->count;
-	     first += NUMBERS_BLOCK)
-		(numbers_narrow(dtype) ? measure_narrow : measure_wide)(
-			dtype, data[0], first, MIN(NUMBERS_BLOCK, piece->count - first), result);
+	     first += NUMBERS_STRETCH) {
+		uint64_t end = MIN(first + NUMBERS_STRETCH, piece->count);
+
+		if (measure_in_place(dtype, data[0], first, end - first, result))
+			continue;
+		for (uint64_t at = first; at < end; at += NUMBERS_BLOCK)
+			(numbers_narrow(dtype) ? measure_narrow : measure_wide)(
+				dtype, data[0], at, MIN(NUMBERS_BLOCK, end - at), result);
+	}
 }
 
 static int merge_piece(const struct piece *piece, const void *result)

@@ -14,22 +14,6 @@
 
 /* ---- One value. No branches, so that the loops become vector code. ---- */
 
-SIMD_INLINE uint32_t bits_of(float value)
-{
-	uint32_t bits;
-
-	memcpy(&bits, &value, sizeof(bits));
-	return bits;
-}
-
-SIMD_INLINE float float_of(uint32_t bits)
-{
-	float value;
-
-	memcpy(&value, &bits, sizeof(value));
-	return value;
-}
-
 SIMD_INLINE uint32_t choose(bool first, uint32_t a, uint32_t b)
 {
 	return b ^ ((a ^ b) & -(uint32_t)first);

@@ -93,6 +93,22 @@ static inline void float_mode_restore(const struct float_mode *saved)
 }
 #endif
 
+SIMD_INLINE uint32_t bits_of(float value)
+{
+	uint32_t bits;
+
+	memcpy(&bits, &value, sizeof(bits));
+	return bits;
+}
+
+SIMD_INLINE float float_of(uint32_t bits)
+{
+	float value;
+
+	memcpy(&value, &bits, sizeof(value));
+	return value;
+}
+
 typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
 
 /* Defines a kernel_fn that turns each `in_type x` into `result`. */
