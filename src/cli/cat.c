@@ -1,5 +1,7 @@
 /* ckptfs cat: a tensor's bytes, or a value's text. */
+#include "base/memory.h"
 #include "cli/cli.h"
+#include "cli/print.h"
 #include "client/checkpoint.h"
 #include "view/names.h"
 #include "view/stream.h"
@@ -42,15 +44,14 @@ static int cat_value(const struct catalog *catalog, struct engine *engine,
 	TRY(view_value(engine, catalog, value, &view, err));
 	TRY(view_read_all(view, engine, &text, err));
 	if (!isatty(STDOUT_FILENO))
-		return write_parts(err, &(struct iovec){ text.data, text.len }, 1);
+		return cli_print(&text, err);
 	/* A value's text ends in a newline. */
 	for (const char *line = text.data, *end; line < text.data + text.len; line = end + 1) {
 		end = rawmemchr(line, '\n');
 		buf_add_printable(&shown, line, (size_t)(end - line));
 		buf_puts(&shown, "\n");
 	}
-	TRY(buf_check(&shown, err));
-	return write_parts(err, &(struct iovec){ shown.data, shown.len }, 1);
+	return cli_print(&shown, err);
 }
 
 static int run_cat(const struct args *args, struct ckptfs_error *err)
@@ -62,6 +63,10 @@ static int run_cat(const struct args *args, struct ckptfs_error *err)
 	const struct value *value;
 	struct engine *engine;
 
+	/* Only a transposed chunk that the page cache does not hold is kept there. */
+	if (!args->options->engine.cache_given)
+		args->options->engine.cache = memory_status().available / 4;
+	args->options->engine.cache_given = true;
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &engine, err));
 	catalog = ckpt->catalog;

@@ -8,6 +8,7 @@
 
 /* One transfer reads a batch, so a transposed or compressed chunk is passed over few times. */
 #define BATCH_SIZE (64 * MIB)
+#define DEFAULT_CACHE (256 * MIB) /* for a transposed chunk that the page cache does not hold */
 #define WRITE_SIZE (4 * MIB)
 #define WRITERS 4
 
@@ -36,8 +37,8 @@ static int round_step(void *arg, size_t index, struct ckptfs_error *err)
 	uint8_t *data = round->exporter->batches + offset % (2 * BATCH_SIZE);
 
 	if (!index)
-		return view_read(round->view, round->exporter->engine, KEEP_NOTHING, data, offset,
-				 round->end - offset, err);
+		return view_read_next(round->view, round->exporter->engine, data, offset,
+				      round->end - offset, err);
 	memset(data + length, 0, round_up(length, IO_ALIGN) - length);
 	TRY(output_write(round->output, data, round_up(length, IO_ALIGN), offset, err));
 	round->progress->done += length;
@@ -90,6 +91,9 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	if (!batches)
 		return error_no_memory(err);
 	madvise(batches, 2 * BATCH_SIZE, MADV_HUGEPAGE);
+	if (!args->options->engine.cache_given)
+		args->options->engine.cache = DEFAULT_CACHE;
+	args->options->engine.cache_given = true;
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
 	TRY(view_safetensors(ckpt->catalog, &exporter.folder, err));

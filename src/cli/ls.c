@@ -1,5 +1,6 @@
 /* ckptfs ls: a checkpoint's summary or manifest, or the checkpoints of a tree. */
 #include "cli/cli.h"
+#include "cli/print.h"
 #include "format/format.h"
 #include "view/columns.h"
 #include "view/summary.h"
@@ -106,9 +107,7 @@ static int run_ls(const struct args *args, struct ckptfs_error *err)
 	else if (rc == 0)
 		rc = summary_print(catalog, look, &text, err);
 	TRY(rc);
-	TRY(buf_check(&text, err));
-	fwrite(text.data, 1, text.len, stdout);
-	return 0;
+	return cli_print(&text, err);
 }
 
 const struct command command_ls = {

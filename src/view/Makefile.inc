@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/format/config.c \
+	src/format/config.h \
 	src/format/mount.c \
 	src/format/mount.h \
 	src/view/columns.c \

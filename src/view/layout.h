@@ -33,11 +33,15 @@ void view_pad_head(struct view *view, char filler, size_t unit);
 int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
 		  uint64_t length, struct ckptfs_error *err);
 
-/*
- * Whether neighbouring ranges around `offset` share their stored bytes, as in a transposed chunk,
- * or their decoder. They are then best read in turn, keeping the blocks. Only located chunks tell.
- */
-bool view_is_tangled(const struct view *view, uint64_t offset);
+/* What neighbouring ranges of a box share, so that they are best read in turn. */
+enum tangle {
+	TANGLE_NONE,
+	TANGLE_DECODER,
+	TANGLE_BLOCKS, /* as in a transposed chunk, each range of which needs all of its blocks */
+};
+
+/* That of the box at `offset`. Only located chunks tell. */
+enum tangle view_tangle(const struct view *view, uint64_t offset);
 
 /* Appends the terms with `separator` between them. */
 void add_terms(struct buf *out, int count, const int64_t *terms, const char *separator);

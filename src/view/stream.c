@@ -18,7 +18,7 @@ struct window {
 	struct job job; /* first, so that a job is its window */
 	struct view_stream *stream;
 	struct window *previous; /* held, if it has to be filled first */
-	bool tangled;
+	enum tangle tangle;
 	struct slot *slot;
 	uint64_t offset, length;
 	uint64_t lent; /* bytes, under the stream's lock */
@@ -77,6 +77,13 @@ static void let_go(struct windows *held)
 		release_window(held->items[i]);
 }
 
+/* One reader goes through a decoder's output once; the kernel's requests overtake one another. */
+static enum keep tangle_keep(const struct engine *engine, enum tangle tangle)
+{
+	return tangle == TANGLE_BLOCKS || (tangle && engine->flags & ENGINE_DAEMON) ? KEEP_CACHED :
+										      KEEP_NOTHING;
+}
+
 /*
  * Fresh memory for a block costs more time than reading it does. So a scan keeps no blocks, and
  * windows that run side by side take so few threads that the pool's spare slots suffice.
@@ -85,8 +92,9 @@ static struct transfer window_transfer(const struct window *window)
 {
 	struct engine *engine = window->stream->engine;
 
-	if (window->tangled)
-		return (struct transfer){ .engine = engine, .keep = KEEP_CACHED };
+	if (window->tangle)
+		return (struct transfer){ .engine = engine,
+					  .keep = tangle_keep(engine, window->tangle) };
 	return (struct transfer){ .engine = engine,
 				  .width = (unsigned)div_up(engine->settings.threads, 4) };
 }
@@ -117,7 +125,7 @@ static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t l
 {
 	struct window *window = malloc(sizeof(*window));
 	struct slot *slot = window ? pool_borrow(stream->engine->pool, -1) : NULL;
-	bool tangled = view_is_tangled(stream->view, offset);
+	enum tangle tangle = view_tangle(stream->view, offset);
 
 	if (!slot) {
 		free(window);
@@ -125,8 +133,8 @@ static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t l
 	}
 	*window = (struct window){ .job = { .work = fill_window, .width = 1 },
 				   .stream = stream,
-				   .previous = tangled ? last_window(stream) : NULL,
-				   .tangled = tangled,
+				   .previous = tangle ? last_window(stream) : NULL,
+				   .tangle = tangle,
 				   .slot = slot,
 				   .offset = offset,
 				   .length = length,
@@ -248,8 +256,8 @@ static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *
 	if (!answer->slot)
 		return error_no_memory(err);
 	to = slot_data(answer->slot) + (answer->at - answer->offset);
-	if (!keep && view_is_tangled(stream->view, answer->at))
-		keep = KEEP_CACHED;
+	if (!keep)
+		keep = tangle_keep(stream->engine, view_tangle(stream->view, answer->at));
 	TRY(view_read(stream->view, stream->engine, keep, to, answer->at, end - answer->at, err));
 	add_part(answer, to, end);
 	return 0;

@@ -144,35 +144,43 @@ static size_t first_segment(const struct view *view, uint64_t offset)
 	return low;
 }
 
-static bool chunk_is_tangled(const struct tensor *tensor, const struct chunk *chunk)
+static enum tangle chunk_tangle(const struct tensor *tensor, const struct chunk *chunk)
 {
 	const struct layout *layout = chunk->layout;
 	int64_t outer = INT64_MAX;
 
 	if (!layout)
-		return false;
+		return TANGLE_NONE;
 	for (int d = 0; d < tensor->ndim; d++) {
 		if (chunk->size[d] == 1)
 			continue;
 		/* An inner dimension that strides further, over more than a block in all. */
 		if (layout->strides[d] > outer &&
 		    (uint64_t)layout->strides[d] > SLOT_SIZE / (uint64_t)chunk->size[d])
-			return true;
+			return TANGLE_BLOCKS;
 		outer = MIN(outer, layout->strides[d]);
 	}
-	return layout->store->codec && layout->store->codec->sequential;
+	return layout->store->codec && layout->store->codec->sequential ? TANGLE_DECODER :
+									  TANGLE_NONE;
 }
 
-bool view_is_tangled(const struct view *view, uint64_t offset)
+/* NULL past the last. */
+static const struct segment *segment_at(const struct view *view, uint64_t offset)
 {
 	size_t index = first_segment(view, offset - MIN(offset, view->head.len));
-	const struct tensor *tensor =
-		index < view->segments.count ? view->segments.items[index].tensor : NULL;
+
+	return index < view->segments.count ? &view->segments.items[index] : NULL;
+}
+
+enum tangle view_tangle(const struct view *view, uint64_t offset)
+{
+	const struct segment *segment = segment_at(view, offset);
+	const struct tensor *tensor = segment ? segment->tensor : NULL;
+	enum tangle worst = TANGLE_NONE;
 
 	for (size_t i = 0; tensor && i < tensor->chunks.count; i++)
-		if (chunk_is_tangled(tensor, &tensor->chunks.items[i]))
-			return true;
-	return false;
+		worst = MAX(worst, chunk_tangle(tensor, &tensor->chunks.items[i]));
+	return worst;
 }
 
 static int read_body(const struct view *view, struct transfer transfer, char *to, uint64_t offset,
@@ -229,6 +237,18 @@ int view_read(const struct view *view, struct engine *engine, enum keep keep, vo
 {
 	return view_transfer(view, (struct transfer){ .engine = engine, .keep = keep }, to, offset,
 			     length, err);
+}
+
+int view_read_next(const struct view *view, struct engine *engine, void *to, uint64_t offset,
+		   uint64_t length, struct ckptfs_error *err)
+{
+	bool shares = view_tangle(view, offset) == TANGLE_BLOCKS &&
+		      segment_at(view, offset) == segment_at(view, offset + length);
+
+	TRY(view_read(view, engine, shares ? KEEP_CACHED : KEEP_NOTHING, to, offset, length, err));
+	if (!shares)
+		pool_evict(engine->pool, 0);
+	return 0;
 }
 
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,

@@ -48,6 +48,12 @@ void view_folder_free(struct view_folder *folder);
 /* Fills host memory with a range that lies inside the view. */
 int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
 	      uint64_t offset, uint64_t length, struct ckptfs_error *err);
+/*
+ * The same for one pass from front to back, on an engine that does nothing else. Its cache holds a
+ * transposed box from one call to the next, and nothing more.
+ */
+int view_read_next(const struct view *view, struct engine *engine, void *to, uint64_t offset,
+		   uint64_t length, struct ckptfs_error *err);
 /* Appends the whole view. */
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,
 		  struct ckptfs_error *err);
