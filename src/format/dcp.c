@@ -123,5 +123,6 @@ const struct format format_dcp = {
 	.name = "dcp",
 	.probe_folder = probe_folder,
 	.scan = scan,
+	.check_selected = dcp_check_disputes,
 	.verify = dcp_verify,
 };

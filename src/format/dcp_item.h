@@ -3,7 +3,7 @@
 
 #include "format/format.h"
 
-enum dcp_item_kind { DCP_ZIP, DCP_ZSTD, DCP_SAFETENSORS };
+enum dcp_item_kind { DCP_ZIP, DCP_ZSTD, DCP_SAFETENSORS, DCP_DISPUTED };
 
 /* The catalog's `locate`. Its `state` is a struct zstd_stores, if any item is compressed. */
 int dcp_locate(const struct catalog *catalog, const struct tensor *tensor, struct chunk *chunk,

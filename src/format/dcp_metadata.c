@@ -7,6 +7,9 @@
 #include "format/torch_tensor.h"
 #include "format/zstd_item.h"
 
+#define MAX_STEP_SIZE (64 * KIB)
+#define MAX_STEPS_COMPARED 8 /* for each rank: Adam has a counter for every parameter */
+
 struct data_file {
 	struct catalog_file *file;
 	bool is_short;
@@ -37,7 +40,7 @@ struct scan {
 	const char *where;
 	bool merge;
 	struct entry *entries;
-	size_t entry_count, box_count;
+	size_t entry_count, box_count, steps_compared;
 	ARRAY(struct data_file *) files;
 	struct table entry_names, file_names;
 	struct arena arena;
@@ -271,6 +274,65 @@ static int place_in_safetensors(const struct tensor *tensor, struct chunk *chunk
 	return chunk_place(tensor, chunk, store, entry->offset, entry->length, NULL, 0, err);
 }
 
+/*
+ * Ranks with metadata of their own finish apart, and no time tells a slow rank from one that still
+ * holds the last save. A step counter that each has stored does.
+ */
+static int require_same_step(struct scan *scan, const struct entry *entry, const struct item *known,
+			     const struct item *item)
+{
+	int same = known->length == item->length;
+
+	if (!has_suffix(entry->name, "step") || item->length > MAX_STEP_SIZE ||
+	    scan->steps_compared++ >= MAX_STEPS_COMPARED)
+		return 0;
+	if (same)
+		TRY(same = items_match(known, item, item->length, scan->err));
+	if (same)
+		return 0;
+	return error_set(
+		scan->err, EINPROGRESS,
+		"%s: '%s' differs from that in %s: a save is overwriting this checkpoint, or "
+		"died doing so",
+		item->store->file->path, entry->name, file_name(known->store->file));
+}
+
+/*
+ * With metadata for each rank, a plain tensor may be a replica or each rank's own. The end of an
+ * item holds its CRC. Ranks 1, 2, 4 and so on differ from rank 0 along each axis of a mesh.
+ */
+static int compare_replicas(const struct scan *scan, struct tensor *tensor)
+{
+	size_t rank = tensor->chunks.count - 1;
+	struct chunk *first = tensor->chunks.items, *last = first + rank;
+	struct item a = first->item, b = last->item;
+	uint64_t volume = box_volume(tensor->ndim, tensor->shape);
+	uint64_t len = MIN(a.length, LOCATE_PREFETCH);
+	int same = a.length == b.length;
+
+	if (rank & (rank - 1) || box_volume(tensor->ndim, first->size) != volume ||
+	    box_volume(tensor->ndim, last->size) != volume)
+		return 0;
+	a.offset += a.length - len;
+	b.offset += a.length - len;
+	if (same)
+		TRY(same = items_match(&a, &b, len, scan->err));
+	if (!same)
+		first->item.kind = DCP_DISPUTED;
+	return 0;
+}
+
+int dcp_check_disputes(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+
+		if (tensor->chunks.count && tensor->chunks.items->item.kind == DCP_DISPUTED)
+			return refuse_disputed(catalog->path, tensor, RANKS_DIFFER, err);
+	}
+	return 0;
+}
+
 static int add_chunk(const struct scan *scan, const struct entry *entry, struct tensor *tensor,
 		     pickle_ref box, size_t position)
 {
@@ -339,20 +401,30 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	TRY(sort_items(scan, entry));
 	for (size_t i = 0; i < boxes.count; i++)
 		TRY(add_chunk(scan, entry, tensor, boxes.at[i], i));
-	return 0;
+	if (!scan->merge || tensor->chunks.count < 2)
+		return 0;
+	if (ndim)
+		return compare_replicas(scan, tensor);
+	return require_same_step(scan, entry, &tensor->chunks.items[0].item,
+				 &tensor->chunks.items[tensor->chunks.count - 1].item);
 }
 
-static int add_value(const struct scan *scan, const struct entry *entry)
+static int add_value(struct scan *scan, const struct entry *entry)
 {
 	const struct stored *stored = entry->items.items;
-	struct value *value;
+	struct value *value =
+		scan->merge ? catalog_value(scan->catalog, entry->name, entry->name_len) : NULL;
 
-	if (scan->merge && catalog_value(scan->catalog, entry->name, entry->name_len))
-		return 0;
 	if (!stored)
 		return error_set(scan->err, EBADMSG,
 				 "%s: value '%s': it has no item in storage_data", scan->where,
 				 entry->name);
+	if (value && (!value->blob.stored || !value->blob.size))
+		return 0;
+	if (value)
+		return require_same_step(scan, entry, &value->blob.stored->chunks.items[0].item,
+					 &(struct item){ &stored->file->file->store, stored->offset,
+							 stored->length, stored->kind });
 	TRY(catalog_add_value(scan->catalog, scan->where, entry->name, entry->name_len, &value,
 			      scan->err));
 	return blame_entry(scan->err,

@@ -1,20 +1,34 @@
 /*
  * dcp.save writes the metadata last, so a data file that is newer is being overwritten or was
- * copied. A file that was created after the metadata was written is a copy. What remains in doubt
- * is a file whose life spans that moment, as it also does in a parallel download.
+ * copied. A file that was created after the metadata was written is a copy, unless it changed long
+ * after it was copied. What remains in doubt is a file whose life spans that moment, as it also
+ * does in a parallel download.
  */
 #include "format/dcp_overwrite.h"
 
 #include <fcntl.h>
 #include <limits.h>
+#include <math.h>
+
+#include "format/folder.h"
 
 #define UNKNOWN INT64_MIN
+#define TICK_S 0.01 /* the coarsest step of the clock that stamps files */
+/* What a copy is allowed: a pause, a pace this far below its best, and with no best, this pace. */
+#define STALL_S 30.0
+#define SLOWDOWN 20.0
+#define SLOW_COPY_BYTES_PER_S 10e6
+
+/* Whether the metadata names its folder: no, by a relative path, or by an absolute one. */
+enum saved { SAVED_ELSEWHERE, SAVED_PERHAPS_HERE, SAVED_HERE };
 
 struct evidence {
 	int64_t written, born; /* the metadata's times */
-	bool saved_here;       /* the metadata names this very folder */
-	bool born_last;	       /* it is younger than every data file, as after a save */
+	enum saved saved;
+	bool born_last; /* it is younger than every data file, as after a save */
 	int64_t folder_changed;
+	int64_t landed;	 /* when the metadata got its name, which changed the folder too */
+	double quickest; /* seconds to write the largest data file at the best pace of any */
 };
 
 static int64_t birth_of(const struct file *file)
@@ -27,7 +41,25 @@ static int64_t birth_of(const struct file *file)
 	return status.stx_btime.tv_sec * (int64_t)NS_PER_S + status.stx_btime.tv_nsec;
 }
 
-/* checkpoint_id is a string, or a PosixPath made from the whole or from its parts. */
+static double seconds_between(int64_t from, int64_t to)
+{
+	return ((double)to - (double)from) / NS_PER_S;
+}
+
+static enum saved place_of(const char *id, const char *folder)
+{
+	size_t len = strlen(folder);
+
+	if (id[0] == '/')
+		return strcmp(id, folder) ? SAVED_ELSEWHERE : SAVED_HERE;
+	while (!strncmp(id, "./", 2) || !strncmp(id, "../", 3))
+		id = strchr(id, '/') + 1;
+	if (!id[0] || strlen(id) >= len || !has_suffix(folder, id))
+		return SAVED_ELSEWHERE;
+	return folder[len - strlen(id) - 1] == '/' ? SAVED_PERHAPS_HERE : SAVED_ELSEWHERE;
+}
+
+/* Yields an enum saved. checkpoint_id is a string, or a PosixPath of the whole or of parts. */
 static int was_saved_in(const char *folder, const struct pickle *pickle, struct ckptfs_error *err)
 {
 	pickle_ref meta = pickle_field(pickle, pickle->root, "storage_meta");
@@ -44,21 +76,39 @@ static int was_saved_in(const char *folder, const struct pickle *pickle, struct 
 	TRY(buf_check(&path, err));
 	if (path.len > 1 && path.data[path.len - 1] == '/')
 		path.data[path.len - 1] = '\0';
-	return path.len && (!strcmp(path.data, folder) || (real && !strcmp(path.data, real)));
+	if (!path.len)
+		return SAVED_ELSEWHERE;
+	return (int)(place_of(path.data, folder) ?: place_of(path.data, real ?: folder));
 }
 
 static int gather(const char *folder, struct catalog_file *const *files, size_t count,
 		  const struct pickle *metadata, struct evidence *seen, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf next = { 0 };
-	int saved_here = was_saved_in(folder, metadata, err);
+	int saved = was_saved_in(folder, metadata, err);
+	uint64_t largest = 0;
 	struct stat status;
 
-	TRY(saved_here);
-	*seen = (struct evidence){ files[0]->file.id.mtime_ns, birth_of(&files[0]->file),
-				   saved_here, true, UNKNOWN };
-	for (size_t i = 1; i < count && seen->born_last; i++)
-		seen->born_last = birth_of(&files[i]->file) < seen->born;
+	TRY(saved);
+	*seen = (struct evidence){ .written = files[0]->file.id.mtime_ns,
+				   .born = birth_of(&files[0]->file),
+				   .saved = (enum saved)saved,
+				   .born_last = true,
+				   .folder_changed = UNKNOWN,
+				   .landed = files[0]->file.id.ctime_ns,
+				   .quickest = INFINITY };
+	for (size_t i = 1; i < count; i++)
+		largest = MAX(largest, files[i]->file.id.size);
+	for (size_t i = 1; i < count && seen->born != UNKNOWN; i++) {
+		const struct file *data = &files[i]->file;
+		int64_t born = birth_of(data);
+		double seconds = seconds_between(born, data->id.mtime_ns);
+
+		seen->born_last = seen->born_last && born < seen->born;
+		if (data->id.size && seconds >= 0)
+			seen->quickest = MIN(seen->quickest, (seconds + TICK_S) * (double)largest /
+								     (double)data->id.size);
+	}
 	/* A save changes the folder too, when it starts on the next metadata. */
 	buf_printf(&next, "%s.tmp", files[0]->file.path);
 	TRY(buf_check(&next, err));
@@ -72,15 +122,26 @@ static bool is_overwritten(const struct evidence *seen, const struct file *data)
 {
 	int64_t born = birth_of(data), written = data->id.mtime_ns;
 
+	/* If no file was created after the metadata, this one is older or was copied next. */
 	if (born == UNKNOWN || seen->born == UNKNOWN)
-		return seen->saved_here;
+		return seen->saved == SAVED_HERE ||
+		       (seen->folder_changed <= seen->landed &&
+			seconds_between(seen->landed, written) >
+				STALL_S + (double)data->id.size / SLOW_COPY_BYTES_PER_S);
 	/* A copy that keeps times, such as tar's, leaves each file written before it was born. */
 	if (seen->written < seen->born)
 		return written > born;
+	if (seen->folder_changed < written &&
+	    seconds_between(born, written) > STALL_S + SLOWDOWN * seen->quickest)
+		return true;
 	if (born >= seen->written)
 		return false;
+	if (seen->saved == SAVED_HERE)
+		return true;
 	/* A download renames each file into place, or else starts on some after the metadata. */
-	return seen->saved_here || (seen->folder_changed < written && seen->born_last);
+	return seen->born_last &&
+	       (seen->folder_changed < written ||
+		(seen->saved == SAVED_PERHAPS_HERE && data->id.ctime_ns == written));
 }
 
 int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, size_t count,

@@ -1,6 +1,7 @@
 #include "format/format.h"
 
 #include "format/folder.h"
+#include "format/index.h"
 #include "format/reader.h"
 
 /* In order of precedence. */
@@ -105,6 +106,41 @@ static char *absolute_path(const char *path, bool is_folder)
 	return folder ? path_join(folder, name) : NULL;
 }
 
+static const struct format *format_of_index(const char *name)
+{
+	if (is_index_name(name, ".safetensors"))
+		return &format_safetensors;
+	return is_index_name(name, ".bin") ? &format_torch : NULL;
+}
+
+bool format_is_description(const char *name)
+{
+	return format_of_index(name) || !strcmp(name, ".metadata");
+}
+
+/* A path to a description stands for what that describes, and is cut down to its folder. */
+static int survey_named(char *path, mode_t *mode, struct survey *survey, struct ckptfs_error *err)
+{
+	CLEANUP(listing_free) struct listing folder = { 0 };
+	char *name = strrchr(path, '/') + 1;
+	const struct format *indexed = format_of_index(name);
+
+	if (!S_ISREG(*mode) || !format_is_description(name))
+		return survey_path(path, *mode, survey, err);
+	if (indexed)
+		TRY(names_add(&survey->members, name, err));
+	name[name - 1 == path ? 0 : -1] = '\0';
+	*mode = S_IFDIR;
+	if (!indexed)
+		return survey_folder(path, survey, err);
+	survey->format = indexed;
+	/* The index may spell its shards in another case. */
+	TRY(listing_read(&folder, path, err));
+	for (size_t i = 0; i < folder.names.count; i++)
+		TRY(names_add(&survey->members, folder.names.items[i], err));
+	return 0;
+}
+
 static int refuse_path(const char *path, mode_t mode, struct ckptfs_error *err)
 {
 	const char *why = "a safetensors, torch.save or pack file is expected";
@@ -141,11 +177,11 @@ int format_open(const char *path, const struct ckptfs_options *options,
 
 	if (stat(path, &status))
 		return error_set(err, errno, "%s: %m", path);
-	is_folder = S_ISDIR(status.st_mode);
-	absolute = absolute_path(path, is_folder);
+	absolute = absolute_path(path, S_ISDIR(status.st_mode));
 	if (!absolute)
 		return error_set(err, errno, "%s: %m", path);
-	TRY(survey_path(absolute, status.st_mode, &survey, err));
+	TRY(survey_named(absolute, &status.st_mode, &survey, err));
+	is_folder = S_ISDIR(status.st_mode);
 	if (!survey.format)
 		return refuse_path(absolute, status.st_mode, err);
 	TRY(catalog_new(absolute, guard, &catalog, err));
@@ -157,6 +193,8 @@ int format_open(const char *path, const struct ckptfs_options *options,
 	TRY(add_assets(catalog, survey.format, is_folder, options, err));
 	TRY(catalog_seal(catalog, options, err));
 	TRY(unsupported_check(catalog, err));
+	if (survey.format->check_selected)
+		TRY(survey.format->check_selected(catalog, err));
 	*out = TAKE(catalog);
 	return 0;
 }

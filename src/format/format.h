@@ -26,6 +26,8 @@ struct format {
 	/* Fills the catalog from catalog->path. `members` is NULL for a single file. */
 	int (*scan)(struct catalog *catalog, const struct string_list *members,
 		    struct ckptfs_error *err);
+	/* Refuses what select and exclude could have left out but did not. May be NULL. */
+	int (*check_selected)(const struct catalog *catalog, struct ckptfs_error *err);
 	/*
 	 * Checks what reading every tensor does not, such as zip CRCs, and calls `damaged` for each
 	 * fault. NULL if there is nothing more to check.
@@ -50,6 +52,9 @@ void survey_free(struct survey *survey);
  */
 int format_open(const char *path, const struct ckptfs_options *options,
 		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err);
+
+/* Whether a name is that of an index or of DCP's metadata. Only format_open() takes those. */
+bool format_is_description(const char *name);
 
 /* Whether a name is that of a file or folder that ckptfs is still writing. No listing has these. */
 static inline bool format_is_temporary(const char *name)

@@ -120,6 +120,11 @@ static int preference(const char *name, const char *suffix)
 	return 1 + 2 * has_suffix(name, plain) + (strcasestr(name, "model.") != NULL);
 }
 
+bool is_index_name(const char *name, const char *suffix)
+{
+	return preference(name, suffix) > 0;
+}
+
 /*
  * The unsharded file of the index's own stem wins over a variant's index, and over one whose shards
  * are all gone: saving a model unsharded deletes the old shards but leaves their index.

@@ -14,6 +14,9 @@ struct shard {
 typedef int (*shard_reader)(struct catalog *catalog, const struct shard *shard,
 			    struct ckptfs_error *err);
 
+/* Whether the name is that of an index of files that end in `suffix`. */
+bool is_index_name(const char *name, const char *suffix);
+
 /* A probe_folder for an index of files that end in `suffix`. The index is the first member. */
 int index_probe(const struct listing *folder, const char *suffix, struct string_list *members,
 		struct ckptfs_error *err);

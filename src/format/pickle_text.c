@@ -126,25 +126,28 @@ static bool write_numpy_scalar(const struct writer *w, pickle_ref ref)
 	pickle_ref code = pickle_item(pickle, pickle_part(pickle, dtype, PICKLE_ARGS), 0);
 	pickle_ref order = pickle_item(pickle, pickle_part(pickle, dtype, PICKLE_STATE), 1);
 	pickle_ref bytes = pickle_item(pickle, args, 1);
+	const char *kind = pickle_string(pickle, code) ?: "";
+	size_t size = pickle_count(pickle, bytes);
 	union {
 		double f8;
 		float f4;
-		int64_t i8;
-		int32_t i4;
+		uint64_t bits;
 	} value = { 0 };
 
 	if (!strstr(pickle_class(pickle, ref), "core.multiarray.scalar") ||
-	    !pickle_string_is(pickle, order, "<") || pickle_type(pickle, bytes) != PICKLE_BYTES)
+	    pickle_string_is(pickle, order, ">") || pickle_type(pickle, bytes) != PICKLE_BYTES ||
+	    !size || size > sizeof(value))
 		return false;
-	memcpy(&value, pickle_body(pickle, bytes), MIN(pickle_count(pickle, bytes), sizeof(value)));
-	if (pickle_string_is(pickle, code, "f8"))
-		write_float(w->out, value.f8);
-	else if (pickle_string_is(pickle, code, "f4"))
-		write_float(w->out, value.f4);
-	else if (pickle_string_is(pickle, code, "i8"))
-		buf_printf(w->out, "%" PRId64, value.i8);
-	else if (pickle_string_is(pickle, code, "i4"))
-		buf_printf(w->out, "%" PRId32, value.i4);
+	memcpy(&value, pickle_body(pickle, bytes), size);
+	if (*kind == 'f' && size >= sizeof(float))
+		write_float(w->out, size == sizeof(float) ? value.f4 : value.f8);
+	else if (*kind == 'i')
+		buf_printf(w->out, "%" PRId64,
+			   (int64_t)(value.bits << (64 - 8 * size)) >> (64 - 8 * size));
+	else if (*kind == 'u')
+		buf_printf(w->out, "%" PRIu64, value.bits);
+	else if (*kind == 'b')
+		buf_puts(w->out, value.bits ? "true" : "false");
 	else
 		return false;
 	return true;
@@ -220,8 +223,7 @@ static int write_object(struct writer *w, pickle_ref ref)
 	return 0;
 }
 
-/* Inside an object: marks a link to something that encloses it, or a cut. False if it is neither.
- */
+/* Inside an object: marks a link to what encloses it, or a cut. False if it is neither. */
 static bool write_instead(const struct writer *w, pickle_ref ref)
 {
 	for (int i = 0; i < w->depth; i++) {

@@ -40,6 +40,27 @@ int refuse_content(const struct source *source, const char *expected, struct ckp
 	return error_set(err, EBADMSG, "%s: not %s", source->name, expected);
 }
 
+int items_match(const struct item *a, const struct item *b, uint64_t len, struct ckptfs_error *err)
+{
+	size_t step = MIN(len, 256 * KIB);
+	AUTO_FREE uint8_t *bytes = malloc(2 * step + 1);
+	AUTO_CLOSE int left = -1, right = -1;
+
+	if (!bytes)
+		return error_no_memory(err);
+	TRY(left = file_open(a->store->file, err));
+	TRY(right = file_open(b->store->file, err));
+	for (uint64_t at = 0; at < len; at += step) {
+		size_t part = MIN(step, len - at);
+
+		TRY(file_read(a->store->file, left, bytes, part, a->offset + at, err));
+		TRY(file_read(b->store->file, right, bytes + step, part, b->offset + at, err));
+		if (memcmp(bytes, bytes + step, part) != 0)
+			return 0;
+	}
+	return 1;
+}
+
 /* Until the options have had their say, such a tensor is a value with this for its blob. */
 static const char unsupported[] = "unsupported";
 
@@ -69,6 +90,13 @@ int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err)
 			return error_set(err, ENOTSUP, "%s; exclude it to read the rest",
 					 catalog->values.items[i]->text.literal);
 	return 0;
+}
+
+int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,
+		    struct ckptfs_error *err)
+{
+	return error_set(err, ENOTSUP, "%s: tensor '%s': %s; exclude it to read the rest", where,
+			 tensor->name - tensor->stripped, why);
 }
 
 int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,

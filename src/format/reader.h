@@ -26,6 +26,9 @@ static inline bool tensor_is_like(const struct tensor *tensor, enum ckptfs_dtype
 	       !memcmp(tensor->shape, shape, (size_t)ndim * sizeof(*shape));
 }
 
+/* 1 if `len` bytes are the same at the start of two items, 0 if not. */
+int items_match(const struct item *a, const struct item *b, uint64_t len, struct ckptfs_error *err);
+
 /*
  * Reports a tensor that cannot be read. If it is merely unsupported, the failure is put off:
  * opening fails with it unless the options leave the tensor out.
@@ -34,6 +37,11 @@ int unsupported_add(struct catalog *catalog, const char *where, const char *name
 		    const struct ckptfs_error *fault, struct ckptfs_error *err);
 /* Call it once the options are applied. */
 int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err);
+
+#define RANKS_DIFFER "it differs among the ranks, but is no DTensor"
+/* For a tensor on which the ranks disagree, and that the options have kept. */
+int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,
+		    struct ckptfs_error *err);
 
 /* Yields `rc`. If that is a failure, makes its message "PATH: KIND 'NAME': cause". */
 int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,

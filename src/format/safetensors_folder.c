@@ -13,7 +13,7 @@
 /* A name such as model-00002-of-00005.safetensors, taken apart. */
 struct numbered {
 	size_t stem_len;
-	unsigned long number, count;
+	unsigned long count;
 	const char *rest;
 };
 
@@ -27,7 +27,6 @@ static bool parse_numbered(const char *name, struct numbered *out)
 	while (digits > name && isdigit((unsigned char)digits[-1]))
 		digits--;
 	out->stem_len = (size_t)(digits - name);
-	out->number = strtoul(digits, NULL, 10);
 	out->count = strtoul(of + 4, &rest, 10);
 	out->rest = rest;
 	return digits < of;
@@ -46,31 +45,39 @@ static const char *main_file(const struct string_list *names)
 	return name ? name : names_find(names, "diffusion_pytorch_model" SUFFIX);
 }
 
-/* Whether the names differ only in their shard numbers. */
-static bool is_one_series(const struct string_list *names)
+/* How many names differ from that at `first` only in their shard numbers; 0 if it has none. */
+static size_t series_length(const struct string_list *names, size_t first, struct numbered *head)
 {
-	struct numbered first, other;
+	struct numbered other;
+	size_t found = 0;
 
-	if (!parse_numbered(names->items[0], &first))
-		return false;
-	for (size_t i = 1; i < names->count; i++)
-		if (!parse_numbered(names->items[i], &other) || other.count != first.count ||
-		    other.stem_len != first.stem_len || strcasecmp(other.rest, first.rest) != 0 ||
-		    strncasecmp(names->items[i], names->items[0], first.stem_len) != 0)
-			return false;
-	return true;
+	if (!parse_numbered(names->items[first], head))
+		return 0;
+	for (size_t i = 0; i < names->count; i++)
+		found += parse_numbered(names->items[i], &other) && other.count == head->count &&
+			 other.stem_len == head->stem_len && !strcasecmp(other.rest, head->rest) &&
+			 !strncasecmp(names->items[i], names->items[first], head->stem_len);
+	return found;
 }
 
 int safetensors_check_numbers(const char *folder, const struct string_list *members,
 			      struct ckptfs_error *err)
 {
-	struct numbered first;
+	/* An index has the last word, and a rank writes only the files that it has parts of. */
+	if (!has_suffix(members->items[0], SUFFIX) || safetensors_is_rank_shard(members->items[0]))
+		return 0;
+	for (size_t i = 0; i < members->count; i++) {
+		struct numbered head;
+		size_t found = series_length(members, i, &head);
 
-	if (is_one_series(members) && parse_numbered(members->items[0], &first) &&
-	    members->count < first.count && !safetensors_is_rank_shard(members->items[0]))
-		return error_set(err, EINPROGRESS,
-				 "%s: shards are missing: it has %zu of %lu like %s, and no index",
-				 folder, members->count, first.count, members->items[0]);
+		if (found && found < head.count)
+			return error_set(
+				err, EINPROGRESS,
+				"%s: shards are missing: it has %zu of %lu like %s, and no index",
+				folder, found, head.count, members->items[i]);
+		if (found == members->count)
+			break;
+	}
 	return 0;
 }
 
@@ -104,8 +111,9 @@ static int fit_together(const char *folder, const struct string_list *names,
 {
 	CLEANUP(table_free) struct table seen = { 0 };
 	CLEANUP(arena_free) struct arena keys = { 0 };
+	struct numbered head;
 
-	if (names->count == 1 || is_one_series(names))
+	if (names->count == 1 || series_length(names, 0, &head) == names->count)
 		return 1;
 	for (size_t i = 0; i < names->count; i++) {
 		int rc = note_names(folder, names->items[i], &seen, &keys, err);

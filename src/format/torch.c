@@ -127,5 +127,6 @@ const struct format format_torch = {
 	.probe_file = torch_file_probe,
 	.probe_folder = probe_folder,
 	.scan = scan,
+	.check_selected = torch_check_disputes,
 	.verify = verify,
 };

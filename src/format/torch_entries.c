@@ -31,19 +31,47 @@ static int blame(const struct flattener *flat, int rc, const char *kind)
 	return blame_entry(flat->err, rc, flat->where, kind, flat->name.data);
 }
 
-/* With `merge`, the tensor that an earlier rank gave this name. */
-static int find_tensor(const struct flattener *flat, const struct torch_tensor *stored,
-		       const int64_t *shape, struct tensor **out)
+/*
+ * A tensor on which the ranks disagree may be a shard, and nothing says of what. The catalog's
+ * state is a list of them, since the options may yet leave them out.
+ */
+struct dispute {
+	const struct tensor *tensor;
+	const char *where, *why;
+	struct dispute *next;
+};
+
+static int note_dispute(const struct flattener *flat, const struct tensor *tensor, const char *why)
 {
-	*out = flat->merge ? catalog_tensor(flat->catalog, flat->name.data, flat->name.len) : NULL;
-	if (!*out)
-		return catalog_add_tensor(flat->catalog, flat->where, flat->name.data,
-					  flat->name.len, stored->dtype, stored->ndim, shape, out,
-					  flat->err);
-	if (!tensor_is_like(*out, stored->dtype, stored->ndim, shape))
-		return tensor_error(flat->err, EBADMSG, flat->where, *out,
-				    "the ranks disagree on its dtype or shape");
+	struct dispute dispute = { tensor, flat->shard->file->file.path, why,
+				   flat->catalog->state };
+
+	flat->catalog->state = arena_copy(&flat->catalog->arena, &dispute, sizeof(dispute));
+	return flat->catalog->state ? 0 : error_no_memory(flat->err);
+}
+
+int torch_check_disputes(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	for (const struct dispute *at = catalog->state; at; at = at->next)
+		if (catalog_tensor(catalog, at->tensor->name, at->tensor->name_len) == at->tensor)
+			return refuse_disputed(at->where, at->tensor, at->why, err);
 	return 0;
+}
+
+/* 1 if two ranks' copies of a plain tensor are the same. Views may share a storage and differ. */
+static int copies_match(const struct tensor *tensor, const struct chunk *a, const struct chunk *b,
+			struct ckptfs_error *err)
+{
+	const struct layout *left = a->layout, *right = b->layout;
+	uint64_t reach;
+
+	if (left->fixups != right->fixups ||
+	    memcmp(left->strides, right->strides, (size_t)tensor->ndim * sizeof(int64_t)) != 0 ||
+	    strides_reach(tensor->stored, tensor->ndim, a->size, left->strides, &reach) < 0)
+		return 0;
+	if (a->item.kind && a->item.kind == b->item.kind && a->item.length == b->item.length)
+		return 1;
+	return items_match(&a->item, &b->item, reach, err);
 }
 
 /* An item's `kind` is the CRC of its storage. `part` is NULL for a plain tensor. */
@@ -51,23 +79,31 @@ static int add_chunk(const struct flattener *flat, const struct torch_tensor *st
 		     const struct dtensor *part)
 {
 	const struct store *store = &flat->shard->file->store;
+	const int64_t *shape = part ? part->shape : stored->shape;
+	struct tensor *tensor =
+		flat->merge ? catalog_tensor(flat->catalog, flat->name.data, flat->name.len) : NULL;
 	struct torch_extent extent;
-	struct tensor *tensor;
 	struct chunk *chunk;
 	struct item item;
+	int same;
 
-	TRY(find_tensor(flat, stored, part ? part->shape : stored->shape, &tensor));
+	if (!tensor)
+		TRY(catalog_add_tensor(flat->catalog, flat->where, flat->name.data, flat->name.len,
+				       stored->dtype, stored->ndim, shape, &tensor, flat->err));
+	else if (!tensor_is_like(tensor, stored->dtype, stored->ndim, shape))
+		return note_dispute(flat, tensor, "the ranks disagree on its dtype or shape");
 	TRY(blame(flat, torch_file_locate(flat->file, stored, &extent, flat->err), "tensor"));
 	item = (struct item){ store, extent.offset, extent.room, extent.crc };
-	/* A plain tensor that differs among ranks may be a shard, and nothing says of what. */
-	if (!part && tensor->chunks.count && tensor->chunks.items[0].item.kind != item.kind)
-		return tensor_error(flat->err, ENOTSUP, flat->where, tensor,
-				    "it differs among the ranks, but is no DTensor");
 	TRY(catalog_add_chunk(flat->catalog, tensor, part ? part->start : NULL,
 			      part ? part->size : NULL, &item, &chunk, flat->err));
-	return chunk ? chunk_place(tensor, chunk, store, extent.offset, extent.room,
-				   stored->strides, extent.fixups, flat->err) :
-		       0;
+	if (!chunk)
+		return 0;
+	TRY(chunk_place(tensor, chunk, store, extent.offset, extent.room, stored->strides,
+			extent.fixups, flat->err));
+	if (part || tensor->chunks.count == 1)
+		return 0;
+	TRY(same = copies_match(tensor, tensor->chunks.items, chunk, flat->err));
+	return same ? 0 : note_dispute(flat, tensor, RANKS_DIFFER);
 }
 
 static int add_tensor(const struct flattener *flat, pickle_ref ref)
@@ -100,6 +136,13 @@ static int add_value(struct flattener *flat, pickle_ref ref)
 	return value->text.literal ? 0 : error_no_memory(flat->err);
 }
 
+static bool is_module(const struct pickle *pickle, pickle_ref ref)
+{
+	return pickle_type(pickle, ref) == PICKLE_OBJECT &&
+	       pickle_type(pickle, pickle_field(pickle, ref, "_parameters")) == PICKLE_DICT &&
+	       pickle_type(pickle, pickle_field(pickle, ref, "_modules")) == PICKLE_DICT;
+}
+
 /* A subclass of dict or list keeps its items apart from its attributes. */
 static pickle_ref content_of(const struct pickle *pickle, pickle_ref ref)
 {
@@ -107,7 +150,7 @@ static pickle_ref content_of(const struct pickle *pickle, pickle_ref ref)
 }
 
 /*
- * 1 if a container has a tensor anywhere inside, or if `dicts_count` and it is a dict or reaches
+ * 1 if a container has a tensor or module inside, or if `dicts_count` and it is a dict or reaches
  * one through lists alone. Any other is one value. This gives the names that DCP gives.
  */
 static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count, int depth)
@@ -125,26 +168,80 @@ static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count,
 	if (type == PICKLE_DICT && dicts_count)
 		return 1;
 	for (size_t i = 0; i < items.count && !found; i++)
-		found = torch_is_tensor(pickle, items.at[i]) ?
+		found = torch_is_tensor(pickle, items.at[i]) || is_module(pickle, items.at[i]) ?
 				1 :
 				has_entries(flat, content_of(pickle, items.at[i]),
 					    dicts_count && type == PICKLE_LIST, depth + 1);
 	return found;
 }
 
-/* `key` is absent for the item of a list, which goes by its index. */
-static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
+/* Appends a key as Python's str() gives it, which is how DCP names it. */
+static int add_key(struct flattener *flat, pickle_ref key, int depth)
 {
 	const struct pickle *pickle = flat->pickle;
+	enum pickle_type type = pickle_type(pickle, key);
+	struct pickle_items items = pickle_items(pickle, key);
+	struct buf *name = &flat->name;
 
-	if (!key)
+	TRY(pickle_check_depth(depth, flat->err));
+	if (type == PICKLE_STRING) {
+		buf_puts(name, depth ? "'" : "");
+		buf_add(name, pickle_string(pickle, key), pickle_count(pickle, key));
+		buf_puts(name, depth ? "'" : "");
+	} else if (type == PICKLE_NONE || type == PICKLE_BOOL) {
+		buf_puts(name, type == PICKLE_NONE	   ? "None" :
+			       pickle_is_true(pickle, key) ? "True" :
+							     "False");
+	} else if (type == PICKLE_TUPLE) {
+		buf_puts(name, "(");
+		for (size_t i = 0; i < items.count; i++) {
+			size_t before = name->len;
+
+			buf_puts(name, i ? ", " : "");
+			TRY(add_key(flat, items.at[i], depth + 1));
+			TRY(allowance_spend(&flat->allowance, name->len - before, flat->err));
+		}
+		buf_puts(name, items.count == 1 ? ",)" : ")");
+	} else {
+		return pickle_text(pickle, key, &flat->allowance, name, flat->err);
+	}
+	return 0;
+}
+
+/* An item goes by its index in a list, and under a tensor for a key, as in optimizer.state. */
+static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
+{
+	if (!key || torch_is_tensor(flat->pickle, key))
 		buf_printf(&flat->name, "%zu", index);
-	else if (pickle_string(pickle, key))
-		buf_add(&flat->name, pickle_string(pickle, key), pickle_count(pickle, key));
 	else
-		TRY(pickle_text(pickle, key, &flat->allowance, &flat->name, flat->err));
+		TRY(add_key(flat, key, 0));
 	TRY(buf_check(&flat->name, flat->err));
 	return allowance_spend(&flat->allowance, ENTRY_COST + flat->name.len, flat->err);
+}
+
+/* Lists the parameters and buffers of a pickled nn.Module under the names of its state dict. */
+static int add_module(struct flattener *flat, pickle_ref ref, int depth)
+{
+	static const char *const fields[] = { "_parameters", "_buffers", "_modules" };
+	const struct pickle *pickle = flat->pickle;
+	size_t len = flat->name.len;
+
+	TRY(blame(flat, pickle_check_depth(depth, flat->err), "value"));
+	for (size_t f = 0; f < COUNT_OF(fields); f++) {
+		struct pickle_items pairs =
+			pickle_pairs(pickle, pickle_field(pickle, ref, fields[f]));
+
+		for (size_t i = 0; i < pairs.count; i += 2) {
+			flat->name.len = len;
+			buf_puts(&flat->name, depth ? "." : "");
+			TRY(blame(flat, extend_name(flat, pairs.at[i], 0), "value"));
+			if (torch_is_tensor(pickle, pairs.at[i + 1]))
+				TRY(add_tensor(flat, pairs.at[i + 1]));
+			else if (is_module(pickle, pairs.at[i + 1]))
+				TRY(add_module(flat, pairs.at[i + 1], depth + 1));
+		}
+	}
+	return 0;
 }
 
 static int flatten(struct flattener *flat, pickle_ref ref, int depth)
@@ -158,6 +255,8 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 
 	if (torch_is_tensor(pickle, ref))
 		return add_tensor(flat, ref);
+	if (is_module(pickle, ref))
+		return add_value(flat, ref) ?: add_module(flat, ref, depth);
 	rc = has_entries(flat, content, true, depth);
 	if (rc <= 0)
 		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
@@ -166,7 +265,7 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 
 		flat->name.len = len;
 		buf_puts(&flat->name, depth ? "." : "");
-		rc = extend_name(flat, key, i);
+		rc = extend_name(flat, key, is_dict ? i / 2 : i);
 		TRY(blame(flat, rc, "value"));
 		if (depth || shard_claim(flat->shard, flat->name.data, flat->name.len))
 			TRY(flatten(flat, items.at[i], depth + 1));

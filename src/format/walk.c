@@ -78,7 +78,8 @@ static int walk_path(struct walk *walk, const char *path, bool is_root, struct c
 	if (!is_root && (rc == -EACCES || rc == -ENOENT || rc == -ESTALE))
 		return 0;
 	TRY(rc);
-	if (survey.format)
+	if (survey.format ||
+	    (is_root && S_ISREG(status.st_mode) && format_is_description(basename(path))))
 		TRY(walk->visit(walk->arg, path, err));
 	return S_ISDIR(status.st_mode) ? walk_folder(walk, path, &survey.members, err) : 0;
 }

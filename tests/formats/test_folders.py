@@ -77,6 +77,19 @@ def test_one_model(tmp_path, case):
     assert contents(write(tmp_path, SAME[case])) == A | B
 
 
+@pytest.mark.parametrize("case", ["index", "upper case shards", "torch index", "two indexes"])
+def test_a_path_to_an_index(tmp_path, case):
+    *_, file = (file for file in SAME[case] if file.lower().endswith(".json"))
+    expected = {"a": b"x", "b": b"xx"} if case == "two indexes" else A | B
+    assert contents(write(tmp_path, SAME[case]) / file) == expected
+    run("verify", tmp_path / file)
+
+
+def test_a_path_to_dcp_metadata(tmp_path):
+    write(tmp_path, dcp(2, Chunk(0, 2)))
+    assert run("cat", ".metadata", "w", cwd=tmp_path).stdout == b"\0\1"
+
+
 def test_a_file_is_known_by_its_content(tmp_path):
     write(tmp_path, {"a.pt": safetensors(A), "b.safetensors": torch_file(B), "c": safetensors(A)})
     assert [contents(tmp_path / file) for file in ["a.pt", "b.safetensors", "c"]] == [A, B, A]

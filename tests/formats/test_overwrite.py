@@ -1,5 +1,7 @@
 """dcp.save overwrites data files under the old metadata; copies make newer data files too."""
 
+import itertools
+import os
 import shutil
 import subprocess
 import threading
@@ -46,6 +48,60 @@ def test_a_rewritten_file_of_a_copy(saved):
     tick()
     (copy / "__1_0.distcp").write_bytes(FILES["__1_0.distcp"])
     assert OVERWRITING in refusal("ls", copy)
+
+
+def postdate(file, seconds):
+    then = time.time() + seconds
+    os.utime(file, (then, then))
+
+
+def copy_in_order(saved, *order):
+    copy = saved.with_name("copy")
+    copy.mkdir()
+    for file in order:
+        shutil.copyfile(saved / file, copy / file)
+        tick()
+    return copy
+
+
+ORDERS = list(itertools.permutations(FILES))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_first_overwrite_of_a_copy_without_times(saved, order):
+    copy = copy_in_order(saved, *order)
+    assert contents(copy) == WHOLE
+    postdate(copy / "__1_0.distcp", 3600)
+    assert f"__1_0.distcp: {OVERWRITING}" in refusal("ls", copy)
+
+
+def test_a_slow_download_opens(saved):
+    copy = copy_in_order(saved, ".metadata", "__0_0.distcp", "__1_0.distcp")
+    postdate(copy / "__0_0.distcp", 1000)
+    postdate(copy / "__1_0.distcp", 3600)
+    assert contents(copy) == WHOLE
+
+
+@pytest.fixture
+def no_birth_times(tmp_path, monkeypatch):
+    """As on NFS."""
+    shim, source = tmp_path / "shim.so", b"int statx(void) { return -1; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, check=True)
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {shim}")
+    monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0", prepend=":")
+
+
+@pytest.mark.usefixtures("no_birth_times")
+def test_an_overwrite_without_birth_times(saved):
+    postdate(saved / "__1_0.distcp", 3600)
+    assert f"__1_0.distcp: {OVERWRITING}" in refusal("ls", saved)
+
+
+@pytest.mark.usefixtures("no_birth_times")
+def test_a_slow_copy_without_birth_times_opens(saved):
+    copy = copy_in_order(saved, "__0_0.distcp", ".metadata", "__1_0.distcp")
+    postdate(copy / "__1_0.distcp", 3600)
+    assert contents(copy) == WHOLE
 
 
 @pytest.mark.parametrize(
@@ -99,6 +155,61 @@ def test_a_copy_back_to_where_it_was_saved_opens(tmp_path):
     for file in sorted(backup.iterdir()):
         shutil.copyfile(file, tmp_path / "step" / file.name)
     assert contents(tmp_path / "step") == contents(backup)
+
+
+@pytest.mark.torch
+def test_a_relative_path_and_a_later_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_step("./run/latest", 1)
+    tick()
+    shard = tmp_path / "run/latest/__0_0.distcp"
+    shard.write_bytes(shard.read_bytes())
+    tick()
+    shard.with_name("log.txt").touch()
+    assert OVERWRITING in refusal("ls", shard.parent)
+
+
+def save_as_rank(path, rank, state):
+    """What dcp.save(use_collectives=False) does on one rank."""
+    import torch.distributed.checkpoint as torch_dcp
+
+    writer, planner = torch_dcp.FileSystemWriter(path), torch_dcp.DefaultSavePlanner()
+    writer.set_up_storage_writer(True, rank=rank, use_collectives=False)
+    planner.set_up_planner(state)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
+    (plan,), metadata = planner.create_global_plan([plan])
+    writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_ranks_that_hold_different_steps(tmp_path, as_tensor):
+    import torch
+
+    def save(rank, step):
+        state = {f"w{rank}": torch.full((1,), step, dtype=torch.uint8)}
+        state["optim"] = {"step": torch.tensor(step) if as_tensor else step}
+        save_as_rank(tmp_path, rank, state)
+
+    for rank, step in [(0, 1), (1, 1), (0, 2)]:
+        save(rank, step)
+    assert "__1_0.distcp: 'optim.step' differs from that in __0_0.distcp" in refusal("ls", tmp_path)
+    save(1, 2)
+    assert contents(tmp_path, "--select=w*") == {"w0": b"\2", "w1": b"\2"}
+
+
+@pytest.mark.torch
+def test_a_plain_tensor_that_each_rank_has_its_own_of(tmp_path):
+    import torch
+
+    for rank in range(4):
+        same = torch.zeros(9000, dtype=torch.uint8)
+        own = same.clone()
+        own[0] = rank // 2
+        save_as_rank(tmp_path, rank, {"same": same, "own": own})
+    assert "tensor 'own': it differs among the ranks" in refusal("ls", tmp_path)
+    assert contents(tmp_path, "--exclude=own") == {"same": bytes(9000)}
 
 
 @pytest.mark.torch

@@ -218,6 +218,13 @@ FOLDERS = {
         dcp(4, Chunk(0, 4, transforms=["stream.zstd/1"])),
         "__0_0.distcp: tensor 'w': bad zstd frame",
     ),
+    "numbered shard missing beside another file": (
+        {
+            "m-1-of-2.safetensors": safetensors({"w": b"1"}),
+            "x.safetensors": safetensors({"x": b"2"}),
+        },
+        "shards are missing: it has 1 of 2 like m-1-of-2.safetensors",
+    ),
     "ranks missing": ({"model_world_size_2_rank_0.pt": torch_zip({})}, "it has 1 of 2 ranks"),
     "ranks of two saves": (
         {f"model_world_size_{size}_rank_0.pt": torch_zip({}) for size in (1, 2)},

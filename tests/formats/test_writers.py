@@ -1,13 +1,14 @@
 """What the installed PyTorch and the libraries on it write reads as their own loaders read it."""
 
 import importlib
+import json
 import mmap
 import multiprocessing
 import os
 import random
 
 import pytest
-from formats.craft import manifest
+from formats.craft import contents, manifest
 from support import refusal, run
 
 pytestmark = pytest.mark.torch
@@ -79,6 +80,7 @@ def test_torch_save_gives_the_names_that_dcp_gives(tmp_path):
 
     state = {"pairs": [(1, 0.5), [2]], "rng": random.getstate(), "groups": [[{"a": 1}], 2]}
     state |= {"tuple": ({"a": 1},), "tensors": [[torch.ones(1)], [1]], "none": {}, "empty": []}
+    state["keys"] = dict.fromkeys([7, 0.5, None, True, (), (1,), (1, "a", (None, -2))], 1)
     torch.save(state, tmp_path / "a.pt")
     dcp.save(state, checkpoint_id=tmp_path / "dcp")
     ours, theirs = manifest(tmp_path / "a.pt"), manifest(tmp_path / "dcp")
@@ -161,6 +163,56 @@ def test_numpy_values(tmp_path):
     torch.save(state | {"best": np.float64(0.25), "rng": np.random.get_state()}, path)
     assert_holds(path, state)
     assert run("cat", path, "best").stdout == b"0.25\n"
+    scalars = [np.float32(0.1), np.bool_(True), np.int8(-3), np.int32(-5), np.int64(-(2**63))]
+    scalars += [np.uint8(200), np.uint64(2**64 - 1)]
+    torch.save({"all": scalars}, path)
+    assert run("cat", path, "all").stdout.decode() == json.dumps([x.item() for x in scalars]) + "\n"
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_modules(tmp_path, is_zip):
+    import torch
+    from torch import nn
+
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.ModuleDict({"norm": nn.BatchNorm1d(3)}))
+    path, state = tmp_path / "a.pt", model.state_dict()
+    torch.save(model, path, _use_new_zipfile_serialization=is_zip)
+    assert_holds(path, state)
+    torch.save({"model": model, "more": [model]}, path, _use_new_zipfile_serialization=is_zip)
+    assert_holds(path, {"model": state, "more": [state]})
+    assert b'"in_features": 2' in run("cat", path, "model").stdout
+
+
+def test_tensors_as_keys(tmp_path):
+    import torch
+
+    optimizer = torch.optim.Adam(weights := [torch.ones(2, requires_grad=True) for _ in range(2)])
+    (weights[0] - weights[1]).sum().backward()
+    optimizer.step()
+    torch.save(optimizer.state, tmp_path / "a.pt")
+    assert_holds(tmp_path / "a.pt", optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("kind", ["zip", "no CRCs", "legacy"])
+def test_plain_tensors_of_ranks(tmp_path, kind):
+    import torch
+    from torch.utils.serialization import config
+
+    whole = torch.arange(200_000.0)
+    for rank in range(2):
+        late = whole.clone()
+        late[-1] = rank
+        state = {"same": whole, "same_view": torch.cat([whole[:rank], whole])[rank:]}
+        state |= {"late": late, "view": whole.chunk(2)[rank], "uneven": torch.ones(2 - rank)}
+        state |= {"turned": whole[:4].view(2, 2).transpose(0, rank)}
+        path = tmp_path / f"model_world_size_2_rank_{rank}.pt"
+        with config.patch({"save.compute_crc32": kind == "zip"}):
+            torch.save(state, path, _use_new_zipfile_serialization=kind != "legacy")
+    shards = ["late", "view", "uneven", "turned"]
+    for name in shards:
+        assert f"rank_1.pt: tensor '{name}': " in refusal("ls", tmp_path, f"--select={name}")
+    found = contents(tmp_path, *(f"--exclude={name}" for name in shards))
+    assert found == {"same": raw(whole), "same_view": raw(whole)}
 
 
 def save_as_rank(folder, rank, whole):
