@@ -1,5 +1,6 @@
 #include "format/format.h"
 
+#include "format/config.h"
 #include "format/folder.h"
 #include "format/index.h"
 #include "format/reader.h"
@@ -191,6 +192,7 @@ int format_open(const char *path, const struct ckptfs_options *options,
 	if (survey.format != &format_mount)
 		TRY(catalog_check(catalog, err));
 	TRY(add_assets(catalog, survey.format, is_folder, options, err));
+	TRY(config_follow_dtype(catalog, options, err));
 	TRY(catalog_seal(catalog, options, err));
 	TRY(unsupported_check(catalog, err));
 	if (survey.format->check_selected)
