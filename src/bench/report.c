@@ -37,13 +37,16 @@ static struct words device_of(const struct target *target)
 	return device;
 }
 
+/* A mount reads cold files directly anyway, and with io=direct would ignore the page cache too. */
 static struct words options_of(const struct engine_settings *settings)
 {
 	struct words options;
+	int len = settings->io == IO_DIRECT ?
+			  0 :
+			  sprintf(options.text, "io=%s,", io_mode_names[settings->io]);
 
-	sprintf(options.text, "io=%s,block_size=%uK,queue_depth=%u,threads=%u",
-		io_mode_names[settings->io], settings->block_size >> 10, settings->queue_depth,
-		settings->threads);
+	sprintf(options.text + len, "block_size=%uK,queue_depth=%u,threads=%u",
+		settings->block_size >> 10, settings->queue_depth, settings->threads);
 	return options;
 }
 

@@ -41,6 +41,22 @@ def random_f4(shape):
     return ("F4", shape, codes[::2] | codes[1::2] << 4), F4_VALUES[codes].reshape(shape)
 
 
+def spread_floats(dtype, seed, scale=1, like=None):
+    """A BF16 or F32 tensor of many magnitudes, with zeros, a NaN and an Inf, and its values.
+
+    Every third value is that of the tensor `like`.
+    """
+    rng, count = np.random.default_rng(seed), 200_003
+    values = (rng.normal(size=count) * 10 ** rng.uniform(-4, 4, count) * scale).astype("f4")
+    values[rng.integers(count, size=100)] = 0
+    values[[40_000 * seed, 40_001 * seed]] = np.nan, np.inf
+    shift = 16 if dtype == "BF16" else 0
+    bits = (values.view("u4") >> shift).astype("u2" if shift else "u4")
+    if like:
+        bits[::3] = like[2][::3]
+    return (dtype, (count,), bits), (bits.astype("u4") << shift).view("f4").astype("f8")
+
+
 def report(*args, status=0):
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")

@@ -1,4 +1,5 @@
 import itertools
+import json
 import mmap
 import os
 import signal
@@ -69,7 +70,7 @@ def test_validation_notices_wrong_bytes():
     """Stores through a mapping change a tmpfs file's bytes, but not its times."""
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
         file.truncate(16 << 20)
-        command = [CKPTFS, "bench", file.name, "--validate", "--threads=" + "2," * 200 + "2"]
+        command = [CKPTFS, "bench", file.name, "--validate", "--threads=" + "2," * 4000 + "2"]
         with mmap.mmap(file.fileno(), 0) as memory:
             memory[0] = 1
             with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
@@ -87,17 +88,44 @@ def test_tuning_gives_options_that_mount_takes(tmp_path, device):
     assert tuning["bytes_per_second"] >= tuning["start_bytes_per_second"] > 0
     assert list(tuning["ceilings"]) == ["disk", "CPU", "PCIe"][: 2 if device == "cpu" else 3]
     assert tuning["limit"] in tuning["ceilings"]
+    assert "io=direct" not in tuning["options"]  # it would make a mount reread warm files
     flags = [f"--{option}" for option in tuning["options"].split(",")]
     run("bench", tmp_path, *SMALL, *flags)
     assert not list(tmp_path.iterdir())
 
 
-def test_tuning_adds_threads_to_slow_storage_and_blames_it(tmp_path):
-    slow = faulty(delay_us=20_000, no_uring=1, path=tmp_path)
-    flags = "--size=16M", "--tune", "--budget=20", "--threads=1", "--block_size=4M"
-    text = run("bench", tmp_path, *flags, env=slow).stdout.decode()
-    assert "Limit: disk" in text
-    assert int(text.rpartition("threads=")[2]) > 1
+def test_tuning_follows_its_measurements_and_blames_slow_storage(tmp_path):
+    """Whatever the timings are, a trial leads only when it is 5% faster than the leader."""
+    slow = faulty(delay_us=100_000, no_uring=1, path=tmp_path)
+    flags = "--size=5M", "--tune", "--budget=600", "--threads=1", "--block_size=4M", "--json"
+    found = json.loads(run("bench", tmp_path, *flags, env=slow).stdout)
+    keys = "io", "block_size", "queue_depth", "threads"
+    start = leader = found["results"][0]
+    for row in found["results"][1:]:
+        assert sum(row[key] != leader[key] for key in keys) == 1
+        if row["bytes_per_second"] >= 1.05 * leader["bytes_per_second"]:
+            leader = row
+    assert 2 in [row["threads"] for row in found["results"]]
+    threads = int(found["tuning"]["options"].rpartition("threads=")[2])
+    assert threads in (start["threads"], leader["threads"])
+    assert found["tuning"]["limit"] == "disk"
+
+
+@pytest.mark.usefixtures("gpus")
+def test_cufile_beside_the_pinned_path(tmp_path, monkeypatch):
+    """The stand-in for libcufile admits to a fallback, so no row may claim GDS."""
+
+    def ways(*flags):
+        rows = report("bench", tmp_path, *SMALL, "--read", "--validate", *flags)["results"]
+        return [[way for way in ("cufile", "gds") if way in row["way"]] for row in rows]
+
+    assert ways("--device=cuda:0", "--io=direct,gds") == [[], ["cufile"]]
+    assert ways("--device=cpu", "--io=gds") == [[]]
+    monkeypatch.setenv("FAKE_CUFILE", "failed_reads")
+    assert ways("--device=cuda:0", "--io=gds") == [[]]
+    monkeypatch.setenv("FAKE_CUFILE", "no_start")
+    assert "libcufile" in refusal("bench", tmp_path, *SMALL, "--device=cuda:0", "--io=gds")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

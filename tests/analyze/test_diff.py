@@ -3,7 +3,7 @@ import collections
 
 import numpy as np
 import pytest
-from analyze.files import on_terminal, random_f4, report, save
+from analyze.files import on_terminal, random_f4, report, save, spread_floats
 from support import CASES, corpus_case, refusal, run
 
 
@@ -208,3 +208,18 @@ def test_weights_inside_an_object_are_not_called_the_same(tmp_path):
         torch.save({"w": torch.ones(2), "args": hidden, "note": '"<tensor(...'}, tmp_path / name)
     assert "value 'args'" in refusal("diff", tmp_path / "a", tmp_path / "b")
     run("diff", tmp_path / "a", tmp_path / "b", "--exclude=args")
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F32"])
+@pytest.mark.parametrize("tolerance", [0, 0.25])
+def test_dtypes_measured_in_place(diff, dtype, tolerance):
+    tensor, a = spread_floats(dtype, seed=1)
+    other, b = spread_floats(dtype, seed=2, like=tensor)
+    flags = f"--atol={tolerance}", f"--rtol={tolerance}"
+    found = diff({"x": tensor}, {"x": other}, *flags, status=1)["x"]
+    close = np.isclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert found["mismatches"] == np.sum(~close)
+    finite = np.isfinite(a) & np.isfinite(b)
+    a, b = a[finite], b[finite]
+    assert found["max_abs"] == np.abs(a - b).max()
+    assert found["relative_l2"] == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(b), 1e-14)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from analyze.files import NUMPY_DTYPES, on_terminal, random_f4, report, save
+from analyze.files import NUMPY_DTYPES, on_terminal, random_f4, report, save, spread_floats
 from support import corpus_case, refusal, run
 
 
@@ -94,6 +94,14 @@ def test_torch_dtypes_and_views(tmp_path):
     for name, tensor in tensors.items():
         exact = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
         assert_like_numpy(found[name], exact.numpy())
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F32"])
+@pytest.mark.parametrize("scale", [1e-42, 1, 1e33])
+def test_dtypes_measured_in_place(tmp_path, dtype, scale):
+    tensor, values = spread_floats(dtype, seed=1, scale=scale)
+    found = report("stats", save(tmp_path / "x", {"x": tensor}), status=1)["tensors"]["x"]
+    assert_like_numpy(found, values)
 
 
 def test_hard_numbers(tmp_path):

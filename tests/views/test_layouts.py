@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 
 import pytest
 from support import run, sha256
@@ -34,3 +35,30 @@ def test_a_scan_reads_the_source_about_once(layout, tmp_path, mount):
     assert 0.8 * len(data) < read < 1.5 * len(data)
     run("export", source, tmp_path / "out")
     assert torch.equal(load_file(tmp_path / "out/model.safetensors")["w"], weight)
+
+
+def test_commands_read_transposed_chunks_about_once(tmp_path):
+    """Each tensor is larger than a batch of export, and together they overflow the cache."""
+    import torch
+    from safetensors.torch import load_file
+
+    seed = torch.manual_seed(0)
+    state = {
+        name: torch.empty(8192, 2560, dtype=torch.int64).random_(generator=seed).t()
+        for name in "ab"
+    }
+    source, size = tmp_path / "source", state["a"].nbytes
+    torch.save(state, source)
+
+    def run_direct(*args):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
+        output = run(*args, "--io=direct").stdout
+        return output, 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before)
+
+    data, read = run_direct("cat", source, "a")
+    assert sha256(data) == sha256(state["a"].contiguous().numpy())
+    assert read < 1.5 * size
+    _, read = run_direct("export", source, tmp_path / "out", "--cache=200M")
+    assert read < 2 * 2 * size
+    exported = load_file(tmp_path / "out/model.safetensors")
+    assert all(torch.equal(exported[name], state[name]) for name in state)

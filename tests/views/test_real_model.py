@@ -1,6 +1,10 @@
-"""A published model, and a 4-rank training checkpoint of it, read the same as in PyTorch."""
+"""A Hugging Face model, and a 4-rank training checkpoint of it, read the same as in PyTorch.
+
+The model is a small Llama, unless CKPTFS_TEST_MODEL names the folder of a published one.
+"""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,11 +17,30 @@ pytestmark = pytest.mark.torch
 
 
 @pytest.fixture(scope="module")
-def published():
-    from huggingface_hub import snapshot_download
+def published(tmp_path_factory):
+    if given := os.environ.get("CKPTFS_TEST_MODEL"):
+        return Path(given)
 
-    wanted = ["config.json", "generation_config.json", "tokenizer*", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+    import tokenizers
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    config = transformers.LlamaConfig(
+        vocab_size=1001,
+        hidden_size=64,
+        intermediate_size=150,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    words = {"?": 0, "capital": 500, "France": 1000}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
