@@ -16,6 +16,7 @@ struct reader {
 	struct tally *tally;
 	bool in_mount; /* the daemon caches and counts; reading its files is a plain pread */
 	bool fits;     /* the checkpoint could lie in the page cache */
+	bool sweeps;
 	struct ring ring;
 	ARRAY(struct span) queue; /* cold reads not yet made */
 	/* The open file. */
@@ -81,10 +82,16 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 		return error_no_memory(err);
 	reader->engine = engine;
 	reader->tally = tally;
+	reader->sweeps = false;
 	reader->in_mount = catalog->mount_generation;
 	reader->fits = catalog->file_bytes <= engine->available_memory;
 	*out = reader;
 	return 0;
+}
+
+void reader_expect_sweep(struct reader *reader)
+{
+	reader->sweeps = true;
 }
 
 static void close_file(struct reader *reader)
@@ -224,7 +231,7 @@ int reader_scatter(struct reader *reader, uint64_t offset, struct iovec *parts, 
 
 	for (int i = 0; i < count; i++)
 		bytes += parts[i].iov_len;
-	if (cold)
+	if (cold && reader->sweeps)
 		residency_load_huge(&reader->residency, offset, bytes);
 	set_direct(reader, false);
 	count_read(reader, bytes, cold);
@@ -286,7 +293,7 @@ static int read_queued(struct reader *reader, struct ckptfs_error *err)
 	set_direct(reader, reader->direct);
 	for (size_t i = 0; i < count; i++) {
 		bytes += bytes_in_file(reader, spans[i].offset, spans[i].length);
-		if (!reader->direct)
+		if (!reader->direct && reader->sweeps)
 			residency_load_huge(&reader->residency, spans[i].offset, spans[i].length);
 		if (i && depth > 1 && !reader->direct && !reader->in_mount)
 			posix_fadvise(reader->fd, (off_t)spans[i].offset, (off_t)spans[i].length,

@@ -23,6 +23,12 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 void reader_return(struct reader *reader);
 DEFINE_CLEANUP(struct reader, reader_return)
 
+/*
+ * Lets it fill the page cache in huge pages. That is faster, but the kernel then reads on for
+ * several MiB past the end of each stretch.
+ */
+void reader_expect_sweep(struct reader *reader);
+
 /* Makes `file` the one that the calls below use. */
 int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err);
 /* Whether what the page cache lacks is read around it. */

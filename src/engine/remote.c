@@ -60,8 +60,9 @@ static int aim(struct remote *remote, struct request *request,
 	return 0;
 }
 
+/* `prefetching`, which may be NULL, is cancelled once the transfer can take over. */
 static int import_and_run(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
-			  struct ckptfs_error *err)
+			  struct progress *prefetching, struct ckptfs_error *err)
 {
 	CLEANUP(remote_free) struct remote remote = { .transfer = *transfer };
 
@@ -73,6 +74,8 @@ static int import_and_run(const struct transfer *transfer, const struct ckptfs_i
 		remote.requests[i] = transfer->requests[i];
 		TRY(error_in_request(err, aim(&remote, &remote.requests[i], &buffers[i], err), i));
 	}
+	if (prefetching)
+		prefetching->cancelled = true;
 	remote.transfer.requests = remote.requests;
 	return transfer_run(&remote.transfer, err);
 }
@@ -85,7 +88,7 @@ static int prefetch(void *arg, struct progress *progress, struct ckptfs_error *e
 	return transfer_run(transfer, err);
 }
 
-/* Creating a context takes a few tenths of a second, in which the disk can be reading. */
+/* Creating a context takes about a tenth of a second, in which the disk can be reading. */
 static int run_behind_prefetch(const struct transfer *transfer,
 			       const struct ckptfs_ioc_buffer *buffers, struct ckptfs_error *err)
 {
@@ -97,8 +100,8 @@ static int run_behind_prefetch(const struct transfer *transfer,
 	ahead.discard = ahead.prefetch = true;
 	ahead.tally = &early;
 	if (task_start(&task, NULL) < 0)
-		return import_and_run(transfer, buffers, err);
-	rc = import_and_run(transfer, buffers, err);
+		return import_and_run(transfer, buffers, NULL, err);
+	rc = import_and_run(transfer, buffers, &task.progress, err);
 	task.progress.cancelled = true;
 	task_wait(&task, NULL, NULL, NULL);
 	if (tally) {
@@ -122,7 +125,7 @@ int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc
 	    !gpus_count(engine->gpus))
 		rc = run_behind_prefetch(transfer, buffers, err);
 	else if (transfer->count)
-		rc = import_and_run(transfer, buffers, err);
+		rc = import_and_run(transfer, buffers, NULL, err);
 	engine_release_gpus(engine, release);
 	return rc;
 }

@@ -51,7 +51,7 @@ void residency_remove(const struct residency *residency, uint64_t base, struct p
 }
 
 /*
- * A fault under this advice reads exactly the huge page around it, as one folio where the
+ * A fault under this advice reads the huge page around it, as one folio where the
  * filesystem can. Such pages come in faster than pread's small ones, and are read again twice as
  * fast. Failures are left for the pread that follows to find.
  */

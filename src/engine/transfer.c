@@ -1,6 +1,7 @@
 #include "engine/locate.h"
 #include "engine/unit.h"
 
+#define LONG_STRETCH (256 * MIB)
 #define BRIEF_UPLOAD (8 * MIB)
 
 struct run {
@@ -10,6 +11,7 @@ struct run {
 	pthread_mutex_t lock; /* over `cursor` and `at_end` */
 	struct unit cursor;
 	bool at_end;
+	bool sweeps;		   /* it reads long stretches */
 	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
 	struct first_error failure;
 };
@@ -81,6 +83,8 @@ static bool work(struct job *job)
 					     .brief = run->plan.bytes <= BRIEF_UPLOAD };
 	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
 	if (rc == 0) {
+		if (run->sweeps)
+			reader_expect_sweep(worker.reader);
 		do
 			rc = run_some(run, &worker, &err);
 		while (rc == 0 && !job_is_crowded(job));
@@ -153,6 +157,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 		transfer->progress->done += asked - run.plan.bytes;
 	if (!plan_next_unit(&run.plan, &run.cursor))
 		return 0;
+	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);
 	job_run(engine->workers, &run.job);

@@ -226,6 +226,25 @@ void plan_free(struct plan *plan)
 	arena_free(&plan->arena);
 }
 
+uint64_t plan_stretch(const struct plan *plan)
+{
+	const struct store *store = NULL;
+	uint64_t bytes = 0, stretches = 0, end = 0;
+
+	for (size_t i = 0; i < plan->pieces.count; i++) {
+		const struct piece *piece = &plan->pieces.items[i];
+
+		if (piece->store != store || piece->first > end + BLOCK_SIZE_BYTES) {
+			store = piece->store;
+			end = piece->first;
+			stretches++;
+		}
+		bytes += piece->last - MIN(end, piece->last);
+		end = MAX(end, piece->last);
+	}
+	return stretches ? bytes / stretches : 0;
+}
+
 bool plan_next_unit(const struct plan *plan, struct unit *unit)
 {
 	const struct piece *pieces = plan->pieces.items;

@@ -43,6 +43,9 @@ int plan_build(struct plan *plan, const struct catalog *catalog, const struct re
 	       size_t count, struct ckptfs_error *err);
 void plan_free(struct plan *plan);
 
+/* The average length of the stretches of its stores that it reads with no gap of a block. */
+uint64_t plan_stretch(const struct plan *plan);
+
 /* One block of one store, and a range of pieces that includes all that read from it. */
 struct unit {
 	const struct store *store;
