@@ -29,7 +29,8 @@ check_PROGRAMS =
 check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = src/libckptfs.map tests/conftest.py tests/support.py tests/corpus
+EXTRA_DIST = CHANGELOG.md src/libckptfs.map tests/conftest.py tests/support.py tests/client \
+	tests/corpus
 
 include tests/unit/Makefile.inc
 include src/base/Makefile.inc
