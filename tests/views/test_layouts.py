@@ -62,3 +62,14 @@ def test_commands_read_transposed_chunks_about_once(tmp_path):
     assert read < 2 * 2 * size
     exported = load_file(tmp_path / "out/model.safetensors")
     assert all(torch.equal(exported[name], state[name]) for name in state)
+
+
+def test_a_warm_transposed_chunk_is_copied_about_once(tmp_path, mount):
+    import torch
+
+    weight = torch.randint(1 << 15, (32768, 1024), dtype=torch.int16).t()
+    torch.save({"w": weight}, tmp_path / "source")
+    point = mount(tmp_path / "source")
+    assert sha256((point / "tensors/w").read_bytes()) == sha256(weight.contiguous().numpy())
+    status = json.loads(run("status", point, "--json").stdout)
+    assert status["disk_bytes"] + status["page_cache_bytes"] < 3 * weight.nbytes
