@@ -12,7 +12,7 @@ LT_INIT([disable-static])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 
-PKG_CHECK_MODULES([LIB], [liburing >= 2.1 jansson >= 2.13 libxxhash >= 0.8 libzstd >= 1.4.8])
+PKG_CHECK_MODULES([LIB], [liburing >= 2.1 jansson >= 2.14 libxxhash >= 0.8 libzstd >= 1.4.8])
 AC_CHECK_LIB([deflate], [libdeflate_crc32], [LIB_LIBS="$LIB_LIBS -ldeflate"],
 	     [AC_MSG_ERROR([libdeflate was not found])])
 PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.12])

@@ -179,7 +179,7 @@ int catalog_add_asset(struct catalog *catalog, const char *name, const struct by
 	    strlen(name) > NAME_MAX)
 		return error_set(err, EBADMSG, "%s: asset '%s' is not a plain file name",
 				 catalog->path, name);
-	if (table_get(&catalog->asset_names, name, strlen(name)))
+	if (catalog_asset(catalog, name))
 		return 0;
 	asset = arena_alloc(&catalog->arena, sizeof(*asset));
 	name = arena_copy(&catalog->arena, name, strlen(name));

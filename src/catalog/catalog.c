@@ -38,6 +38,11 @@ struct value *catalog_value(const struct catalog *catalog, const char *name, siz
 	return table_get(&catalog->value_names, name, len);
 }
 
+struct asset *catalog_asset(const struct catalog *catalog, const char *name)
+{
+	return table_get(&catalog->asset_names, name, strlen(name));
+}
+
 int catalog_check(const struct catalog *catalog, struct ckptfs_error *err)
 {
 	for (size_t i = 0; i < catalog->files.count; i++)

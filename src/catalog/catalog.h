@@ -79,6 +79,9 @@ struct asset {
 	struct bytes bytes;
 };
 
+/* The asset that holds a safetensors header's `__metadata__`, as a JSON object of strings. */
+#define METADATA_ASSET "__metadata__.safetensors.json"
+
 struct catalog_file {
 	struct file file;
 	struct store store; /* plain */
@@ -133,6 +136,7 @@ DEFINE_CLEANUP(struct catalog, catalog_free)
 /* NULL when there is none. */
 struct tensor *catalog_tensor(const struct catalog *catalog, const char *name, size_t len);
 struct value *catalog_value(const struct catalog *catalog, const char *name, size_t len);
+struct asset *catalog_asset(const struct catalog *catalog, const char *name);
 
 /* -ESTALE if any of the checkpoint's files has changed or gone. */
 int catalog_check(const struct catalog *catalog, struct ckptfs_error *err);

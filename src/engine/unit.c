@@ -185,9 +185,11 @@ static int obtain(struct block *block)
 
 		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
 		TRY(rc);
-		/* A block that gives little, as in a transposed chunk, will be wanted again. */
+		/* A block that gives a file read little, as in a transposed chunk, will be read
+		 * again. */
 		costly = worker->tally.paths & PATH_DIRECT || (codec && codec->compressed) ||
-			 (block->bytes < pages_bytes(&missing) / 4 && pages_bytes(&missing) > MIB);
+			 (!block->gpu && block->bytes < pages_bytes(&missing) / 4 &&
+			  pages_bytes(&missing) > MIB);
 	}
 	if ((transfer->keep == KEEP_HELD || (transfer->keep && costly)) &&
 	    pool_keep(pool, block->slot, transfer->keep))

@@ -30,6 +30,8 @@ libcore_la_SOURCES += \
 	src/format/safetensors_folder.h \
 	src/format/safetensors_header.c \
 	src/format/safetensors_header.h \
+	src/format/safetensors_metadata.c \
+	src/format/safetensors_metadata.h \
 	src/format/torch.c \
 	src/format/torch_entries.c \
 	src/format/torch_entries.h \

@@ -55,7 +55,7 @@ int format_add_assets(struct catalog *catalog, const char *folder, struct ckptfs
 	for (size_t i = 0; i < listing.names.count; i++) {
 		const char *name = listing.names.items[i];
 
-		if (is_asset(name) && !table_get(&catalog->asset_names, name, strlen(name)))
+		if (is_asset(name) && !catalog_asset(catalog, name))
 			TRY(unless_unavailable(add_asset(catalog, folder, name, err)));
 	}
 	return 0;

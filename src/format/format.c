@@ -158,8 +158,12 @@ static int add_assets(struct catalog *catalog, const struct format *format, bool
 		      const struct ckptfs_options *options, struct ckptfs_error *err)
 {
 	if (options && options->assets) {
+		const struct asset *metadata = catalog_asset(catalog, METADATA_ASSET);
+
 		catalog->assets.count = 0;
 		table_free(&catalog->asset_names);
+		if (metadata)
+			TRY(catalog_add_asset(catalog, METADATA_ASSET, &metadata->bytes, err));
 		return format_add_assets(catalog, options->assets, err);
 	}
 	if (format == &format_mount || format == &format_pack)

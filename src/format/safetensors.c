@@ -2,7 +2,7 @@
 #include "format/index.h"
 #include "format/reader.h"
 #include "format/safetensors_folder.h"
-#include "format/safetensors_header.h"
+#include "format/safetensors_metadata.h"
 
 static int add_chunk(struct catalog *catalog, struct tensor *tensor, const struct store *store,
 		     const struct safetensors_entry *entry, struct ckptfs_error *err)
@@ -80,7 +80,7 @@ static int read_shard(struct catalog *catalog, const struct shard *shard, struct
 		if (shard_claim(shard, entry->name.data, entry->name.len) || in_parts)
 			TRY(add_entry(catalog, shard->file, entry, err));
 	}
-	return 0;
+	return in_parts ? 0 : safetensors_keep_metadata(catalog, &header, err);
 }
 
 static int scan(struct catalog *catalog, const struct string_list *members,

@@ -101,8 +101,8 @@ static int take_entry(struct safetensors_header *header, struct json_cursor *jso
 	return check_length(entry, err);
 }
 
-static int take_metadata(struct json_cursor *json, struct json_text *sharding,
-			 struct ckptfs_error *err)
+static int take_metadata(struct safetensors_header *header, struct json_cursor *json,
+			 struct json_text *sharding, struct ckptfs_error *err)
 {
 	struct json_text key;
 	int rc;
@@ -110,9 +110,21 @@ static int take_metadata(struct json_cursor *json, struct json_text *sharding,
 	if (cursor_peek(json) != '{')
 		return cursor_skip(json, err);
 	TRY(cursor_enter(json, err));
-	while ((rc = cursor_key(json, &key, err)) > 0)
-		TRY(text_is(key, "DCP_SHARDING_INFO") ? cursor_string(json, sharding, err) :
-							cursor_skip(json, err));
+	while ((rc = cursor_key(json, &key, err)) > 0) {
+		struct safetensors_note *note;
+
+		if (text_is(key, "DCP_SHARDING_INFO")) {
+			TRY(cursor_string(json, sharding, err));
+		} else if (cursor_peek(json) != '"' || strlen(key.data) != key.len) {
+			TRY(cursor_skip(json, err));
+		} else {
+			note = ARRAY_PUSH(&header->notes);
+			if (!note)
+				return error_no_memory(err);
+			note->key = key;
+			TRY(cursor_string(json, &note->value, err));
+		}
+	}
 	return rc;
 }
 
@@ -127,7 +139,7 @@ static int take_entries(struct safetensors_header *header, struct json_cursor *j
 		struct safetensors_entry *entry;
 
 		if (text_is(name, "__metadata__")) {
-			TRY(take_metadata(json, sharding, err));
+			TRY(take_metadata(header, json, sharding, err));
 			continue;
 		}
 		entry = ARRAY_PUSH(&header->entries);
@@ -273,6 +285,7 @@ int safetensors_read(struct safetensors_header *header, const struct source *sou
 
 void safetensors_free(struct safetensors_header *header)
 {
+	free(header->notes.items);
 	free(header->entries.items);
 	table_free(&header->names);
 	arena_free(&header->arena);

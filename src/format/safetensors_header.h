@@ -14,7 +14,13 @@ struct safetensors_entry {
 	uint64_t offset, length; /* in the source */
 };
 
+/* A string of `__metadata__`. */
+struct safetensors_note {
+	struct json_text key, value;
+};
+
 struct safetensors_header {
+	ARRAY(struct safetensors_note) notes;
 	ARRAY(struct safetensors_entry) entries; /* in the order of their data */
 	struct table names;			 /* after safetensors_index_names() */
 	struct arena arena;

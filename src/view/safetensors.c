@@ -10,7 +10,9 @@
 
 #define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
 #define HEADER_ROOM ((uint64_t)100 * 1000 * 1000 - IO_ALIGN) /* the library reads no more */
-#define COMPILED "_orig_mod."				     /* what torch.compile adds to names */
+#define DATA_ALIGN 64
+#define USUAL_METADATA "{\"format\":\"pt\"}"
+#define COMPILED "_orig_mod." /* what torch.compile adds to names */
 
 struct entry {
 	const struct tensor *tensor;
@@ -28,6 +30,7 @@ struct model {
 	struct table names;
 	struct arena arena;
 	struct buf weight_map;
+	struct bytes metadata; /* a JSON object */
 };
 
 static void model_free(struct model *model)
@@ -115,7 +118,7 @@ static int plan_shards(struct model *model, struct ckptfs_error *err)
 		TRY(check_tensor(model->catalog, tensor, err));
 		TRY(name_entry(model, entry, err));
 		if ((size && size + bytes > SHARD_SIZE) ||
-		    header + header_bound(entry) > HEADER_ROOM) {
+		    (header && model->metadata.size + header + header_bound(entry) > HEADER_ROOM)) {
 			model->shards++;
 			size = header = 0;
 		}
@@ -161,15 +164,14 @@ static int add_entry(struct model *model, const struct view_file *shard, const s
 {
 	const struct tensor *tensor = entry->tensor;
 	struct view *view = shard->view;
-	uint64_t begin = view->body_size;
+	uint64_t before = model->metadata.size + 1, begin = view->body_size - before;
 
 	TRY(view_add_box(view, tensor, NULL, NULL, err));
-	buf_puts(&view->head, ",");
 	buf_add_json(&view->head, entry->name, entry->len);
 	buf_printf(&view->head, ":{\"dtype\":\"%s\",\"shape\":[", dtypes[tensor->dtype].name);
 	add_terms(&view->head, tensor->ndim, tensor->shape, ",");
-	buf_printf(&view->head, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", begin,
-		   view->body_size);
+	buf_printf(&view->head, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]},", begin,
+		   view->body_size - before);
 	buf_puts(&model->weight_map, model->weight_map.len ? ",\n    " : "\n    ");
 	buf_add_json(&model->weight_map, entry->name, entry->len);
 	buf_printf(&model->weight_map, ": \"%s\"", shard->name);
@@ -196,13 +198,18 @@ static int add_shard(struct model *model, size_t number, size_t *next, struct vi
 		return error_no_memory(err);
 	head = &shard->view->head;
 	buf_extend(head, sizeof(length));
-	buf_puts(head, "{\"__metadata__\":{\"format\":\"pt\"}");
+	buf_puts(head, "{");
+	/* The metadata may lie in a file, so it ends the header, as the start of the view's body.
+	 */
+	TRY(view_add_bytes(shard->view, &model->metadata, err));
+	TRY(view_add_bytes(shard->view, &(struct bytes){ .literal = "}", .size = 1 }, err));
 	for (; *next < model->count && model->entries[*next].shard == number; ++*next)
 		TRY(add_entry(model, shard, &model->entries[*next], err));
-	buf_puts(head, "}");
-	view_pad_head(shard->view, ' ', 64);
+	buf_puts(head, "\"__metadata__\":");
+	length = head->len + model->metadata.size + 1;
+	buf_printf(head, "%*s", (int)(round_up(length, DATA_ALIGN) - length), "");
 	TRY(buf_check(head, err));
-	length = htole64(head->len - sizeof(length));
+	length = htole64(round_up(length, DATA_ALIGN) - sizeof(length));
 	memcpy(head->data, &length, sizeof(length));
 	return 0;
 }
@@ -231,7 +238,7 @@ static int add_assets(const struct catalog *catalog, struct view_folder *folder,
 		const struct asset *asset = catalog->assets.items[i];
 		struct view_file *file;
 
-		/* It would clash with the shards or the index, or be loaded in their place. */
+		/* It is the metadata, or could be taken for a shard or the index. */
 		if (strstr(asset->name, ".safetensors"))
 			continue;
 		TRY(add_file(folder, asset->name, &file, err));
@@ -244,12 +251,16 @@ int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
 		     struct ckptfs_error *err)
 {
 	CLEANUP(view_folder_free) struct view_folder made = { 0 };
+	const struct asset *metadata = catalog_asset(catalog, METADATA_ASSET);
 	CLEANUP(model_free)
 	struct model model = {
 		.catalog = catalog,
 		.stem = file_stem(catalog),
 		.entries = calloc(catalog->tensors.count + 1, sizeof(struct entry)),
 		.count = catalog->tensors.count,
+		.metadata = metadata ? metadata->bytes :
+				       (struct bytes){ .literal = USUAL_METADATA,
+						       .size = strlen(USUAL_METADATA) },
 	};
 
 	if (!model.entries)

@@ -181,3 +181,26 @@ def test_numpy_gets_narrow_floats_exactly(mount, write_safetensors):
     values = [e2m1[nibble] for byte in every for nibble in (byte & 15, byte >> 4)]
     assert np.load(folder / "F4.npy").ravel().tolist() == values
     assert np.load(folder / "ragged.npy").tolist() == [[0, 0.5, 1], [1.5, 2, 3]]
+
+
+@pytest.mark.parametrize("through", ["path", "pack", "mount"])
+def test_metadata_comes_along(through, tmp_path, mount):
+    from safetensors.numpy import save_file
+
+    source = tmp_path / "source"
+    source.mkdir()
+    notes = [{"lora": '{"r": 8}', "é": "a\n\0b"}, {"lora": "later", "more": ""}]
+    for i, metadata in enumerate(notes):
+        save_file({f"w{i}": np.arange(3.0) + i}, source / f"part{i}.safetensors", metadata)
+    if through == "pack":
+        run("pack", source, tmp_path / "model.pack")
+        source = tmp_path / "model.pack"
+    assets = ["--assets", tmp_path]  # which has none
+    run("export", mount(source) if through == "mount" else source, tmp_path / "out", *assets)
+    assert sorted(contents(tmp_path / "out")) == [
+        "model.safetensors",
+        "model.safetensors.index.json",
+    ]
+    with safetensors.safe_open(tmp_path / "out/model.safetensors", "numpy") as file:
+        assert file.metadata() == {"format": "pt"} | notes[1] | notes[0]
+        assert file.get_tensor("w1").tolist() == [1, 2, 3]
