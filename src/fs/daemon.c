@@ -28,7 +28,7 @@ static void send_report(struct start *start, const struct ckptfs_error *report)
 static void detach(void *arg)
 {
 	struct start *start = arg;
-	int null = open("/dev/null", O_RDWR);
+	AUTO_CLOSE int null = open("/dev/null", O_RDWR);
 	struct ckptfs_error note;
 
 	/* No sooner: outside the automounter's process group, a look at the mount point would hang.
@@ -36,8 +36,6 @@ static void detach(void *arg)
 	setsid();
 	for (int fd = STDIN_FILENO; null >= 0 && fd <= STDERR_FILENO; fd++)
 		dup2(null, fd);
-	if (null > STDERR_FILENO)
-		close(null);
 	fuse_set_log_func(log_to_syslog);
 	error_format(&note, 0, "serving %s at %s", start->config->source,
 		     start->config->mountpoint);
@@ -67,12 +65,24 @@ static int be_daemon(const struct mount_config *config, int report, struct ckptf
 	return 0;
 }
 
+/* Otherwise a descriptor of ours could take a closed stream's number, and be lost in detach(). */
+static void fill_standard_streams(void)
+{
+	int null;
+
+	do
+		null = open("/dev/null", O_RDWR);
+	while (null >= 0 && null <= STDERR_FILENO);
+	closep(&null);
+}
+
 int daemon_run(const struct mount_config *config, struct ckptfs_error *err)
 {
 	AUTO_CLOSE int reports = -1;
 	int ends[2];
 	pid_t child;
 
+	fill_standard_streams();
 	/* So as to keep no filesystem busy. */
 	if (chdir("/"))
 		return error_set(err, errno, "/: %m");

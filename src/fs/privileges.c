@@ -24,11 +24,17 @@ int privileges_resume(const struct mount_config *config, struct ckptfs_error *er
 	return config->drops_root && (seteuid(0) || setegid(getgid())) ? failed(err) : 0;
 }
 
+int privileges_drop(const struct mount_config *config, struct ckptfs_error *err)
+{
+	return config->drops_root && (setgid(config->gid) || setuid(config->uid)) ? failed(err) : 0;
+}
+
 static _Noreturn void keep(struct fuse_session *session, int lifeline)
 {
 	sigset_t all;
 	char byte;
 
+	setsid();
 	sigfillset(&all);
 	sigprocmask(SIG_SETMASK, &all, NULL);
 	/* Whoever started us may wait for the end of our output. */
@@ -40,30 +46,33 @@ static _Noreturn void keep(struct fuse_session *session, int lifeline)
 	_exit(0);
 }
 
-int privileges_drop(const struct fs *fs, struct keeper *keeper, struct ckptfs_error *err)
+/* libfuse's own auto_unmount leaves a user's mount in place unless it has allow_other. */
+int keeper_start(const struct fs *fs, struct keeper *keeper, struct ckptfs_error *err)
 {
-	const struct mount_config *config = fs->config;
 	int ends[2];
 	pid_t pid;
 
-	if (!config->drops_root)
+	if (!fs->config->drops_root && !fs->config->auto_unmount)
 		return 0;
 	if (pipe2(ends, O_CLOEXEC))
-		return failed(err);
+		return error_set(err, errno, "cannot start the process that unmounts: %m");
 	pid = fork();
 	closep(&ends[pid ? 0 : 1]);
 	if (pid == 0)
 		keep(fs->session, ends[0]);
 	if (pid < 0) {
 		closep(&ends[1]);
-		return failed(err);
+		return error_set(err, errno, "cannot start the process that unmounts: %m");
 	}
 	*keeper = (struct keeper){ pid, ends[1] };
-	return setgid(config->gid) || setuid(config->uid) ? failed(err) : 0;
+	return 0;
 }
 
-void keeper_dismiss(struct keeper *keeper)
+void keeper_dismiss(const struct fs *fs, struct keeper *keeper)
 {
+	/* Only one of us may unmount: a second go would take away the filesystem below. */
+	if (!fs->config->drops_root)
+		kill(keeper->pid, SIGKILL);
 	close(keeper->lifeline);
 	TEMP_FAILURE_RETRY(waitpid(keeper->pid, NULL, 0));
 }

@@ -1,20 +1,19 @@
-/* run_as: a daemon that needs root only to mount and unmount. Without the option these do nothing.
- */
+/* run_as: the daemon mounts as root and then becomes another user. */
 #pragma once
 
 #include "fs/fs.h"
 
-/* Acts as the user, or as root again. */
+/* Acts as that user for a while, to try the source. */
 int privileges_suspend(const struct mount_config *config, struct ckptfs_error *err);
 int privileges_resume(const struct mount_config *config, struct ckptfs_error *err);
+/* For good. */
+int privileges_drop(const struct mount_config *config, struct ckptfs_error *err);
 
-/* A process that stays root in order to unmount when the daemon ends, however it does. */
+/* For run_as and auto_unmount: a child that keeps our rights, and unmounts when we are gone. */
 struct keeper {
 	pid_t pid; /* 0 if there is none */
 	int lifeline;
 };
 
-/* Starts the keeper and gives up root for good. */
-int privileges_drop(const struct fs *fs, struct keeper *keeper, struct ckptfs_error *err);
-/* Has the keeper unmount, and waits for that. */
-void keeper_dismiss(struct keeper *keeper);
+int keeper_start(const struct fs *fs, struct keeper *keeper, struct ckptfs_error *err);
+void keeper_dismiss(const struct fs *fs, struct keeper *keeper);

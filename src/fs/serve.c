@@ -62,9 +62,9 @@ static int new_session(struct fs *fs, struct ckptfs_error *err)
 	CLEANUP(fuse_opt_free_args) struct fuse_args args = { 0 };
 	char *argv[] = { "ckptfs", "-o", NULL, NULL };
 
-	buf_printf(&options, "ro,nosuid,nodev,%s%s%ssubtype=" MOUNT_SUBTYPE ",fsname=",
+	buf_printf(&options, "ro,nosuid,nodev,%s%ssubtype=" MOUNT_SUBTYPE ",fsname=",
 		   config->allow_other ? "allow_other,default_permissions," : "",
-		   config->auto_unmount ? "auto_unmount," : "", config->noexec ? "noexec," : "");
+		   config->noexec ? "noexec," : "");
 	for (const char *at = config->source; *at; at++)
 		buf_printf(&options, "%s%c", *at == ',' || *at == '\\' ? "\\" : "", *at);
 	TRY(buf_check(&options, err));
@@ -110,11 +110,13 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 		return error_set(err, EIO, "%s: cannot mount there", fs->rules.mountpoint);
 	rc = greet_kernel(fs, err);
 	if (rc == 0)
-		rc = privileges_drop(fs, &keeper, err);
+		rc = keeper_start(fs, &keeper, err);
+	if (rc == 0)
+		rc = privileges_drop(fs->config, err);
 	if (rc == 0)
 		rc = loop_run(fs, ready, arg, err);
 	if (keeper.pid)
-		keeper_dismiss(&keeper);
+		keeper_dismiss(fs, &keeper);
 	fuse_session_unmount(fs->session);
 	return rc;
 }

@@ -6,6 +6,7 @@ import fcntl
 import json
 import mmap
 import os
+import signal
 import struct
 from pathlib import Path
 
@@ -112,6 +113,11 @@ def status(path):
     return json.loads(run("status", "--json", path).stdout)
 
 
+def is_idle(path):
+    now = status(path)
+    return now["running_loads"] == now["held"] == now["slots_in_use"] == 0
+
+
 def memory_field(pid, key):
     """A line of /proc/PID/status, in bytes."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
@@ -126,6 +132,20 @@ def short_quarantine():
 
 def descriptors(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def holds_files_in(pid, folder):
+    links = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            links.append(fd.readlink())
+    return any(link.is_relative_to(folder) for link in links)
+
+
+def heed_signals():
+    """A preexec_fn. Under nohup or as a shell's background job, tests start with these ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 # The commands of ckptfs/ioctl.h, by number and size. The first field of most is the result.

@@ -17,7 +17,9 @@ from mount.kit import (
     VIEWS,
     WARM,
     filled,
+    heed_signals,
     ioctl,
+    is_idle,
     names,
     noise,
     opened,
@@ -125,7 +127,8 @@ def slow(tmp_path):
     file.write_bytes(struct.pack("<Q", len(header)) + header)
     os.truncate(file, file.stat().st_size + (1 << 30))
     delays = faulty(delay_us=100_000, no_uring=1, path="/large/")
-    with mounted(source, point, "threads=1,queue_depth=1,io=direct,cache=2G", env=delays) as daemon:
+    options = "threads=1,queue_depth=1,block_size=256K,io=direct,cache=2G"
+    with mounted(source, point, options, env=delays) as daemon:
         yield point, daemon
 
 
@@ -166,8 +169,9 @@ def test_a_signal_interrupts_a_call(slow):
 @pytest.mark.parametrize("program", [[CKPTFS, "warm", ""], ["cat", "stats/w"]])
 def test_a_stopped_caller_leaves_nothing_behind(slow, program, number):
     point, _ = slow
-    caller = subprocess.Popen([*program[:-1], point / "large" / program[-1]])
+    command = [*program[:-1], point / "large" / program[-1]]
+    caller = subprocess.Popen(command, preexec_fn=heed_signals)
     wait_until(lambda: running(point) == 1)
     caller.send_signal(number)
     assert caller.wait(30) == -number
-    assert [status(point)[key] for key in ("running_loads", "held", "slots_in_use")] == [0, 0, 0]
+    wait_until(lambda: is_idle(point))

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import shutil
 import signal
 import socket
 import struct
@@ -12,7 +13,17 @@ from pathlib import Path
 
 import pytest
 from faults.inject import faulty
-from mount.kit import MIB, filled, noise, opened, read_direct, save, save_columns, status
+from mount.kit import (
+    MIB,
+    filled,
+    heed_signals,
+    noise,
+    opened,
+    read_direct,
+    save,
+    save_columns,
+    status,
+)
 from support import CKPTFS, ROOT, refusal, run, wait_until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -74,6 +85,14 @@ def test_mount_returns_once_it_works_and_keeps_nothing_of_its_caller(source, poi
     assert "not a ckptfs mount" in refusal("umount", point)
 
 
+@pytest.mark.parametrize("closed", ["<&-", "<&- >&-", ">&- 2>&-", "<&- >&- 2>&-"])
+def test_mount_needs_no_standard_streams(source, point, closed):
+    command = ["sh", "-c", f'"$@" {closed}', "sh", CKPTFS, "mount", source, point]
+    subprocess.run(command, timeout=60, check=True)
+    assert works(point)
+    run("umount", point)
+
+
 def test_refusals_leave_no_mount(source, point, tmp_path):
     (tmp_path / "notes").write_text("no checkpoint")
     (tmp_path / "cut.safetensors").write_bytes((source / "model.safetensors").read_bytes()[:-1])
@@ -96,7 +115,7 @@ def test_refusals_leave_no_mount(source, point, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_unmounts_even_with_files_open(source, point, number):
-    with foreground(source, point) as daemon:
+    with foreground(source, point, preexec_fn=heed_signals) as daemon:
         fd = os.open(point / "tensors/w", os.O_RDONLY)
         daemon.send_signal(number)
         assert daemon.wait(30) == 0
@@ -105,6 +124,7 @@ def test_a_signal_unmounts_even_with_files_open(source, point, number):
             os.close(fd)
 
 
+@needs_root
 def test_sigterm_ends_a_running_call(tmp_path, point):
     file = save(tmp_path / "large.safetensors", w=noise(1, 16 * MIB))
     delays = faulty(delay_us=20_000, no_uring=1, path=file.name)
@@ -181,6 +201,45 @@ def in_namespace(script, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@needs_root
+def test_auto_unmount_spares_the_filesystem_below(source, point):
+    script = """mount -t tmpfs none "$3"; touch "$3/below"
+        "$1" mount -f "$2" "$3" -o auto_unmount &
+        until test -e "$3/summary"; do kill -0 $!; sleep 0.05; done
+        exec 3<"$3/summary"; kill $!; wait $!; ls "$3"
+    """
+    assert in_namespace(script, CKPTFS, source, point) == "below\n"
+
+
+AS_A_USER = """cd "$1"
+    mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
+    user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
+    gone() { while grep -q " $PWD/p " /proc/self/mounts; do sleep 0.05; done; }
+    start() {
+        setpriv --reuid 65534 --regid 65534 --clear-groups ./ckptfs mount -f "$@" p &
+        until user test -e p/summary; do kill -0 $!; sleep 0.05; done
+    }
+    user ./ckptfs mount "$2" p -o noexec; user cmp p/tensors/w expected; user ./ckptfs warm p >&2
+    findmnt -no SOURCE -M "$PWD/p"; test ! -e p/summary; user ./ckptfs umount p; gone
+    start "$2"; kill $!; wait $!; gone
+    start "$2"; kill -9 $!; wait $! || :; user ./ckptfs mount "$2" p; user ./ckptfs umount p; gone
+    start "$2" -o auto_unmount; kill -9 $!; gone
+"""
+
+
+@needs_root
+def test_a_user_mounts_through_fusermount(public):
+    """/dev/fuse is open to the user in this namespace only."""
+    source = save(public / "a,suid \\054/model.safetensors", w=filled(1))
+    (public / "expected").write_bytes(filled(1).tobytes())
+    shutil.copy(CKPTFS, public)
+    for name in ("dev", "p"):
+        (public / name).mkdir()
+    for path in public.rglob("*"):
+        os.chown(path, 65534, 65534)
+    assert in_namespace(AS_A_USER, public, source.parent) == f"{source.parent}\n"
 
 
 @pytest.fixture

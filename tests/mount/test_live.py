@@ -17,6 +17,7 @@ from mount.kit import (
     MIB,
     VIEWS,
     filled,
+    holds_files_in,
     manifest,
     names,
     opened,
@@ -50,8 +51,7 @@ def test_steps_appear_and_vanish_and_free_their_space(tmp_path):
             with pytest.raises(FileNotFoundError):
                 (point / "1/tensors/w").read_bytes()
             wait_until(lambda: status(point)["cached"] == 0)
-            held = subprocess.check_output(f"ls -l /proc/{daemon.pid}/fd/", shell=True)
-            assert str(source).encode() not in held
+            wait_until(lambda: not holds_files_in(daemon.pid, source))
 
 
 @pytest.mark.parametrize("as_file", [False, True])

@@ -23,7 +23,9 @@ from mount.kit import (
     WARM,
     descriptors,
     filled,
+    holds_files_in,
     ioctl,
+    is_idle,
     memory_field,
     noise,
     opened,
@@ -145,9 +147,8 @@ def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
         wait_until(lambda: status(point)["open_handles"] == 1)
         run("evict", point)
         wait_until(lambda: status(point)["cached"] == 0)
-        assert [status(point)[key] for key in ("slots_in_use", "running_loads")] == [0, 0]
-        held = subprocess.check_output(["ls", "-l", f"/proc/{daemon.pid}/fd/"])
-        assert str(source).encode() not in held
+        wait_until(lambda: is_idle(point))
+        wait_until(lambda: not holds_files_in(daemon.pid, source))
 
     memory, files = zip(*samples, strict=True)
     assert growth("descriptors", files) <= 64

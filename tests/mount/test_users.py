@@ -25,9 +25,9 @@ from mount.kit import (
     save_indexed,
     status,
 )
-from support import mounted, refusal, run
+from support import mounted, refusal, run, wait_until
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to act as other users")
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 ALICE, BOB, CAROL, DAEMON, TEAM = 4001, 4002, 4003, 4004, 4100
 GROUPS = {ALICE: [TEAM], BOB: [TEAM], CAROL: []}
@@ -277,5 +277,7 @@ def test_one_user_can_hold_only_so_much(public, share):
 
     assert as_user(ALICE, hoard_files) == errno.EDQUOT
     assert as_user(BOB, hoard_requests) == (errno.EDQUOT, (1 << 20) // 60)
-    assert viewers(point) == {ALICE, BOB, CAROL}
+    # The kernel tells the daemon of a close only after the fact.
+    wait_until(lambda: status(point)["open_handles"] == 1)
     assert status(point)["queued_requests"] == 0
+    assert viewers(point) == {ALICE, BOB, CAROL}
