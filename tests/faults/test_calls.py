@@ -8,7 +8,8 @@ import subprocess
 import pytest
 from faults.attempts import Attempt, existing
 from faults.inject import sweep
-from gpu.harness import Client, Double, Refused, descriptors, environment, lay_out, status
+from gpu.harness import Client, Double, Refused, descriptors, environment, lay_out, status, whole
+from gpu.models import Model
 from support import CKPTFS, run, wait_until
 
 CALLS = ["alloc", "open", "read", "thread"]
@@ -103,21 +104,38 @@ def failing(gpu, switch, count, reached):
 @pytest.mark.parametrize("switch", ["fail_at", "fatal_at"])
 @pytest.mark.parametrize("where", ["path", "client of a mount", "daemon"])
 def test_cuda_calls(jobs, tmp_path, mount, where, switch):
-    path, pieces = jobs["safetensors"]
+    sweep_cuda(*jobs["safetensors"], tmp_path, mount, where, switch, ["plain", "vmm"])
+
+
+@pytest.mark.parametrize("switch", ["fail_at", "fatal_at"])
+@pytest.mark.parametrize("where", ["path", "daemon"])
+def test_cuda_calls_of_a_load_large_enough_to_pin(tmp_path, mount, where, switch):
+    (tmp_path / "large").mkdir()
+    model = Model(tmp_path / "large/model", {"w": ("F32", (2304, 1024))}).save_safetensors()
+    path = sweep_cuda(
+        model.path, whole(model), tmp_path, mount, where, switch, ["plain"], threads=1
+    )
+    if (where, switch) == ("daemon", "fail_at"):
+        assert "unpinned" in status(path)["paths"]
+
+
+def sweep_cuda(path, pieces, tmp_path, mount, where, switch, allocators, **options):
+    """Returns the path that was loaded."""
     states = [tmp_path / "client", tmp_path / "daemon"]
     for folder in states:
         folder.mkdir()
     if where != "path":
-        path = mount(path.parent, env=environment(states[1])) / path.name
+        settings = [f"{key}={value}" for key, value in options.items()]
+        path, options = mount(path.parent, *settings, env=environment(states[1])) / path.name, {}
     with Client(environment(states[0])) as client:
-        attempt = Attempt(client, pieces, ["plain", "vmm"])
+        attempt = Attempt(client, pieces, allocators)
         attempt.succeed(path)
         gpus = [Double(folder, int(file.name)) for folder in states for file in folder.iterdir()]
         before, reached = [gpu.held() for gpu in gpus], []
         for count in itertools.count(1):
             print(count, end=" ")
             failure = attempt.survive(
-                failing(gpus[where == "daemon"], switch, count, reached), path
+                failing(gpus[where == "daemon"], switch, count, reached), path, **options
             )
             assert not failure or where != "daemon", "the client should have uploaded instead"
             assert [gpu.held() for gpu in gpus] == before
@@ -126,6 +144,7 @@ def test_cuda_calls(jobs, tmp_path, mount, where, switch):
         assert count > 10
         attempt.succeed(path)
         client.reset()
+    return path
 
 
 @pytest.mark.parametrize("switch", ["fail_at", "fatal_at"])
