@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import time
+import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -49,6 +50,9 @@ def wait_until(condition, seconds=30):
 @contextlib.contextmanager
 def mounted(source, point, *options, **popen):
     """Mounts `source` and yields the daemon, which must exit cleanly afterwards."""
+    # That fault's seccomp filter comes with no_new_privs, under which fusermount3 cannot mount.
+    if "FAULT_NO_URING" in (popen.get("env") or {}) and os.geteuid() != 0:
+        raise unittest.SkipTest("needs root")
     point.mkdir(exist_ok=True)
     log = point.with_suffix(".log")
     command = [CKPTFS, "mount", "-f", source, point, *(f"-o{option}" for option in options)]
