@@ -195,8 +195,12 @@ def test_random_owners_and_modes_never_admit_more_than_the_source(public, share)
         for path in [public / "top", public / "top/middle", source, *files]:
             mode = sum(5 << shift for shift in (0, 3, 6) if rng.random() < 0.85)
             own(path, rng.choice([0, *GROUPS]), rng.choice([TEAM, *GROUPS]), mode)
+        allowed = readers(*files)
+        assert readers(point / "tensors/w") <= allowed
+        # A new right shows after a second, or as soon as someone who gets in opens the file.
+        (point / "tensors/w").read_bytes()
         users = readers(point / "tensors/w")
-        assert users <= readers(*files)
+        assert users <= allowed
         admitted += len(users)
     assert admitted > 10
 
