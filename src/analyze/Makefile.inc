@@ -6,9 +6,5 @@ libcore_la_SOURCES += \
 	src/analyze/scan.c \
 	src/analyze/scan.h \
 	src/analyze/stats.c \
-	src/analyze/stats.h \
-	src/base/convert.c \
-	src/base/simd.h
-ckptfs_SOURCES += src/cli/diff.c src/cli/print.h src/cli/stats.c
+	src/analyze/stats.h
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)
-tests_unit_unit_SOURCES += tests/unit/test_convert.c

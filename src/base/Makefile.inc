@@ -5,6 +5,7 @@ libcore_la_SOURCES += \
 	src/base/box.h \
 	src/base/buf.c \
 	src/base/buf.h \
+	src/base/convert.c \
 	src/base/convert.h \
 	src/base/dtype.c \
 	src/base/dtype.h \
@@ -18,6 +19,7 @@ libcore_la_SOURCES += \
 	src/base/options.h \
 	src/base/progress.c \
 	src/base/progress.h \
+	src/base/simd.h \
 	src/base/table.c \
 	src/base/table.h \
 	src/base/util.c \

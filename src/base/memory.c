@@ -2,8 +2,7 @@
 
 #include <limits.h>
 #include <stdio.h>
-
-#include "base/util.h"
+#include <sys/mman.h>
 
 DEFINE_CLEANUP(FILE, fclose)
 
@@ -79,6 +78,15 @@ struct memory_status memory_status(void)
 		}
 	}
 	return status;
+}
+
+void *alloc_for_io(size_t size)
+{
+	void *data = aligned_alloc(HUGE_PAGE, round_up(size, HUGE_PAGE));
+
+	if (data)
+		madvise(data, round_down(size, HUGE_PAGE), MADV_HUGEPAGE);
+	return data;
 }
 
 int memory_node_of_pci_device(const char *bus_id)

@@ -6,8 +6,7 @@ ckptfs_SOURCES += \
 	src/bench/target.c \
 	src/bench/target.h \
 	src/bench/tune.c \
-	src/bench/tune.h \
-	src/cli/bench.c
+	src/bench/tune.h
 
 noinst_PROGRAMS += tests/bench/slowfs
 tests_bench_slowfs_SOURCES = tests/bench/slowfs.c

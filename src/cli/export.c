@@ -1,6 +1,5 @@
 /* ckptfs export: writes the safetensors/ view to a folder. */
-#include <sys/mman.h>
-
+#include "base/memory.h"
 #include "cli/cli.h"
 #include "client/checkpoint.h"
 #include "view/view.h"
@@ -84,13 +83,12 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 static int run_export(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = NULL;
-	AUTO_FREE uint8_t *batches = aligned_alloc(2 * MIB, 2 * BATCH_SIZE);
+	AUTO_FREE uint8_t *batches = alloc_for_io(2 * BATCH_SIZE);
 	struct exporter exporter = { .path = args->operands[1], .batches = batches };
 	int rc;
 
 	if (!batches)
 		return error_no_memory(err);
-	madvise(batches, 2 * BATCH_SIZE, MADV_HUGEPAGE);
 	if (!args->options->engine.cache_given)
 		args->options->engine.cache = DEFAULT_CACHE;
 	args->options->engine.cache_given = true;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "base/memory.h"
 #include "engine/residency.h"
 #include "engine/ring.h"
 #include "sink/cufile.h"
@@ -369,6 +370,6 @@ struct fetcher *reader_fetcher(struct reader *reader)
 	reader->fetcher.is_cached = is_cached;
 	reader->cached_end = 0;
 	if (!reader->fetcher.scratch)
-		reader->fetcher.scratch = aligned_alloc(IO_ALIGN, FETCH_SCRATCH_SIZE);
+		reader->fetcher.scratch = alloc_for_io(FETCH_SCRATCH_SIZE);
 	return reader->fetcher.scratch ? &reader->fetcher : NULL;
 }

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "base/memory.h"
+
 /* A range this long is most of a block, so its neighbours are probably wanted too. */
 #define LONG_RANGE (2 * MIB + 512 * KIB)
 

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
+#include "base/memory.h"
+
 #define SLAB_SLOTS 64
 #define SLAB_SIZE (SLAB_SLOTS * SLOT_SIZE + HUGE_PAGE)
 

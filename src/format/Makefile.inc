@@ -1,5 +1,7 @@
 libcore_la_SOURCES += \
 	src/format/assets.c \
+	src/format/config.c \
+	src/format/config.h \
 	src/format/dcp.c \
 	src/format/dcp_item.c \
 	src/format/dcp_item.h \
@@ -17,6 +19,8 @@ libcore_la_SOURCES += \
 	src/format/index.h \
 	src/format/json.c \
 	src/format/json.h \
+	src/format/mount.c \
+	src/format/mount.h \
 	src/format/pickle.c \
 	src/format/pickle.h \
 	src/format/pickle_heap.c \

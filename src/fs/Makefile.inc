@@ -1,8 +1,4 @@
 ckptfs_SOURCES += \
-	src/cli/cache.c \
-	src/cli/mount.c \
-	src/cli/page_cache.c \
-	src/cli/page_cache.h \
 	src/fs/audience.c \
 	src/fs/audience.h \
 	src/fs/config.c \

@@ -3,7 +3,6 @@
 
 #include "catalog/store.h"
 
-#define HUGE_PAGE (2 * MIB)
 #define SLOT_SIZE (4 * MIB)
 /* A cell belongs to the block in which it starts, so a slot also holds the next block's head. */
 #define BLOCK_SIZE_BYTES (SLOT_SIZE - 64 * KIB)

@@ -1,8 +1,4 @@
 libcore_la_SOURCES += \
-	src/format/config.c \
-	src/format/config.h \
-	src/format/mount.c \
-	src/format/mount.h \
 	src/view/columns.c \
 	src/view/columns.h \
 	src/view/data.c \
@@ -24,6 +20,4 @@ libcore_la_SOURCES += \
 	src/view/view.c \
 	src/view/view.h
 
-ckptfs_SOURCES += src/cli/cat.c src/cli/export.c src/cli/ls.c
-tests_unit_unit_SOURCES += tests/unit/test_view.c
 EXTRA_DIST += docs/views.md tests/views

@@ -6,10 +6,8 @@ libcore_la_SOURCES += \
 	src/write/writer.c \
 	src/write/writer.h
 
-ckptfs_SOURCES += src/cli/pack.c src/cli/verify.c
 
 noinst_PROGRAMS += tests/pack/save
 tests_pack_save_SOURCES = tests/pack/save.c
 tests_pack_save_LDADD = libcore.la
 EXTRA_DIST += tests/pack/fixtures $(wildcard $(srcdir)/tests/pack/*.py)
-tests_unit_unit_SOURCES += tests/unit/test_pack.c
