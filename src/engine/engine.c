@@ -5,9 +5,8 @@
 #include "base/memory.h"
 #include "engine/reader.h"
 
-/* Sixteen threads fill a PCIe 5 link from the page cache; eight keep a disk's queue full. */
-#define MIN_THREADS 8U
-#define MAX_THREADS 16U
+/* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
+#define DEFAULT_THREADS 16U
 #define DEFAULT_BLOCK_SIZE MIB
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
@@ -20,7 +19,8 @@ static unsigned count_cpus(void)
 {
 	cpu_set_t set;
 
-	return sched_getaffinity(0, sizeof(set), &set) ? MAX_THREADS : (unsigned)CPU_COUNT(&set);
+	return sched_getaffinity(0, sizeof(set), &set) ? DEFAULT_THREADS :
+							 (unsigned)CPU_COUNT(&set);
 }
 
 static void fill_in_defaults(struct engine *engine)
@@ -29,7 +29,7 @@ static void fill_in_defaults(struct engine *engine)
 	unsigned cpus = count_cpus();
 
 	if (!settings->threads)
-		settings->threads = MIN(MAX(cpus, MIN_THREADS), MAX_THREADS);
+		settings->threads = DEFAULT_THREADS;
 	engine->cpus = MIN(cpus, settings->threads);
 	if (!settings->block_size)
 		settings->block_size = DEFAULT_BLOCK_SIZE;
@@ -55,8 +55,8 @@ int engine_new(const struct engine_settings *settings, unsigned flags, struct en
 	fill_in_defaults(engine);
 	engine->workers = workers_new(engine->settings.threads);
 	/* A worker holds at most two blocks and two staging slots. */
-	engine->pool =
-		pool_new(engine->settings.cache, 4 * MAX(engine->settings.threads, MIN_THREADS));
+	engine->pool = pool_new(engine->settings.cache,
+				4 * MAX(engine->settings.threads, DEFAULT_THREADS));
 	engine->gpus = gpus_new(flags & ENGINE_DAEMON);
 	engine->readers = readers_new();
 	if (!engine->workers || !engine->pool || !engine->gpus || !engine->readers)

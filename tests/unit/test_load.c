@@ -4,6 +4,12 @@
 
 #include "unit.h"
 
+#ifdef __SANITIZE_THREAD__
+#define UNDER_THREAD_SANITIZER true
+#else
+#define UNDER_THREAD_SANITIZER false
+#endif
+
 static struct ckptfs_error err;
 
 static struct ckptfs *open_tiny(const char *path)
@@ -52,5 +58,7 @@ END_TEST
 
 UNIT_SUITE(load)
 {
-	tcase_add_test(tests, a_forked_child_finds_a_running_load_not_started);
+	/* To ThreadSanitizer the child races with the thread that stayed in the parent. */
+	if (!UNDER_THREAD_SANITIZER)
+		tcase_add_test(tests, a_forked_child_finds_a_running_load_not_started);
 }

@@ -126,7 +126,8 @@ def chart(runs):
     verdicts = [v for v in latest_verdicts(runs) if "peer" in v and "mount" not in v["case"].who]
     shown = [v for row in HEADLINES for v in verdicts if v["row"] == row]
     longest = max((max(v["seconds"], v["peer_seconds"]) for v in shown), default=1)
-    title = f"Seconds to load onto one {runs[-1].machine.get('device')}; shorter is better"
+    devices = " or ".join(dict.fromkeys(str(run.machine.get("device")) for run in runs))
+    title = f"Seconds to load onto one {devices}; shorter is better"
     height = 52 + 46 * len(shown)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {height}" width="800" '
