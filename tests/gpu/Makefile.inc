@@ -28,9 +28,15 @@ tests_gpu_client_LDFLAGS = -no-install
 
 # On this machine's GPU. Plain `pytest tests/gpu` runs the same tests on the double.
 PYTEST = python3 -m pytest
-.PHONY: check-gpu
+ON_REAL_GPU = cd $(srcdir) && CKPTFS_GPU=real CKPTFS_BUILD=$(abs_builddir) $(PYTEST)
+
+.PHONY: check-gpu check-gds
 check-gpu: all
-	cd $(srcdir) && CKPTFS_GPU=real CKPTFS_BUILD=$(abs_builddir) $(PYTEST) tests/gpu
+	$(ON_REAL_GPU) tests/gpu --ignore=tests/gpu/test_cufile.py
+
+# Needs libcufile, and a TMPDIR whose files it accepts.
+check-gds: all
+	$(ON_REAL_GPU) tests/gpu/test_cufile.py
 
 EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/frameworks.py \
