@@ -7,7 +7,7 @@ cuda_runtime=nvidia-cuda-runtime==13.0.96
 
 # shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(autoconf automake libtool make gcc libc6-dev pkg-config fuse3 libfuse3-dev
-	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev)
+	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev scdoc)
 
 heading() {
 	printf '\n== %s\n' "$*"
@@ -31,6 +31,11 @@ install_packages() {
 	# One unreachable source fails the update, though the others may have all that is needed.
 	as_root "${apt[@]}" update || true
 	as_root "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# fusermount3 mounts without this link but cannot unmount. A system that never booted lacks it.
+link_mtab() {
+	[[ -e /etc/mtab ]] || as_root ln -s ../proc/self/mounts /etc/mtab
 }
 
 # Sets CUDA_HOME to a folder with include/cuda.h: the toolkit's, or else one from NVIDIA's wheel.
