@@ -2,30 +2,41 @@
 
 #include <limits.h>
 
+#include "sink/dma.h"
 #include "sink/host.h"
 
 /* Reading straight into the destinations saves a copy, but takes a call for each. */
 #define SCATTER_MIN_AVERAGE (16 * KIB)
 #define SCATTER_MIN_ROW 512
+/* What stays in a core's own cache between being read and being copied. */
+#define STRIP (256 * KIB)
 
 struct block {
 	struct worker *worker;
 	const struct unit *unit;
 	struct block_id id;
-	uint64_t base; /* in the store */
+	uint64_t base, size; /* in the store: the whole block, or a strip of it */
 	struct ckptfs_error *err;
 	/* What its copies need. */
 	struct pages pages;
 	uint64_t copies, bytes, uploaded;
+	uint64_t untouched;		    /* bytes that can go to a GPU straight from the slot */
 	const struct request *first, *last; /* that they serve, in the order of the store */
 	bool serves_several;
 	struct gpu *gpu; /* one of those that they write to */
-	bool can_scatter, can_use_cufile;
+	bool can_scatter, can_use_cufile, can_go_in_strips;
 	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
 	struct pages cold;
 	bool probed;
 	struct slot *slot;
 };
+
+static int for_each_copy(struct block *block,
+			 int (*visit)(void *arg, const struct request *request, struct copy *copy))
+{
+	return unit_copies(block->worker->plan, block->unit, block->base, block->size, visit,
+			   block);
+}
 
 /* Whether the copy takes one range of the file, unchanged, to rows of a good size. */
 static bool is_scatter(const struct copy *copy)
@@ -49,9 +60,11 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
 	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
 				copy->ndim < 2 && !copy->length;
+	block->can_go_in_strips = block->can_go_in_strips && copy_has_rows(copy);
 	if (request->gpu) {
 		block->gpu = request->gpu;
 		block->uploaded += copy_bytes(copy);
+		block->untouched += dma_is_efficient(copy) ? copy_bytes(copy) : 0;
 	}
 	return 0;
 }
@@ -105,28 +118,6 @@ static int read_to_gpu(void *arg, const struct request *request, struct copy *co
 	return rc == 0 ? -EAGAIN : MIN(rc, 0);
 }
 
-/* 1 if the block went from its file to its destinations without a slot. */
-static int try_without_slot(struct block *block)
-{
-	struct worker *worker = block->worker;
-	int rc;
-
-	if ((!block->can_scatter && !block->can_use_cufile) ||
-	    (block->copies > 2 && block->bytes / block->copies < SCATTER_MIN_AVERAGE) ||
-	    pool_has_block(worker->transfer->engine->pool, &block->id))
-		return 0;
-	TRY(probe(block, &block->pages));
-	if (block->can_scatter && bypasses_page_cache(block))
-		return 0;
-	rc = unit_copies(worker->plan, block->unit, block->can_scatter ? scatter : read_to_gpu,
-			 block);
-	if (rc == -EAGAIN)
-		return 0;
-	TRY(rc);
-	TRY(reader_check(worker->reader, block->err));
-	return 1;
-}
-
 static int decode(struct block *block, struct pages *pages, const struct pages *valid)
 {
 	const struct store *store = block->unit->store;
@@ -164,6 +155,87 @@ static int fill(struct block *block, struct pages *pages, const struct pages *va
 	return rc;
 }
 
+static int numa_node(const struct block *block)
+{
+	return block->gpu ? gpu_numa_node(block->gpu) : -1;
+}
+
+/* A block that gives a file read little, as in a transposed chunk, will be read again. */
+static bool gives_little(const struct block *block, const struct pages *read)
+{
+	return !block->gpu && block->bytes < pages_bytes(read) / 4 && pages_bytes(read) > MIB;
+}
+
+static int deliver_strip(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *strip = arg;
+
+	copy->from += (uintptr_t)slot_data(strip->slot);
+	if (request->gpu)
+		return uploader_stage(&strip->worker->uploader, request, copy, strip->err);
+	host_copy(copy);
+	return 0;
+}
+
+/*
+ * Bytes that the processor has to touch anyway, to cast, gather or check them, come from the page
+ * cache a strip at a time, each into the same place. So they cross the memory bus once, not thrice.
+ */
+static int carry_in_strips(struct block *block)
+{
+	struct uploader *uploader = &block->worker->uploader;
+	uint64_t end = block->base + block->size;
+
+	TRY(uploader_next(uploader, block->err));
+	block->slot = pool_borrow(uploader->engine->pool, numa_node(block));
+	if (!block->slot)
+		return error_no_memory(block->err);
+	uploader_adopt(uploader, block->slot);
+	for (uint64_t at = block->base; at < end; at += STRIP) {
+		struct block strip = { .worker = block->worker,
+				       .unit = block->unit,
+				       .base = at,
+				       .size = MIN(STRIP, end - at),
+				       .err = block->err,
+				       .probed = true,
+				       .slot = block->slot };
+
+		for_each_copy(&strip, survey);
+		if (!strip.copies)
+			continue;
+		TRY(fill(&strip, &strip.pages, &(struct pages){ 0 }));
+		TRY(for_each_copy(&strip, deliver_strip));
+	}
+	return uploader_flush(uploader, block->err);
+}
+
+/* 1 if the block went from its file to its destinations without being held in a slot. */
+static int try_shortcut(struct block *block)
+{
+	struct worker *worker = block->worker;
+	int rc;
+
+	block->can_go_in_strips = block->can_go_in_strips && block->untouched < block->bytes / 2;
+	if (!(block->can_scatter || block->can_use_cufile || block->can_go_in_strips) ||
+	    (block->copies > 2 && block->bytes / block->copies < SCATTER_MIN_AVERAGE) ||
+	    pool_has_block(worker->transfer->engine->pool, &block->id))
+		return 0;
+	TRY(probe(block, &block->pages));
+	if (block->can_scatter ? !bypasses_page_cache(block) : block->can_use_cufile) {
+		rc = for_each_copy(block, block->can_scatter ? scatter : read_to_gpu);
+		if (rc == -EAGAIN)
+			return 0;
+		TRY(rc);
+		TRY(reader_check(worker->reader, block->err));
+		return 1;
+	}
+	if (!block->can_go_in_strips || pages_bytes(&block->cold) ||
+	    (worker->transfer->keep && gives_little(block, &block->pages)))
+		return 0;
+	TRY(carry_in_strips(block));
+	return 1;
+}
+
 /* Leaves block->slot holding the pages, and kept if that is worth it. */
 static int obtain(struct block *block)
 {
@@ -174,8 +246,7 @@ static int obtain(struct block *block)
 	struct pages missing = block->pages, valid;
 	bool costly = false;
 
-	block->slot = pool_take_block(pool, &block->id, block->gpu ? gpu_numa_node(block->gpu) : -1,
-				      &missing, &valid);
+	block->slot = pool_take_block(pool, &block->id, numa_node(block), &missing, &valid);
 	if (!block->slot)
 		return error_no_memory(block->err);
 	uploader_adopt(&worker->uploader, block->slot);
@@ -185,11 +256,8 @@ static int obtain(struct block *block)
 
 		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
 		TRY(rc);
-		/* A block that gives a file read little, as in a transposed chunk, will be read
-		 * again. */
 		costly = worker->tally.paths & PATH_DIRECT || (codec && codec->compressed) ||
-			 (!block->gpu && block->bytes < pages_bytes(&missing) / 4 &&
-			  pages_bytes(&missing) > MIB);
+			 gives_little(block, &missing);
 	}
 	if ((transfer->keep == KEEP_HELD || (transfer->keep && costly)) &&
 	    pool_keep(pool, block->slot, transfer->keep))
@@ -206,7 +274,7 @@ static int deliver(void *arg, const struct request *request, struct copy *copy)
 
 	copy->from += (uintptr_t)slot_data(block->slot);
 	if (request->gpu)
-		return uploader_copy(&block->worker->uploader, request->gpu, copy, block->err);
+		return uploader_copy(&block->worker->uploader, request, copy, block->err);
 	host_copy(copy);
 	return 0;
 }
@@ -259,33 +327,36 @@ static int carry(struct block *block)
 {
 	struct worker *worker = block->worker;
 	const struct transfer *transfer = worker->transfer;
-	int done = transfer->prefetch ? is_not_worth_prefetching(block) : try_without_slot(block);
+	int done = transfer->prefetch ? is_not_worth_prefetching(block) : try_shortcut(block);
 
 	if (done)
 		return done;
 	TRY(uploader_next(&worker->uploader, block->err));
 	TRY(obtain(block));
 	if (!transfer->discard)
-		TRY(unit_copies(worker->plan, block->unit, deliver, block));
+		TRY(for_each_copy(block, deliver));
 	return uploader_flush(&worker->uploader, block->err);
 }
 
 int unit_run(struct worker *worker, const struct unit *unit, struct ckptfs_error *err)
 {
 	const struct transfer *transfer = worker->transfer;
+	const struct store_codec *codec = unit->store->codec;
+	bool passes = !transfer->discard && transfer->keep != KEEP_HELD;
 	struct block block = {
 		.worker = worker,
 		.unit = unit,
 		.id = { unit->store->key, unit->block, transfer->catalog->generation },
 		.base = unit->block * BLOCK_SIZE_BYTES,
+		.size = BLOCK_SIZE_BYTES,
 		.err = err,
-		.can_scatter =
-			!unit->store->codec && !transfer->discard && transfer->keep != KEEP_HELD,
+		.can_scatter = passes && !codec,
+		.can_go_in_strips = passes && !(codec && codec->compressed),
 	};
 
 	block.can_use_cufile = block.can_scatter && transfer->engine->settings.io == IO_GDS &&
 			       !transfer->catalog->mount_generation;
-	unit_copies(worker->plan, unit, survey, &block);
+	for_each_copy(&block, survey);
 	if (!block.copies)
 		return 0;
 	TRY(blame(&block, carry(&block)));

@@ -7,6 +7,7 @@
 
 #include "engine/engine.h"
 #include "plan/copy.h"
+#include "plan/request.h"
 
 struct lane {
 	struct gpu *gpu;
@@ -15,6 +16,9 @@ struct lane {
 	bool block_in_flight;
 	struct slot *staging;
 	uint64_t staged;
+	/* Staged bytes that are not yet queued, since the request's next ones may join them. */
+	struct gpu_rows open;
+	const struct request *open_for;
 };
 
 /* Zero, apart from the first three fields, is an idle one. */
@@ -31,8 +35,11 @@ int uploader_next(struct uploader *uploader, struct ckptfs_error *err);
 /* Hands over the block that the following copies read. */
 void uploader_adopt(struct uploader *uploader, struct slot *block);
 /* Queues a copy whose `from` is an address in that block. Uses the copy up. */
-int uploader_copy(struct uploader *uploader, struct gpu *gpu, struct copy *copy,
+int uploader_copy(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  struct ckptfs_error *err);
+/* The same through the staging slot, so that the source is free again on return. */
+int uploader_stage(struct uploader *uploader, const struct request *request, struct copy *copy,
+		   struct ckptfs_error *err);
 /* Starts all that is queued. */
 int uploader_flush(struct uploader *uploader, struct ckptfs_error *err);
 /* Waits for everything, whatever has failed, and gives back slots and streams. */

@@ -285,22 +285,21 @@ static int visit_clipped(void *arg, const struct copy *clipped)
 	return state->visit(state->arg, state->request, &copy);
 }
 
-int unit_copies(const struct plan *plan, const struct unit *unit,
+int unit_copies(const struct plan *plan, const struct unit *unit, uint64_t base, uint64_t size,
 		int (*visit)(void *arg, const struct request *request, struct copy *copy),
 		void *arg)
 {
-	struct unit_visit state = { visit, arg, NULL, unit->block * BLOCK_SIZE_BYTES };
+	struct unit_visit state = { visit, arg, NULL, base };
 
 	for (size_t i = unit->first_piece; i < unit->end_piece; i++) {
 		const struct piece *piece = &plan->pieces.items[i];
 		struct copy copy;
 
-		if (piece->last < state.base)
+		if (piece->last < base || piece->first >= base + size)
 			continue;
 		memcpy(&copy, piece->copy, piece->copy_size);
 		state.request = &plan->requests[piece->request];
-		TRY(copy_clip(&copy, state.base, state.base + BLOCK_SIZE_BYTES, visit_clipped,
-			      &state));
+		TRY(copy_clip(&copy, base, base + size, visit_clipped, &state));
 	}
 	return 0;
 }

@@ -56,7 +56,8 @@ struct unit {
 /* Moves to the plan's next unit, or to its first if `unit` is zero. False at the end. */
 bool plan_next_unit(const struct plan *plan, struct unit *unit);
 
-/* Visits the copies out of a unit's block, with `from` counted from the block's start. */
-int unit_copies(const struct plan *plan, const struct unit *unit,
+/* Visits the copies out of a range of the store in a unit's block, with `from` counted from `base`.
+ */
+int unit_copies(const struct plan *plan, const struct unit *unit, uint64_t base, uint64_t size,
 		int (*visit)(void *arg, const struct request *request, struct copy *copy),
 		void *arg);
