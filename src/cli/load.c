@@ -103,7 +103,7 @@ static void print_report(const struct ckptfs_load_report *report, size_t tensors
 		printf("cuda:%d (%s)", gpu_ordinal(memory->gpu), gpu_name(memory->gpu));
 	else
 		printf("host memory");
-	printf(" in %.3f s, %s/s\n", seconds,
+	printf(" in %.*f s, %s/s\n", seconds < 0.1 ? 4 : 3, seconds,
 	       human_size((uint64_t)((double)report->bytes / seconds)).text);
 	printf("way: %s\n", report->way);
 	if (*report->fallback)

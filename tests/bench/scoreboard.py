@@ -9,9 +9,10 @@ The clock runs from a path until the preallocated tensors are filled and the dev
 fresh process each time. Cold is in no cache, warm is in the page cache. board/goals.py defines
 the rows, and peers.txt lists the packages to install.
 
-A contender is NAME or NAME[OPTION,...]. Ours are ckptfs (the C library), load_into, load, stream
-and dcp.Reader. An option is one of the loader's own, VARIABLE=VALUE for its environment,
-alloc=expandable|async|vmm|cupy, or `mount`, which sends the other options to a fresh daemon.
+A contender is NAME or NAME[OPTION,...]. Ours are ckptfs (the C library), ioctl, command, view
+(safetensors on a mount's files), and Python's load_into, load, stream and dcp.Reader. An option is
+one of the loader's own, VARIABLE=VALUE for its environment, alloc=expandable|async|vmm|cupy, or
+`mount`, which sends the other options to a fresh daemon.
 
 The exit status is 1 if ckptfs failed or gave a wrong byte. A missed target is only reported.
 """
@@ -44,8 +45,8 @@ def parse():
     parser = common.common_options(__doc__)
     add, names = parser.add_argument, [*ROWS, *SCRIPTS, *GROUPS]
     add("rows", nargs="*", metavar="ROW", help=", ".join(names))
-    add("--cold-repeat", type=int, default=1, help="runs for each median of cold loads")
-    add("--save-repeat", type=int, default=1, help="runs for each median of saves")
+    add("--cold-repeat", type=int, default=3, help="runs for each median of cold loads")
+    add("--save-repeat", type=int, default=3, help="runs for each median of saves")
     add("--layers", type=int, help="shrink the models: Llama has 32 layers")
     add("--only", default="", metavar="REGEX", help="run just the contenders that match")
     add("--skip", metavar="REGEX", help="leave out the contenders that match")
@@ -118,6 +119,8 @@ def measure(args, models, cases):
         )
         if "pcie" in found:
             session.note_ceiling("PCIe", found["pcie"])
+        else:
+            cases = [case for case in cases if not case.needs_gpu]
         judged = {case for row in args.rows for goal in ROWS.get(row, []) for case in goal.cases}
         session.run(cases, schedule.ceilings_for(args.rows, cases), judged)
     for name in args.rows:

@@ -22,7 +22,7 @@ class Scene(NamedTuple):
         return range(self.ways) if self.together else [min(self.ways - 1, 1)]
 
 
-OURS = ("ckptfs", "load_into", "load", "stream", "dcp.Reader")
+OURS = ("ckptfs", "ioctl", "command", "view", "load_into", "load", "stream", "dcp.Reader")
 PEER_FORMATS = {"flashpack": "flashpack", "tensorizer": "tensorizer", "torch.load": "torch"}
 
 
@@ -37,6 +37,10 @@ class Case(NamedTuple):
     @property
     def is_ours(self):
         return self.name in OURS
+
+    @property
+    def needs_gpu(self):
+        return self.name == "ioctl" or "alloc" in self.options
 
     @property
     def format(self):

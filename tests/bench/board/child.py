@@ -1,5 +1,6 @@
 """Every run has a process of its own, forked after torch is imported and before CUDA starts."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ class Child:
         self.log = None if verbose else tempfile.TemporaryFile()  # noqa: SIM115
         self.pipe, theirs = FORK.Pipe()
         self.process = FORK.Process(target=self.serve, args=(steps, theirs), daemon=True)
+        gc.freeze()  # or a child's first full collection would copy most of the parent's heap
         self.process.start()
         theirs.close()
 
@@ -106,12 +108,13 @@ def load_steps(case, model, rank, folder, path):
     shapes = {name: extent(index) for name, index in boxes.items()}
     targets = device.destinations(shapes, case.options.get("alloc", "torch"))
     settings = {} if "mount" in case.options else case.settings
-    job = loaders.Job(folder, path, settings, targets, boxes)
+    job = loaders.Job(folder, path, settings, targets, boxes, model, case.scene)
     call = loaders.LOADERS[case.name](job)
     if "keep_gpu" in case.options:
         start_daemon_context(path, model)
     yield from timed(call)
-    check(job, case, model)
+    if case.name != "command":
+        check(job, case, model)
     yield {}
 
 

@@ -23,6 +23,10 @@ def synchronize():
         torch.cuda.synchronize()
 
 
+def free_unused():
+    torch.cuda.empty_cache()
+
+
 def warm_up():
     """Loads the kernels and streams that peers copy with, to keep that off their clocks."""
     target = torch.zeros(64, 32, dtype=torch.bfloat16, device=name())
@@ -89,8 +93,6 @@ def bytes_at(address, size):
 
 def allocator(kind):
     """A function from a size to that many bytes. Raw memory lasts until the process ends."""
-    if kind != "torch" and not is_gpu():
-        raise RuntimeError("needs a GPU")
     if kind == "cupy":
         import cupy
 

@@ -200,8 +200,9 @@ def headroom():
 def untuned(*scenes):
     for scene in scenes:
         python = "load_into" if scene.ways == 1 else "dcp.Reader"
-        for who, times in (PLAIN, 1), (KEPT, 1), (MOUNT, None), (python, 1):
-            yield speedup(scene.by(who), times)
+        for who in PLAIN, KEPT, "ioctl[mount,keep_gpu]", "command", python, "view[mount]":
+            yield speedup(scene.by(who), 1)
+        yield speedup(scene.by(MOUNT))
 
 
 ROWS = {

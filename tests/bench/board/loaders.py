@@ -7,21 +7,24 @@ from pathlib import Path
 import torch
 from common import files_under
 
-from board import device, native
-from board.models import corner
+from board import bare, device, native
+from board.case import Scene
+from board.models import Model, corner
 
 
 @dataclasses.dataclass
 class Job:
-    folder: Path  # of the format's files, or a mount of them
-    path: Path  # the checkpoint in it
+    folder: Path  # of the format's files
+    path: Path  # the checkpoint in it, or in a mount of it
     settings: dict
     targets: dict
     boxes: dict
+    model: Model
+    scene: Scene
 
     @property
     def files(self):
-        return [str(file) for file in files_under(self.folder)]
+        return [str(file) for file in files_under(self.folder) if file.suffix != ".json"]
 
     @property
     def keywords(self):
@@ -48,7 +51,7 @@ def by_load(job):
 
     # It allocates on its own clock, and its tensors are checked in the targets' place.
     job.targets.clear()
-    torch.cuda.empty_cache()
+    device.free_unused()
     return lambda: job.targets.update(ckptfs.load(job.path, device=device.name(), **job.keywords))
 
 
@@ -111,6 +114,11 @@ def by_safetensors(job):
                 yield from ((name, f.get_tensor(name)) for name in f.offset_keys())
 
     return lambda: job.fill(tensors())
+
+
+def by_view(job):
+    """A program that knows nothing of ckptfs, on the safetensors files that a mount shows."""
+    return by_safetensors(dataclasses.replace(job, folder=job.path / "safetensors"))
 
 
 def by_instanttensor(job):
@@ -183,6 +191,9 @@ def by_tensorizer(job):
 
 LOADERS = {
     "ckptfs": by_library,
+    "ioctl": bare.by_ioctl,
+    "command": bare.by_command,
+    "view": by_view,
     "load_into": by_load_into,
     "load": by_load,
     "stream": by_stream,

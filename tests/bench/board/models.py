@@ -31,6 +31,14 @@ class Model:
             return 1 if "o_proj" in name or "down_proj" in name else 0
         return None
 
+    @property
+    def split_rules(self):
+        """The same split, for the command's --split."""
+        if self.loaded_dim is not None:
+            return [f"*={self.loaded_dim}"]
+        rows = ["*[qkv]_proj*=0", "*gate_proj*=0", "*up_proj*=0", "embed*=0", "lm_head*=0"]
+        return ["*o_proj*=1", "*down_proj*=1", *rows]
+
     def boxes(self, rank, ways):
         return {
             name: box(shape, self.split_dim(name), rank, ways)

@@ -162,11 +162,8 @@ def as_pack(compress):
 
 
 def as_tiled(*flags):
-    columns = ["*o_proj*=1", "*down_proj*=1"]
-    rows = ["*[qkv]_proj*=0", "*gate_proj*=0", "*up_proj*=0", "embed*=0", "lm_head*=0"]
-    splits = [f"--split={rule}" for rule in columns + rows]
-
     def prepare(job):
+        splits = [f"--split={rule}" for rule in job.model.split_rules]
         command = [CKPTFS, "pack", job.source, job.path, "--ways=4", *splits, *flags]
         return lambda: subprocess.run(command, check=True)
 

@@ -85,6 +85,7 @@ class Session(common.Results):
             disk_bytes = sum(run["disk_bytes"] for run in runs) + daemon_reads() - before
             result = runs[0] | step(children)[0] | {"disk_bytes": disk_bytes}
         seconds = max(run["ended"] for run in runs) - min(run["began"] for run in runs)
+        seconds = result.pop("reported", seconds)
         del result["began"], result["ended"]
         result["peak_bytes"] = max(run["peak_bytes"] for run in runs)
         if daemon:
