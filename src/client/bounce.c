@@ -132,7 +132,7 @@ static int fill_buffer(struct bounce *bounce, struct ckptfs_error *err)
 		bounce->name.offset = part->offset;
 		TRY(link_add(bounce->link, &request, &bounce->name, part->target, err));
 	}
-	return link_run(bounce->link, err);
+	return link_run(bounce->link, 0, err);
 }
 
 static int empty_buffer(struct bounce *bounce, struct ckptfs_error *err)

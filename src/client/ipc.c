@@ -30,7 +30,7 @@ static int name_buffer(struct table *exports, struct arena *arena, const struct 
 	return 0;
 }
 
-int load_by_ipc(struct ckptfs_load *load, struct ckptfs_error *err)
+int load_by_ipc(struct ckptfs_load *load, bool release, struct ckptfs_error *err)
 {
 	CLEANUP(link_closep) struct link *link = NULL;
 	CLEANUP(table_free) struct table exports = { 0 };
@@ -46,5 +46,5 @@ int load_by_ipc(struct ckptfs_load *load, struct ckptfs_error *err)
 		TRY(name_buffer(&exports, &arena, target, &buffer, err));
 		TRY(link_add(link, &target->request, &buffer, i, err));
 	}
-	return link_run(link, err);
+	return link_run(link, release ? CKPTFS_IOC_RELEASE_GPU : 0, err);
 }

@@ -77,7 +77,7 @@ int link_add(struct link *link, const struct request *request,
 	struct request_shape shape;
 
 	if (link->origins.count == MAX_LISTED)
-		TRY(link_run(link, err));
+		TRY(link_run(link, 0, err));
 	if (link->add.count == CKPTFS_IOC_BATCH)
 		TRY(send_added(link, err));
 	noted = ARRAY_PUSH(&link->origins);
@@ -133,9 +133,9 @@ static int watch(void *arg, uint64_t done, uint64_t total)
 	return 0;
 }
 
-int link_run(struct link *link, struct ckptfs_error *err)
+int link_run(struct link *link, uint32_t flags, struct ckptfs_error *err)
 {
-	struct running running = { .link = link };
+	struct running running = { .link = link, .run.flags = flags };
 	const struct ckptfs_ioc_result *result = &running.run.result;
 	struct task task = { .run = run_on_daemon, .arg = &running };
 

@@ -22,7 +22,7 @@ DEFINE_CLEANUP(struct link, link_close)
 int link_add(struct link *link, const struct request *request,
 	     const struct ckptfs_ioc_buffer *buffer, size_t origin, struct ckptfs_error *err);
 /* Runs what was added, while reporting progress and passing on a cancellation. */
-int link_run(struct link *link, struct ckptfs_error *err);
+int link_run(struct link *link, uint32_t flags, struct ckptfs_error *err);
 
 /* Lets the daemon give back its GPU memory. */
 void link_release_gpu(const struct catalog *catalog);

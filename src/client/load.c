@@ -220,13 +220,14 @@ static unsigned ways_chosen(const struct ckptfs_load *load)
 static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
 {
 	unsigned ways = ways_chosen(load);
+	bool bounces = ways & CKPTFS_WAY_BOUNCE;
 	int rc = 0;
 
 	if (ways & CKPTFS_WAY_IPC)
-		rc = load_by_ipc(load, err);
-	if (ways & CKPTFS_WAY_BOUNCE && rc == 0)
+		rc = load_by_ipc(load, !bounces && !load->expect_more, err);
+	if (bounces && rc == 0)
 		rc = load_by_bounce(load, err);
-	if (ways & (CKPTFS_WAY_IPC | CKPTFS_WAY_BOUNCE) && (!load->expect_more || rc < 0))
+	if (rc < 0 || (bounces && !load->expect_more))
 		link_release_gpu(load->ckpt->catalog);
 	if (rc != -ENODEV)
 		return rc;

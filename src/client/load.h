@@ -33,6 +33,9 @@ struct ckptfs_load {
 	char way[256];
 };
 
-/* These have the mount's daemon fill the targets whose way they are. -ENODEV if it cannot. */
-int load_by_ipc(struct ckptfs_load *load, struct ckptfs_error *err);
+/*
+ * These have the mount's daemon fill the targets whose way they are. -ENODEV if it cannot. With
+ * `release`, a success also lets it give back its GPU memory.
+ */
+int load_by_ipc(struct ckptfs_load *load, bool release, struct ckptfs_error *err);
 int load_by_bounce(struct ckptfs_load *load, struct ckptfs_error *err);

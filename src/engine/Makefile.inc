@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	src/engine/engine.c \
 	src/engine/engine.h \
+	src/engine/gate.c \
+	src/engine/gate.h \
 	src/engine/locate.c \
 	src/engine/locate.h \
 	src/engine/pool.c \

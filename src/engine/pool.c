@@ -163,7 +163,7 @@ static struct slot *take_spare(struct pool *pool, int node)
 	return slot;
 }
 
-struct slot *pool_borrow(struct pool *pool, int node)
+static struct slot *borrow(struct pool *pool, int node, uint64_t needed)
 {
 	struct slot *slot;
 
@@ -171,7 +171,7 @@ struct slot *pool_borrow(struct pool *pool, int node)
 	slot = take_spare(pool, node);
 	if (slot)
 		return slot;
-	slot = slot_new(&pool->slabs, node);
+	slot = slot_new(&pool->slabs, node, needed);
 	if (slot) {
 		LOCKED(&pool->lock);
 		slot->users = 1;
@@ -180,6 +180,11 @@ struct slot *pool_borrow(struct pool *pool, int node)
 		LIST_INSERT_HEAD(&pool->all, slot, on_all);
 	}
 	return slot;
+}
+
+struct slot *pool_borrow(struct pool *pool, int node)
+{
+	return borrow(pool, node, SLOT_SIZE);
 }
 
 void pool_release(struct pool *pool, struct slot *slot)
@@ -234,7 +239,7 @@ struct slot *pool_take_block(struct pool *pool, const struct block_id *id, int n
 
 	if (slot)
 		return slot;
-	fresh = pool_borrow(pool, node);
+	fresh = borrow(pool, node, pages_end(pages));
 	slot = claim(pool, id, fresh, pages, valid);
 	if (slot != fresh)
 		pool_release(pool, fresh);

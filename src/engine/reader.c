@@ -18,6 +18,7 @@ struct reader {
 	bool in_mount; /* the daemon caches and counts; reading its files is a plain pread */
 	bool fits;     /* the checkpoint could lie in the page cache */
 	bool sweeps;
+	struct gate *gate;
 	struct ring ring;
 	ARRAY(struct span) queue; /* cold reads not yet made */
 	/* The open file. */
@@ -84,6 +85,7 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 	reader->engine = engine;
 	reader->tally = tally;
 	reader->sweeps = false;
+	reader->gate = NULL;
 	reader->in_mount = catalog->mount_generation;
 	reader->fits = catalog->file_bytes <= engine->available_memory;
 	*out = reader;
@@ -93,6 +95,11 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 void reader_expect_sweep(struct reader *reader)
 {
 	reader->sweeps = true;
+}
+
+void reader_use_gate(struct reader *reader, struct gate *gate)
+{
+	reader->gate = gate;
 }
 
 static void close_file(struct reader *reader)
@@ -291,6 +298,7 @@ static int read_queued(struct reader *reader, struct ckptfs_error *err)
 
 	if (!count)
 		return 0;
+	THROUGH_GATE(reader->gate);
 	set_direct(reader, reader->direct);
 	for (size_t i = 0; i < count; i++) {
 		bytes += bytes_in_file(reader, spans[i].offset, spans[i].length);

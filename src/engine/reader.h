@@ -8,6 +8,7 @@
 
 #include "catalog/catalog.h"
 #include "engine/engine.h"
+#include "engine/gate.h"
 
 struct reader;
 struct readers;
@@ -28,6 +29,9 @@ DEFINE_CLEANUP(struct reader, reader_return)
  * several MiB past the end of each stretch.
  */
 void reader_expect_sweep(struct reader *reader);
+
+/* Makes its reads from storage pass through the gate. */
+void reader_use_gate(struct reader *reader, struct gate *gate);
 
 /* Makes `file` the one that the calls below use. */
 int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err);

@@ -31,15 +31,14 @@ void residency_close(struct residency *residency)
 
 void residency_remove(const struct residency *residency, uint64_t base, struct pages *pages)
 {
-	uint64_t page_size = (uint64_t)getpagesize(), first, end = 0, unused, start;
+	uint64_t page_size = (uint64_t)getpagesize(), first, end = 0, start;
 	int shift = __builtin_ctzll(page_size);
 	unsigned char flags[SLOT_PAGES + 1];
 
 	if (!residency->visible || base > residency->file_size ||
 	    !pages_next_run(pages, &first, &end))
 		return;
-	while (pages_next_run(pages, &unused, &end))
-		continue;
+	end = pages_end(pages);
 	start = round_down(base + first, page_size);
 	if (mincore(residency->map + start, base + end - start, flags))
 		return;

@@ -64,12 +64,12 @@ static struct slot *take_empty(struct slabs *slabs, int node)
 	return slot;
 }
 
-struct slot *slot_new(struct slabs *slabs, int node)
+struct slot *slot_new(struct slabs *slabs, int node, uint64_t needed)
 {
 	struct slot *slot = take_empty(slabs, node);
 
 	/* Faults taken here run side by side. Those that a system call takes hold a shared lock. */
-	for (uint64_t at = 0; slot && at < SLOT_SIZE; at += IO_ALIGN)
+	for (uint64_t at = 0; slot && at < needed; at += IO_ALIGN)
 		((volatile uint8_t *)slot->data)[at] = 0;
 	return slot;
 }

@@ -49,7 +49,8 @@ struct slabs {
 	LIST_HEAD(, slot) empty[MAX_NODES + 1]; /* slots without memory: for no node, then each */
 };
 
-struct slot *slot_new(struct slabs *slabs, int node);
+/* Its first `needed` bytes are given memory at once. */
+struct slot *slot_new(struct slabs *slabs, int node, uint64_t needed);
 /* Gives the slot's memory back to the system. */
 void slot_free(struct slabs *slabs, struct pins *pins, struct slot *slot);
 /* No slot may be pinned. */

@@ -13,6 +13,7 @@ struct run {
 	bool at_end;
 	bool sweeps;		   /* it reads long stretches */
 	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
+	struct gate gate;
 	struct first_error failure;
 };
 
@@ -83,6 +84,8 @@ static bool work(struct job *job)
 					     .brief = run->plan.bytes <= BRIEF_UPLOAD };
 	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
 	if (rc == 0) {
+		if (!transfer->width)
+			reader_use_gate(worker.reader, &run->gate);
 		if (run->sweeps)
 			reader_expect_sweep(worker.reader);
 		do
@@ -117,7 +120,7 @@ static unsigned choose_width(const struct run *run, unsigned most)
 
 	for (size_t i = 0; i < transfer->count && !uploads; i++)
 		uploads = transfer->requests[i].gpu;
-	if (!uploads)
+	if (!uploads || run->plan.bytes <= BRIEF_UPLOAD)
 		return count_units(&run->plan, most);
 	units = count_units(&run->plan, most * most);
 	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE / 2);
@@ -160,6 +163,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);
+	gate_init(&run.gate, width, &run.job);
 	job_run(engine->workers, &run.job);
 	return first_error_result(&run.failure, err);
 }

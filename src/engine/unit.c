@@ -108,13 +108,27 @@ static int scatter(void *arg, const struct request *request, struct copy *copy)
 	return 0;
 }
 
+/* Makes the copy's destination an address on its device. */
+static int aim(const struct block *block, const struct request *request, struct copy *copy)
+{
+	const struct transfer *transfer = block->worker->transfer;
+	uint64_t base = 0;
+
+	if (transfer->find_base)
+		TRY(transfer->find_base(transfer, request, &base, block->err));
+	copy->to += base;
+	return 0;
+}
+
 /* -EAGAIN if libcufile declines. */
 static int read_to_gpu(void *arg, const struct request *request, struct copy *copy)
 {
 	struct block *block = arg;
-	int rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu,
-			       copy->to, copy_bytes(copy), block->err);
+	int rc;
 
+	TRY(aim(block, request, copy));
+	rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu, copy->to,
+			   copy_bytes(copy), block->err);
 	return rc == 0 ? -EAGAIN : MIN(rc, 0);
 }
 
@@ -166,15 +180,19 @@ static bool gives_little(const struct block *block, const struct pages *read)
 	return !block->gpu && block->bytes < pages_bytes(read) / 4 && pages_bytes(read) > MIB;
 }
 
-static int deliver_strip(void *arg, const struct request *request, struct copy *copy)
+static int deliver(void *arg, const struct request *request, struct copy *copy)
 {
-	struct block *strip = arg;
+	struct block *block = arg;
 
-	copy->from += (uintptr_t)slot_data(strip->slot);
-	if (request->gpu)
-		return uploader_stage(&strip->worker->uploader, request, copy, strip->err);
-	host_copy(copy);
-	return 0;
+	copy->from += (uintptr_t)slot_data(block->slot);
+	if (!request->gpu) {
+		host_copy(copy);
+		return 0;
+	}
+	TRY(aim(block, request, copy));
+	/* The next strip overwrites this one, so no upload may leave from it. */
+	return (block->size <= STRIP ? uploader_stage : uploader_copy)(&block->worker->uploader,
+								       request, copy, block->err);
 }
 
 /*
@@ -204,7 +222,7 @@ static int carry_in_strips(struct block *block)
 		if (!strip.copies)
 			continue;
 		TRY(fill(&strip, &strip.pages, &(struct pages){ 0 }));
-		TRY(for_each_copy(&strip, deliver_strip));
+		TRY(for_each_copy(&strip, deliver));
 	}
 	return uploader_flush(uploader, block->err);
 }
@@ -265,17 +283,6 @@ static int obtain(struct block *block)
 				 "%s: it does not fit in the cache of %s; see the cache option",
 				 transfer->catalog->path,
 				 human_size(pool_status(pool, 0).limit).text);
-	return 0;
-}
-
-static int deliver(void *arg, const struct request *request, struct copy *copy)
-{
-	struct block *block = arg;
-
-	copy->from += (uintptr_t)slot_data(block->slot);
-	if (request->gpu)
-		return uploader_copy(&block->worker->uploader, request, copy, block->err);
-	host_copy(copy);
 	return 0;
 }
 

@@ -179,6 +179,15 @@ void job_finish(struct job *job)
 	see_through(job);
 }
 
+void job_widen(struct job *job, unsigned width)
+{
+	if (!is_wide(job))
+		return;
+	LOCKED(&job->workers->lock);
+	job->width = width;
+	recruit(job->workers);
+}
+
 void job_run(struct workers *workers, struct job *job)
 {
 	if (job->width == 1) {

@@ -16,7 +16,7 @@ struct job {
 	 * asks job_is_crowded() between them, and returns false to make room for another job.
 	 */
 	bool (*work)(struct job *job);
-	unsigned width; /* the most threads that may be in `work` at once */
+	_Atomic unsigned width; /* the most threads that may be in `work` at once */
 	/* private */
 	struct workers *workers;
 	_Atomic unsigned active;
@@ -36,6 +36,8 @@ void job_finish(struct job *job);
 /* Both, without waking a worker for the calling thread's part. */
 void job_run(struct workers *workers, struct job *job);
 bool job_is_crowded(const struct job *job);
+/* From within its `work`: raises the width of a job that has all the threads already. */
+void job_widen(struct job *job, unsigned width);
 
 /*
  * Calls `step` for each index below `count`, begun in order, on at most `width` threads. Stops at

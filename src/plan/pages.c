@@ -59,6 +59,15 @@ bool pages_next_run(const struct pages *pages, uint64_t *begin, uint64_t *end)
 	return true;
 }
 
+uint64_t pages_end(const struct pages *pages)
+{
+	uint64_t begin, end = 0;
+
+	while (pages_next_run(pages, &begin, &end))
+		continue;
+	return end;
+}
+
 void pages_widen(struct pages *pages, uint64_t grain, uint64_t gap)
 {
 	const struct pages before = *pages;

@@ -17,6 +17,8 @@ void pages_add(struct pages *pages, uint64_t begin, uint64_t end);
 void pages_unite(struct pages *pages, const struct pages *other);
 void pages_subtract(struct pages *pages, const struct pages *other);
 uint64_t pages_bytes(const struct pages *pages);
+/* Where the last page ends. */
+uint64_t pages_end(const struct pages *pages);
 /* Finds the first run of pages at or after byte `*end`, and sets both bounds; false if none. */
 bool pages_next_run(const struct pages *pages, uint64_t *begin, uint64_t *end);
 /* Rounds each run out to `grain` bytes, and joins runs that are at most `gap` bytes apart. */

@@ -2,6 +2,7 @@
  * Writes a pack's frames in batches of one slot. A worker takes a batch all the way: it fills,
  * compresses, checksums and writes it, so some batches are being written while others are read.
  */
+#include "engine/gate.h"
 #include "engine/transfer.h"
 #include "format/pack/planes.h"
 #include "write/writer.h"
@@ -13,6 +14,7 @@ struct run {
 	struct engine *engine;
 	struct progress *progress;
 	struct pack_frame *frames;
+	struct gate gate;
 	/* Compressed batches take their places in order, so that every run gives the same file. */
 	pthread_mutex_t lock;
 	pthread_cond_t turned;
@@ -237,6 +239,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 		return 0;
 	for (uint64_t at = 0; at < batch.size; at += PACK_FRAME_SIZE)
 		run->frames[(batch.begin + at) / PACK_FRAME_SIZE].offset += offset;
+	THROUGH_GATE(&run->gate);
 	TRY(output_write(&writer->out, batch.data, batch.stored, offset, err));
 	run->progress->done += batch.bytes;
 	return 0;
@@ -285,12 +288,13 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 
 	TRY(engine_new(&writer->settings, 0, &engine, err));
 	run.engine = engine;
+	gate_init(&run.gate, MIN(engine->settings.threads, MAX_WRITERS), NULL);
 	engine_hold_gpus(engine);
 	rc = error_prefix(err, find_gpus(writer, engine->gpus, err), "%s", writer->file.path);
 	/* It gets no `progress`: a batch that was handed out must take its turn or give up. */
 	if (rc == 0)
 		rc = workers_for(engine->workers, div_up(writer->header.data_size, SLOT_SIZE),
-				 MIN(engine->settings.threads, MAX_WRITERS), step, &run, NULL, err);
+				 run.gate.width, step, &run, NULL, err);
 	engine_release_gpus(engine, true);
 	*end = writer->compress ? run.end : IO_ALIGN + writer->header.data_size;
 	return rc;

@@ -92,6 +92,24 @@ def test_the_allocation_bounds_a_request(client, model, store_mount):
     buffer.check()
 
 
+def test_each_allocation_is_a_place_of_its_own(client, model, store_mount):
+    folder = store_mount / model.path.name
+    piece = Piece("conv", model.arrays["conv"])
+    buffers = [Buffer(client, 4 * MIB) for _ in range(3)]
+    requests = [ioctls.requests(folder, [piece], buffer, [0])[0] for buffer in buffers]
+    with opened(folder) as fd:
+        ioctls.add(fd, requests)
+        assert call(fd, RunCall()).bytes == 3 * piece.array.nbytes
+        requests[2].buffer.offset = 4 * MIB - piece.array.nbytes + 4
+        ioctls.add(fd, requests)
+        with pytest.raises(Refused, match="do not fit") as refusal:
+            call(fd, RunCall())
+        assert (refusal.value.errno, refusal.value.request) == (errno.EINVAL, 2)
+    for buffer in buffers:
+        buffer.expect(piece.array, 0)
+        buffer.check()
+
+
 @pytest.fixture
 def handled_signal():
     before = signal.signal(signal.SIGUSR1, lambda *_: None)

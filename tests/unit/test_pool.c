@@ -1,5 +1,6 @@
 /* What the cache keeps and evicts, and how the workers share themselves out. */
 #include "engine/engine.h"
+#include "engine/gate.h"
 #include "unit.h"
 
 #define SLOTS 16
@@ -140,6 +141,43 @@ START_TEST(a_stuck_job_leaves_the_next_its_share_of_threads)
 }
 END_TEST
 
+struct crowd {
+	struct job job;
+	struct gate gate;
+	_Atomic unsigned inside, most_inside, passages;
+};
+
+/* Goes on until the spare threads have come, and for some time with them. */
+static bool pass_slowly(struct job *job)
+{
+	struct crowd *crowd = (struct crowd *)job;
+
+	while (crowd->passages < 30) {
+		THROUGH_GATE(&crowd->gate);
+		unsigned inside = ++crowd->inside;
+
+		if (inside > crowd->most_inside)
+			crowd->most_inside = inside;
+		usleep(6000);
+		crowd->passages += job->active == 6;
+		crowd->inside--;
+	}
+	return true;
+}
+
+START_TEST(slow_storage_brings_spare_threads_that_wait_at_the_gate)
+{
+	struct workers *workers = workers_new(4);
+	struct crowd crowd = { .job = { .work = pass_slowly, .width = 4 } };
+
+	gate_init(&crowd.gate, 4, &crowd.job);
+	job_run(workers, &crowd.job);
+	ck_assert_uint_eq(crowd.job.width, 6);
+	ck_assert_uint_le(crowd.most_inside, 4);
+	workers_free(workers);
+}
+END_TEST
+
 UNIT_SUITE(pool)
 {
 	tcase_add_test(tests, a_checkpoint_larger_than_the_cache_does_not_thrash);
@@ -147,4 +185,5 @@ UNIT_SUITE(pool)
 	tcase_add_test(tests, a_short_machine_gets_memory_back);
 	tcase_add_test(tests, spares_of_another_node_make_way);
 	tcase_add_test(tests, a_stuck_job_leaves_the_next_its_share_of_threads);
+	tcase_add_test(tests, slow_storage_brings_spare_threads_that_wait_at_the_gate);
 }
