@@ -25,6 +25,7 @@ libcore_la_SOURCES += \
 	src/format/pickle.h \
 	src/format/pickle_heap.c \
 	src/format/pickle_heap.h \
+	src/format/pickle_opcodes.h \
 	src/format/pickle_text.c \
 	src/format/pickle_text.h \
 	src/format/reader.c \
@@ -37,6 +38,8 @@ libcore_la_SOURCES += \
 	src/format/safetensors_metadata.c \
 	src/format/safetensors_metadata.h \
 	src/format/torch.c \
+	src/format/torch_blob.c \
+	src/format/torch_blob.h \
 	src/format/torch_entries.c \
 	src/format/torch_entries.h \
 	src/format/torch_file.c \

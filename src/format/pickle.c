@@ -4,62 +4,10 @@
 #include <endian.h>
 
 #include "format/pickle_heap.h"
+#include "format/pickle_opcodes.h"
 
 #define WINDOW_SIZE (64 * KIB)
 #define MAX_LINE 1024
-
-enum opcode {
-	OP_MARK = '(',
-	OP_EMPTY_TUPLE = ')',
-	OP_STOP = '.',
-	OP_POP = '0',
-	OP_POP_MARK = '1',
-	OP_BINBYTES = 'B',
-	OP_SHORT_BINBYTES = 'C',
-	OP_BINFLOAT = 'G',
-	OP_BININT = 'J',
-	OP_BININT1 = 'K',
-	OP_BININT2 = 'M',
-	OP_NONE = 'N',
-	OP_BINPERSID = 'Q',
-	OP_REDUCE = 'R',
-	OP_BINSTRING = 'T',
-	OP_SHORT_BINSTRING = 'U',
-	OP_BINUNICODE = 'X',
-	OP_EMPTY_LIST = ']',
-	OP_APPEND = 'a',
-	OP_BUILD = 'b',
-	OP_GLOBAL = 'c',
-	OP_APPENDS = 'e',
-	OP_BINGET = 'h',
-	OP_LONG_BINGET = 'j',
-	OP_BINPUT = 'q',
-	OP_LONG_BINPUT = 'r',
-	OP_SETITEM = 's',
-	OP_TUPLE = 't',
-	OP_SETITEMS = 'u',
-	OP_EMPTY_DICT = '}',
-	OP_PROTO = 0x80,
-	OP_NEWOBJ = 0x81,
-	OP_TUPLE1 = 0x85,
-	OP_TUPLE2 = 0x86,
-	OP_TUPLE3 = 0x87,
-	OP_NEWTRUE = 0x88,
-	OP_NEWFALSE = 0x89,
-	OP_LONG1 = 0x8a,
-	OP_LONG4 = 0x8b,
-	OP_SHORT_BINUNICODE = 0x8c,
-	OP_BINUNICODE8 = 0x8d,
-	OP_BINBYTES8 = 0x8e,
-	OP_EMPTY_SET = 0x8f,
-	OP_ADDITEMS = 0x90,
-	OP_FROZENSET = 0x91,
-	OP_NEWOBJ_EX = 0x92,
-	OP_STACK_GLOBAL = 0x93,
-	OP_MEMOIZE = 0x94,
-	OP_FRAME = 0x95,
-	OP_BYTEARRAY8 = 0x96,
-};
 
 /* The bytes of the little-endian number that follows an opcode. */
 static const uint8_t operand_sizes[256] = {
@@ -277,12 +225,32 @@ static int make_frozenset(struct machine *vm, size_t count)
 	return push(vm, set ? heap_append(&vm->heap, set, items, count) : 0);
 }
 
-static inline int call(struct machine *vm)
+static inline int call(struct machine *vm, enum opcode opcode)
 {
 	const pickle_ref *items;
 
 	TRY(pop(vm, 2, &items));
-	return push(vm, heap_call(&vm->heap, items[0], items[1]));
+	return push(vm, heap_call(&vm->heap, items[0], items[1], opcode));
+}
+
+static int push_word(struct machine *vm, const char *word)
+{
+	pickle_ref ref = heap_text(&vm->heap, PICKLE_STRING, strlen(word));
+
+	if (ref)
+		memcpy(heap_body(&vm->heap, ref), word, strlen(word));
+	return push(vm, ref);
+}
+
+/* Gives the top of the stack to a built-in type, as the protocols without its opcode do. */
+static int wrap(struct machine *vm, const char *type)
+{
+	const pickle_ref *items;
+
+	TRY(make_tuple(vm, 1) ?: push_word(vm, "builtins") ?: push_word(vm, type));
+	TRY(make_global(vm));
+	TRY(pop(vm, 2, &items));
+	return push(vm, heap_call(&vm->heap, items[1], items[0], OP_REDUCE));
 }
 
 static int make_persistent(struct machine *vm)
@@ -325,6 +293,7 @@ static inline int build(struct machine *vm)
 
 	TRY(pop(vm, 1, &state));
 	TRY(top(vm, &target));
+	target = pickle_origin(vm->pickle, target) ?: target;
 	if (pickle_type(vm->pickle, target) == PICKLE_OBJECT)
 		heap_body(&vm->heap, target)[PICKLE_STATE] = *state;
 	return 0;
@@ -367,7 +336,7 @@ static inline int run_marked(struct machine *vm, enum opcode opcode)
 	case OP_TUPLE:
 		return make_tuple(vm, count);
 	case OP_FROZENSET:
-		return make_frozenset(vm, count);
+		return make_frozenset(vm, count) ?: wrap(vm, "frozenset");
 	default:
 		return pop(vm, count, &dropped);
 	}
@@ -380,6 +349,8 @@ static inline int run(struct machine *vm, enum opcode opcode, uint64_t operand)
 
 	switch (opcode) {
 	case OP_PROTO:
+		vm->pickle->protocol = (uint8_t)operand;
+		return 0;
 	case OP_FRAME:
 		return 0;
 	case OP_STOP:
@@ -389,7 +360,9 @@ static inline int run(struct machine *vm, enum opcode opcode, uint64_t operand)
 		vm->floor = vm->stack.count;
 		return 0;
 	case OP_POP:
-		return pop(vm, 1, &dropped);
+		TRY(pop(vm, 1, &dropped));
+		vm->pickle->drops_calls |= pickle_type(vm->pickle, *dropped) == PICKLE_OBJECT;
+		return 0;
 	case OP_NONE:
 		return push(vm, PICKLE_REF_NONE);
 	case OP_NEWTRUE:
@@ -415,8 +388,9 @@ static inline int run(struct machine *vm, enum opcode opcode, uint64_t operand)
 	case OP_SHORT_BINBYTES:
 	case OP_BINBYTES:
 	case OP_BINBYTES8:
-	case OP_BYTEARRAY8:
 		return push_text(vm, PICKLE_BYTES, operand);
+	case OP_BYTEARRAY8:
+		return push_text(vm, PICKLE_BYTES, operand) ?: wrap(vm, "bytearray");
 	case OP_EMPTY_TUPLE:
 		return push(vm, PICKLE_REF_EMPTY_TUPLE);
 	case OP_TUPLE1:
@@ -448,9 +422,9 @@ static inline int run(struct machine *vm, enum opcode opcode, uint64_t operand)
 		return make_global(vm);
 	case OP_REDUCE:
 	case OP_NEWOBJ:
-		return call(vm);
+		return call(vm, opcode);
 	case OP_NEWOBJ_EX:
-		return make_tuple(vm, 2) ?: call(vm);
+		return make_tuple(vm, 2) ?: call(vm, opcode);
 	case OP_BUILD:
 		return build(vm);
 	case OP_BINPERSID:
@@ -507,6 +481,7 @@ int pickle_read(struct pickle *pickle, const struct source *source, uint64_t off
 		rc = step(&vm);
 	while (!rc);
 	pickle->size = consumed(&vm);
+	pickle->heap_words = vm.heap.used;
 	return MIN(rc, 0);
 }
 

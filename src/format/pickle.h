@@ -12,6 +12,7 @@
 #define MAX_PICKLE_STRING (64 * MIB) /* the content of a longer one is skipped */
 #define MAX_PICKLE_DEPTH 100
 #define MAX_PICKLE_FIELDS 64
+#define MAX_GLOBAL_PART 500 /* a longer module or name is cut */
 
 /* Odd: an integer, shifted left. Even: twice the position of a header in the heap. 0: absent. */
 typedef uint32_t pickle_ref;
@@ -27,24 +28,28 @@ enum pickle_type {
 	PICKLE_BIG_INT,	   /* `count` bytes, little-endian, and a NUL */
 	PICKLE_STRING,	   /* `count` bytes and a NUL */
 	PICKLE_BYTES,	   /* the same */
-	PICKLE_TUPLE,	   /* `count` references; torch.Size too */
-	PICKLE_LIST,	   /* the position of `count` references */
+	PICKLE_TUPLE,	   /* `count` references; with PICKLE_IS_SIZE, a torch.Size */
+	PICKLE_LIST,	   /* the position of `count` references, and pickle_origin() */
 	PICKLE_SET,	   /* the same */
 	PICKLE_DICT,	   /* the same, keys and values in turn; OrderedDict and defaultdict too */
-	PICKLE_GLOBAL,	   /* a string, "module.name" */
-	PICKLE_OBJECT,	   /* each enum pickle_part */
+	PICKLE_GLOBAL,	   /* two strings: "module.name" and the module */
+	PICKLE_OBJECT,	   /* each enum pickle_part; `count` is the opcode that made it */
 	PICKLE_PERSISTENT, /* its id */
 };
 
 enum pickle_part { PICKLE_CLASS, PICKLE_ARGS, PICKLE_STATE, PICKLE_CONTENT, PICKLE_PARTS };
 
 #define PICKLE_TYPE_MASK 15U
+#define PICKLE_IS_SIZE 16U
 #define PICKLE_COUNT_SHIFT 5
 
 struct pickle {
 	uint32_t *heap;
+	size_t heap_words;
 	pickle_ref root;
-	uint64_t size; /* of the pickle in its source */
+	uint8_t protocol;
+	bool drops_calls; /* it calls something only for its effect, which no object here shows */
+	uint64_t size;	  /* of the pickle in its source */
 	ARRAY(pickle_ref) persistent_ids;
 };
 
@@ -108,6 +113,12 @@ static inline pickle_ref pickle_part(const struct pickle *pickle, pickle_ref ref
 				     enum pickle_part part)
 {
 	return pickle_type(pickle, ref) == PICKLE_OBJECT ? pickle_body(pickle, ref)[part] : 0;
+}
+
+/* For a dict of a class such as OrderedDict: the object that it stands for. */
+static inline pickle_ref pickle_origin(const struct pickle *pickle, pickle_ref ref)
+{
+	return pickle_type(pickle, ref) == PICKLE_DICT ? pickle_body(pickle, ref)[1] : 0;
 }
 
 /* pickle_count() gives its length. */

@@ -1,10 +1,11 @@
 #include "format/pickle_heap.h"
 
+#include "format/pickle_opcodes.h"
+
 /* In a container's header: its room is the next power of two, and not just its count. */
 #define HAS_SPARE_ROOM 16U
 
 #define MAX_HEAP_WORDS ((size_t)1 << 30)
-#define MAX_GLOBAL_PART 500
 
 /* What calling a global makes. It is the count in the global's header. */
 enum maker {
@@ -128,7 +129,8 @@ pickle_ref heap_global(struct pickle_heap *heap, pickle_ref module, pickle_ref n
 	memcpy(text, heap_body(heap, module), module_len);
 	text[module_len] = '.';
 	memcpy(text + module_len + 1, heap_body(heap, name), name_len);
-	return heap_copy(heap, PICKLE_GLOBAL, maker_named(text), &joined, sizeof(joined));
+	return heap_copy(heap, PICKLE_GLOBAL, maker_named(text), (pickle_ref[]){ joined, module },
+			 2 * sizeof(joined));
 }
 
 /* A set from a list, or a dict from a list of pairs, as Python 2 spells an OrderedDict. */
@@ -165,7 +167,31 @@ static pickle_ref latin1_bytes(struct pickle_heap *heap, pickle_ref string)
 	return bytes;
 }
 
-pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref args)
+/* Marks the tuple itself, which only this call uses, unless it is the empty one that all share. */
+static pickle_ref as_size(struct pickle_heap *heap, pickle_ref tuple)
+{
+	if (tuple == PICKLE_REF_EMPTY_TUPLE)
+		tuple = heap_new(heap, PICKLE_TUPLE, 0, 0);
+	if (tuple)
+		heap->pickle->heap[tuple / 2] |= PICKLE_IS_SIZE;
+	return tuple;
+}
+
+/* Records that calling `callable` makes the dict, before its items are set. */
+static pickle_ref with_origin(struct pickle_heap *heap, pickle_ref dict, pickle_ref callable,
+			      pickle_ref args)
+{
+	pickle_ref parts[PICKLE_PARTS] = { callable, args, 0, dict };
+	pickle_ref origin =
+		dict ? heap_copy(heap, PICKLE_OBJECT, OP_REDUCE, parts, sizeof(parts)) : 0;
+
+	if (!origin)
+		return 0;
+	heap_body(heap, dict)[1] = origin;
+	return dict;
+}
+
+pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref args, uint8_t opcode)
 {
 	const struct pickle *pickle = heap->pickle;
 	pickle_ref parts[PICKLE_PARTS] = { callable, args }, first = pickle_item(pickle, args, 0);
@@ -174,15 +200,18 @@ pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref a
 				   MAKES_OBJECT;
 
 	if (maker == MAKES_TUPLE && pickle_type(pickle, first) == PICKLE_TUPLE)
-		return first;
+		return as_size(heap, first);
 	if (maker == MAKES_SAME_DICT && pickle_type(pickle, first) == PICKLE_DICT)
-		return first;
-	if (maker == MAKES_DICT || maker == MAKES_EMPTY_DICT)
-		return collect(heap, PICKLE_DICT, maker == MAKES_DICT ? first : 0);
+		return with_origin(heap, first, callable, PICKLE_REF_EMPTY_TUPLE);
+	if (maker == MAKES_DICT)
+		return with_origin(heap, collect(heap, PICKLE_DICT, first), callable,
+				   PICKLE_REF_EMPTY_TUPLE);
+	if (maker == MAKES_EMPTY_DICT)
+		return with_origin(heap, heap_container(heap, PICKLE_DICT), callable, args);
 	if (maker == MAKES_SET)
 		return collect(heap, PICKLE_SET, first);
 	if (maker == MAKES_BYTES && pickle_string(pickle, first) &&
 	    pickle_string_is(pickle, pickle_item(pickle, args, 1), "latin1"))
 		return latin1_bytes(heap, first);
-	return heap_copy(heap, PICKLE_OBJECT, 0, parts, sizeof(parts));
+	return heap_copy(heap, PICKLE_OBJECT, opcode, parts, sizeof(parts));
 }

@@ -60,7 +60,7 @@ static inline pickle_ref heap_int(struct pickle_heap *heap, int64_t value)
 /* An empty list, set or dict. */
 static inline pickle_ref heap_container(struct pickle_heap *heap, enum pickle_type type)
 {
-	return heap_copy(heap, type, 0, &(uint32_t){ 0 }, sizeof(uint32_t));
+	return heap_copy(heap, type, 0, (uint32_t[2]){ 0 }, 2 * sizeof(uint32_t));
 }
 
 /* Room for `len` bytes, with the NUL after them in place. */
@@ -71,4 +71,5 @@ pickle_ref heap_append(struct pickle_heap *heap, pickle_ref container, const pic
 /* From two strings. */
 pickle_ref heap_global(struct pickle_heap *heap, pickle_ref module, pickle_ref name);
 /* What calling something gives: plain data for the few classes that are such, else an object. */
-pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref args);
+pickle_ref heap_call(struct pickle_heap *heap, pickle_ref callable, pickle_ref args,
+		     uint8_t opcode);

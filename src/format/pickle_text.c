@@ -318,3 +318,35 @@ int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *a
 	TRY(allowance_spend(allowance, out->len - w.paid, err));
 	return buf_check(out, err);
 }
+
+bool pickle_is_json(const struct pickle *pickle, pickle_ref ref)
+{
+	enum pickle_type type = pickle_type(pickle, ref);
+	struct pickle_items items = pickle_items(pickle, ref);
+	const char *text = pickle_string(pickle, ref);
+
+	for (size_t left = text ? pickle_count(pickle, ref) : 0, len; left; left -= len) {
+		len = utf8_char_len(text, left);
+		if (!len)
+			return false;
+		text += len;
+	}
+	for (size_t i = 0; type == PICKLE_LIST && i < items.count; i++)
+		if (!pickle_is_json(pickle, items.at[i]))
+			return false;
+	return type <= PICKLE_FLOAT || type == PICKLE_STRING || type == PICKLE_LIST;
+}
+
+/* Outside its strings, the text of plain data has no brackets but [] and {}. */
+bool pickle_text_describes(const char *text, size_t len)
+{
+	bool quoted = false;
+
+	for (size_t i = 0; i < len; i++) {
+		if (!quoted && (text[i] == '(' || text[i] == '<'))
+			return true;
+		quoted ^= text[i] == '"';
+		i += text[i] == '\\';
+	}
+	return false;
+}

@@ -3,6 +3,7 @@
 #include "format/dtensor.h"
 #include "format/pickle_text.h"
 #include "format/reader.h"
+#include "format/torch_blob.h"
 #include "format/torch_file.h"
 
 /* An entry's place in the catalog is charged to the allowance as this many more bytes of name. */
@@ -17,6 +18,7 @@ struct flattener {
 	bool merge;
 	struct allowance allowance;
 	struct buf name, text;
+	struct blob_writer blobs;
 	struct ckptfs_error *err;
 };
 
@@ -24,6 +26,7 @@ static void flattener_free(struct flattener *flat)
 {
 	buf_free(&flat->name);
 	buf_free(&flat->text);
+	blob_writer_free(&flat->blobs);
 }
 
 static int blame(const struct flattener *flat, int rc, const char *kind)
@@ -120,6 +123,29 @@ static int add_tensor(const struct flattener *flat, pickle_ref ref)
 	return add_chunk(flat, &stored, is_part ? &part : NULL);
 }
 
+static int keep(const struct flattener *flat, const struct buf *from, struct bytes *to)
+{
+	to->literal = arena_copy(&flat->catalog->arena, from->data, from->len);
+	to->size = from->len;
+	return to->literal ? 0 : error_no_memory(flat->err);
+}
+
+/* A value may lack its blob only if its text shows that it is a mere description. */
+static int add_blob(struct flattener *flat, pickle_ref ref, struct value *value)
+{
+	bool described = pickle_text_describes(flat->text.data, flat->text.len);
+	CLEANUP(buf_free) struct buf blob = { 0 };
+	int rc;
+
+	if (pickle_is_json(flat->pickle, ref) || (described && flat->pickle->drops_calls))
+		return 0;
+	rc = blob_write(&flat->blobs, ref, &blob);
+	if (described && is_bad_content(rc))
+		return 0;
+	TRY(blame(flat, rc, "value"));
+	return keep(flat, &blob, &value->blob);
+}
+
 static int add_value(struct flattener *flat, pickle_ref ref)
 {
 	struct value *value;
@@ -131,9 +157,7 @@ static int add_value(struct flattener *flat, pickle_ref ref)
 		  "value"));
 	TRY(catalog_add_value(flat->catalog, flat->where, flat->name.data, flat->name.len, &value,
 			      flat->err));
-	value->text.literal = arena_copy(&flat->catalog->arena, flat->text.data, flat->text.len);
-	value->text.size = flat->text.len;
-	return value->text.literal ? 0 : error_no_memory(flat->err);
+	return keep(flat, &flat->text, &value->text) ?: add_blob(flat, ref, value);
 }
 
 static bool is_module(const struct pickle *pickle, pickle_ref ref)
@@ -290,6 +314,9 @@ static int add_entries(struct catalog *catalog, const struct shard *shard, bool 
 	TRY(torch_file_read(&file, &source, err));
 	torch_file_prefetch(&file);
 	flat.allowance = allowance_of(&file.pickle);
+	flat.blobs = (struct blob_writer){ .pickle = &file.pickle,
+					   .allowance = flat.allowance,
+					   .err = err };
 	buf_puts(&flat.name, "");
 	TRY(buf_check(&flat.name, err));
 	return flatten(&flat, file.pickle.root, 0);

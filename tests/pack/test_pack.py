@@ -201,10 +201,3 @@ def test_version_1_planes_still_open(tmp_path):
 
 def test_version_1_folder_still_opens(tmp_path):
     assert read_by_ckptfs(FIXTURES / "folder", tmp_path) == saved(1, 2)
-
-
-def test_an_object_that_is_kept_only_as_text_is_named(tmp_path):
-    common = corpus_case("dcp_megatron_0_12")[0] / "common.pt"
-    said = run("pack", common, tmp_path / "objects.pack").stderr.decode()
-    assert re.findall(r"value '(.*)' is an object", said) == ["args"]
-    assert not run("pack", corpus_case("pt_training")[0], tmp_path / "plain.pack").stderr

@@ -281,8 +281,7 @@ def test_objects_are_unpickled_only_on_request(torch, tmp_path, form):
     assert isinstance(state["args"], ckptfs.Opaque) and "Namespace" in state["args"].text
     with pytest.raises(ValueError, match="'args'"):
         ckptfs.load_into({"args": None}, path)
-    if form != "torch":
-        assert ckptfs.load(path, weights_only=False)["args"] == args
+    assert ckptfs.load(path, weights_only=False)["args"] == args
 
 
 def test_every_dtype_survives_save(torch, tmp_path):

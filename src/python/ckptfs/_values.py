@@ -14,6 +14,7 @@ from typing import Any
 
 from . import _core
 from ._arrays import instance_of, torch_dtypes
+from ._plain import load_plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Opaque:
 
     text: str
     blob: bytes | None = dataclasses.field(default=None, repr=False)  # so that save() loses nothing
+    whole: bool = dataclasses.field(default=True, repr=False)  # False if the rest is in its file
 
 
 def read_value(
@@ -29,19 +31,38 @@ def read_value(
 ) -> Any:
     """The value, or an Opaque. `like` tells tuples from lists where the stored form cannot."""
     blob = _core.read_value(handle, index, True)
-    if blob is not None and importlib.util.find_spec("torch"):
-        import torch
+    if blob is not None:
+        if weights_only or not importlib.util.find_spec("torch"):
+            with contextlib.suppress(Exception):
+                return load_plain(blob)
+        if importlib.util.find_spec("torch"):
+            import torch
 
-        with contextlib.suppress(*[pickle.UnpicklingError] * weights_only):
-            return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=weights_only)
+            with contextlib.suppress(*[pickle.UnpicklingError] * weights_only):
+                return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=weights_only)
     text = (_core.read_value(handle, index, False) or b"").decode(errors="surrogateescape")
+    text = text.removesuffix("\n")
+    if blob is not None:
+        # The text has lost types. Only a NumPy scalar, where NumPy is missing, can do without.
+        with contextlib.suppress(ValueError):
+            if isinstance(number := json.loads(text), int | float):
+                return number
+        return Opaque(text, blob)
+    if _core.format(handle) != "torch":
+        return from_text(text, like)
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return Opaque(text, whole=False)
+
+
+def from_text(text: str, like: object) -> Any:
+    """A value that was written to a pack as text alone."""
     with contextlib.suppress(ValueError):
         return typed_like(json.loads(text), like)
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text)
-    text = text.removesuffix("\n")
     dtypes = {str(it): it for it in torch_dtypes().values()} if sys.modules.get("torch") else {}
-    return dtypes.get(text, Opaque(text, blob))
+    return dtypes.get(text, Opaque(text))
 
 
 def typed_like(value: Any, like: Any) -> Any:
@@ -62,6 +83,11 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
     return getattr(container, "_make", type(container))(items)
 
 
+def is_rewritten(blob: bytes) -> bool:
+    """Whether the library made it of a part of a torch.save file, by its first member's name."""
+    return blob.startswith(b"ckptfs/", 30)
+
+
 def to_blob(value: object) -> bytes:
     buffer = io.BytesIO()
     sys.modules["torch"].save(value, buffer)
@@ -71,6 +97,8 @@ def to_blob(value: object) -> bytes:
 def stored_forms(name: str, value: object) -> tuple[str | None, bytes | None]:
     """The text or the blob to write. The library renders a blob's text when asked for it."""
     if isinstance(value, Opaque):
+        if not value.whole:
+            raise TypeError(f"value {name!r}: only its description was loaded; leave it out")
         return value.text, value.blob
     if sys.modules.get("torch"):
         return None, to_blob(value)

@@ -1,0 +1,216 @@
+"""Entries that are not tensors come back as torch.load gives them, and run no code."""
+
+import argparse
+import collections
+import copyreg
+import enum
+import io
+import pathlib
+import pickle
+import random
+
+import ckptfs
+import numpy as np
+import pytest
+from formats.craft import Raw, call, name, opcodes, torch_zip, write
+from python.helpers import python
+from support import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected pickle")
+PROTOCOLS = [2, 3, 4, 5]
+Point = collections.namedtuple("Point", "x y")
+
+
+class Mode(enum.Enum):
+    MIN = "min"
+
+
+class Node:
+    class Inner(list):
+        __slots__ = ("extra",)
+
+
+class Keyworded:
+    def __new__(cls, *, size):
+        made = super().__new__(cls)
+        made.size = size
+        return made
+
+    def __reduce_ex__(self, protocol):
+        return copyreg.__newobj_ex__, (Keyworded, (), {"size": self.size})
+
+
+class SetApart:
+    def __reduce__(self):
+        return SetApart, (), {"kept": 1}, None, None, set_state
+
+
+def set_state(target, state):
+    vars(target).update(state)
+
+
+def plain_values():
+    shared = [1]
+    return {
+        "betas": (0.9, 0.999),
+        "list": [0.9, [None, True, "é"]],
+        "sets": [{1, 2}, frozenset({(3, 4)}), set(), ()],
+        "keys": ({1: "int", "1": "text", (2, 3): {}, None: 2.5},),
+        "dicts": (
+            collections.OrderedDict(b=1, a=2),
+            collections.Counter("aab"),
+            collections.defaultdict(list, a=[1]),
+            collections.defaultdict(int),
+        ),
+        "window": collections.deque([1.5], maxlen=20),
+        "numbers": [-(2**31), 2**31, -(2**63), 2**64, -(7**999), 1 + 2j, -0.0],
+        "bytes": [bytes(range(256)), b"", bytearray(b"\xff"), bytearray()],
+        "surrogate": "\udc80",
+        "shared": (shared, shared),
+        "python_rng": random.Random(1).getstate(),
+        "numpy_rng": np.random.RandomState(1).get_state(),
+        "metric": np.float64(0.25),
+        "scalars": [np.float16(1.5), np.int8(-3), np.bool_(True), np.complex64(1j), np.str_("ab")],
+        "arrays": [
+            np.arange(6, dtype=">i2").reshape(2, 3),
+            np.arange(6.0).reshape(2, 3).T,
+            np.array(["cat", "horse"]),
+            np.zeros((0, 2)),
+            np.array(3),
+            np.dtype("f4"),
+        ],
+    }
+
+
+def spelled(value):
+    """Differs if any type, order or bit does."""
+    out = io.BytesIO()
+    pickler = pickle.Pickler(out, 4)
+    pickler.fast = True
+    pickler.dump(value)
+    return out.getvalue()
+
+
+def assert_plain(got, want):
+    assert got.keys() == want.keys()
+    for key in want:
+        assert spelled(got[key]) == spelled(want[key]), (key, got[key])
+    assert got["shared"][0] is got["shared"][1]
+
+
+def saved(tmp_path, state, protocol=2):
+    data = state if isinstance(state, Raw) else pickle.dumps(state, protocol)
+    return write(tmp_path, {"a.pt": torch_zip(data)}) / "a.pt"
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_plain_data_is_what_torch_load_gives(tmp_path, mount, protocol):
+    import torch
+
+    state = plain_values()
+    state["torch"] = (torch.Size([2]), torch.Size(), (), torch.bfloat16, torch.device("cuda:1"))
+    torch.save(state, path := tmp_path / "a.pt", pickle_protocol=protocol)
+    want = torch.load(path, weights_only=False)
+    run("pack", path, tmp_path / "a.pack")
+    for source in path, tmp_path / "a.pack", mount(path):
+        assert_plain(ckptfs.load(source), want)
+    assert_plain(ckptfs.load(path, weights_only=False), want)
+    target = dict.fromkeys(want) | {"list": (0, 0)}
+    ckptfs.load_into(target, path)
+    assert_plain(target, want)
+
+
+@pytest.mark.torch
+def test_plain_data_in_dcp(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(plain_values(), checkpoint_id=tmp_path)
+    want = dict.fromkeys(plain_values())
+    dcp.load(want, checkpoint_id=tmp_path)
+    assert_plain(ckptfs.load(tmp_path), want)
+
+
+def test_plain_data_without_pytorch_or_numpy(tmp_path):
+    path = saved(tmp_path, {"a": ({1: b"2"}, {3}), "b": np.float32(0.5), "c": (np.int8(1),)})
+    program = """if True:
+        import sys
+        sys.modules["torch"] = sys.modules["numpy"] = None
+        import ckptfs
+        print(*map(ckptfs.open(sys.argv[1]).value, "abc"))
+    """
+    assert python("-c", program, path) == "({1: b'2'}, {3}) 0.5 Opaque(text='[1]')\n"
+
+
+@pytest.mark.torch
+def test_a_blob_loads_with_weights_only(tmp_path, mount):
+    import torch
+
+    want = ({1: {2}}, b"\xff", 2**70, torch.Size([3]), collections.OrderedDict(a=1.5))
+    torch.save({"v": want, "step": 3}, tmp_path / "a.pt")
+    (blob,) = (mount(tmp_path / "a.pt") / "blobs").iterdir()
+    assert spelled(torch.load(blob, weights_only=True)) == spelled(want)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_pack_keeps_objects_whole(tmp_path, protocol):
+    import torch
+
+    inner, ring = Node.Inner([1, 2]), Node()
+    inner.extra, ring.links = 3, ([ring],)
+    state = {
+        "args": argparse.Namespace(vocabulary=list(range(100_000)), path=pathlib.Path("/a")),
+        "mixed": [Point(1, 2), Mode.MIN, inner, Keyworded(size=4), np.array([None, "a"])],
+    }
+    path = tmp_path / "a.pt"
+    torch.save(state | {"ring": ring, "link": ring.links}, path, pickle_protocol=protocol)
+    run("pack", path, tmp_path / "a.pack")
+    loaded = ckptfs.load(tmp_path / "a.pack")
+    assert all(isinstance(value, ckptfs.Opaque) for value in loaded.values())
+    ckptfs.save(loaded, tmp_path / "b.pack")
+    got = ckptfs.load(tmp_path / "b.pack", weights_only=False)
+    for key, want in state.items():
+        assert spelled(got[key]) == spelled(want)
+    assert got["ring"].links[0][0] is got["ring"]
+    assert got["link"][0][0].links is got["link"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("kind", ["tensor", "setter"])
+def test_what_cannot_be_kept_whole_is_not_saved(tmp_path, kind):
+    import torch
+
+    value = argparse.Namespace(w=torch.ones(2)) if kind == "tensor" else SetApart()
+    torch.save({"ema": value, "betas": (1, 2)}, tmp_path / "a.pt")
+    state = ckptfs.load(tmp_path / "a.pt")
+    assert state["betas"] == (1, 2)
+    with pytest.raises(TypeError, match="'ema': only its description"):
+        ckptfs.save(state, tmp_path / "a.pack")
+
+
+def built(target, state):
+    return Raw(target + opcodes(state) + b"b")
+
+
+@pytest.mark.torch
+def test_no_code_runs(tmp_path):
+    eight = call("_codecs.encode", "12345678", "latin1")
+    values = {
+        "call": call("os.mkdir", str(tmp_path / "ran")),
+        "torch_call": call("torch.save", 1, str(tmp_path / "ran")),
+        "factory": call("collections.deque", call("builtins.map", name("os.mkdir"), ["ran"])),
+        "object_dtype": call("numpy.core.multiarray.scalar", call("numpy.dtype", "O8"), eight),
+        "direct_array": call("numpy.ndarray", (1,), "O", eight),
+        "attribute": built(call("collections.deque"), {"a": 1}),
+        "stand_in": (name("numpy.dtype"),),
+    }
+    state = ckptfs.load(saved(tmp_path, Raw(opcodes(values))))
+    assert {key for key, it in state.items() if isinstance(it, ckptfs.Opaque)} == set(values)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_dtype_takes_no_flags_from_the_file(tmp_path):
+    dtype = built(call("numpy.dtype", "i8"), (3, "<", None, None, None, -1, -1, 63))
+    got = ckptfs.open(saved(tmp_path, Raw(opcodes({"v": dtype})))).value("v")
+    assert (got, got.hasobject) == (np.int64, False)
