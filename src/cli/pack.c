@@ -1,6 +1,8 @@
 /* ckptfs pack: write any checkpoint as a pack. */
 #include "cli/split.h"
 #include "format/format.h"
+#include "format/pickle_text.h"
+#include "view/view.h"
 #include "write/writer.h"
 
 static int refuse_own_source(const struct catalog *catalog, const char *path,
@@ -72,41 +74,34 @@ static int write_pack(const struct args *args, const struct catalog *catalog,
 	return ckptfs_writer_finish(writer, cli_bar_update, bar, err);
 }
 
-/* Outside its strings, the text of plain data has no brackets but [] and {}. */
-static bool describes_object(const struct bytes *text)
+/* Of some objects in a torch.save file there is only a description, and no blob to copy. */
+static int refuse_descriptions(const struct catalog *catalog, struct engine *engine,
+			       struct ckptfs_error *err)
 {
-	bool quoted = false;
-
-	for (uint64_t i = 0; text->literal && i < text->size; i++) {
-		char c = text->literal[i];
-
-		if (!quoted && (c == '(' || c == '<'))
-			return true;
-		quoted ^= c == '"';
-		i += c == '\\';
-	}
-	return false;
-}
-
-/* An object in a torch.save file has no bytes of its own to copy, so its source is still needed. */
-static void report_objects(const struct catalog *catalog)
-{
-	for (size_t i = 0; i < catalog->values.count; i++) {
+	for (size_t i = 0; !strcmp(catalog->format, "torch") && i < catalog->values.count; i++) {
 		const struct value *value = catalog->values.items[i];
-		struct ckptfs_error note;
+		CLEANUP(view_freep) struct view *view = NULL;
+		CLEANUP(buf_free) struct buf text = { 0 };
 
-		if (bytes_exist(&value->blob) || !describes_object(&value->text))
+		if (bytes_exist(&value->blob))
 			continue;
-		error_format(&note, ENOTSUP, "value '%s' is an object: only its text was packed",
-			     value->name);
-		fprintf(stderr, "ckptfs: %s\n", note.message);
+		TRY(view_bytes(catalog, &value->text, &view, err));
+		TRY(view_read_all(view, engine, &text, err));
+		if (pickle_text_describes(text.data, text.len))
+			return error_set(
+				err, ENOTSUP,
+				"%s: value '%s': a pack cannot keep this object whole, as when "
+				"it has tensors inside; exclude it to pack the rest",
+				catalog->path, value->name);
 	}
+	return 0;
 }
 
 static int run(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	CLEANUP(split_free) struct split split = { 0 };
+	CLEANUP(engine_freep) struct engine *engine = NULL;
 	struct cli_bar bar;
 	int rc;
 
@@ -114,11 +109,11 @@ static int run(const struct args *args, struct ckptfs_error *err)
 	TRY(split_parse(&split, args, catalog, err));
 	share_cuts(&split, catalog);
 	TRY(refuse_own_source(catalog, args->operands[1], err));
+	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	TRY(refuse_descriptions(catalog, engine, err));
 	cli_bar_begin(&bar, "packing");
 	rc = write_pack(args, catalog, &split, &bar, err);
 	cli_bar_end(&bar);
-	if (rc == 0)
-		report_objects(catalog);
 	return rc;
 }
 

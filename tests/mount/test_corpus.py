@@ -91,7 +91,9 @@ def test_values_and_blobs(corpus, name):
         assert text.stat().st_size == len(text.read_bytes()) > 0
         if want["repr"].isdigit():
             assert text.read_text().strip() == want["repr"]
-        assert (sha256(blob.read_bytes()) if blob.exists() else None) == want["sha256"]
+        assert blob.exists() == shown[key]["blob"]
+        if want["sha256"]:
+            assert sha256(blob.read_bytes()) == want["sha256"]
 
 
 def test_parallel_readers_of_checkpoints_not_yet_open(mount):

@@ -13,8 +13,8 @@ import ckptfs
 import numpy as np
 import pytest
 from formats.craft import Raw, call, name, opcodes, torch_zip, write
-from python.helpers import python
-from support import run
+from python.helpers import assert_same, python
+from support import refusal, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected pickle")
 PROTOCOLS = [2, 3, 4, 5]
@@ -122,13 +122,19 @@ def test_plain_data_is_what_torch_load_gives(tmp_path, mount, protocol):
 
 
 @pytest.mark.torch
-def test_plain_data_in_dcp(tmp_path):
+@pytest.mark.parametrize("zstd", [False, True])
+def test_plain_data_in_dcp(tmp_path, zstd):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint._extension import ZStandard
 
-    dcp.save(plain_values(), checkpoint_id=tmp_path)
+    writer = dcp.FileSystemWriter(tmp_path, _extensions=[ZStandard()] * zstd)
+    dcp.save(plain_values(), storage_writer=writer)
     want = dict.fromkeys(plain_values())
     dcp.load(want, checkpoint_id=tmp_path)
     assert_plain(ckptfs.load(tmp_path), want)
+    got = dict.fromkeys(want)
+    dcp.load(got, storage_reader=ckptfs.dcp.Reader(tmp_path))
+    assert_plain(got, want)
 
 
 def test_plain_data_without_pytorch_or_numpy(tmp_path):
@@ -178,7 +184,7 @@ def test_a_pack_keeps_objects_whole(tmp_path, protocol):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("kind", ["tensor", "setter"])
-def test_what_cannot_be_kept_whole_is_not_saved(tmp_path, kind):
+def test_what_cannot_be_kept_whole_is_not_saved(tmp_path, mount, kind):
     import torch
 
     value = argparse.Namespace(w=torch.ones(2)) if kind == "tensor" else SetApart()
@@ -187,6 +193,19 @@ def test_what_cannot_be_kept_whole_is_not_saved(tmp_path, kind):
     assert state["betas"] == (1, 2)
     with pytest.raises(TypeError, match="'ema': only its description"):
         ckptfs.save(state, tmp_path / "a.pack")
+    for source in tmp_path / "a.pt", mount(tmp_path / "a.pt"):
+        assert "value 'ema': a pack cannot keep" in refusal("pack", source, tmp_path / "a.pack")
+    run("pack", tmp_path / "a.pt", tmp_path / "a.pack", "--exclude=ema")
+
+
+@pytest.mark.torch
+def test_the_parameters_of_a_pickled_module_can_be_packed(tmp_path):
+    import torch
+
+    torch.save(module := torch.nn.Linear(2, 3), tmp_path / "a.pt")
+    assert "value ''" in refusal("pack", tmp_path / "a.pt", tmp_path / "a.pack")
+    run("pack", tmp_path / "a.pt", tmp_path / "a.pack", "--exclude", "")
+    assert_same(ckptfs.load(tmp_path / "a.pack"), module.state_dict())
 
 
 def built(target, state):
@@ -195,6 +214,8 @@ def built(target, state):
 
 @pytest.mark.torch
 def test_no_code_runs(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
     eight = call("_codecs.encode", "12345678", "latin1")
     values = {
         "call": call("os.mkdir", str(tmp_path / "ran")),
@@ -207,6 +228,10 @@ def test_no_code_runs(tmp_path):
     }
     state = ckptfs.load(saved(tmp_path, Raw(opcodes(values))))
     assert {key for key, it in state.items() if isinstance(it, ckptfs.Opaque)} == set(values)
+    run("pack", tmp_path / "a.pt", tmp_path / "a.pack")
+    for source in "a.pt", "a.pack":
+        with pytest.raises(dcp.CheckpointException, match="'call' is not plain data"):
+            dcp.load({"call": None}, storage_reader=ckptfs.dcp.Reader(tmp_path / source))
     assert not (tmp_path / "ran").exists()
 
 

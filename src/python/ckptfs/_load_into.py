@@ -165,8 +165,9 @@ class Matcher:
         self.used_values.append(name)
         if isinstance(value, Opaque):
             self.mismatched[name] = (
-                "the value cannot be rebuilt as plain data; if it is a DCP's or a pack's and you "
-                "trust it, weights_only=False unpickles it"
+                "the value is not plain data; if you trust it, weights_only=False unpickles it"
+                if value.blob
+                else "only a description of the value can be read"
             )
         return like if name in self.mismatched else value
 

@@ -35,7 +35,7 @@ from ._arrays import as_torch, in_values
 from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
 from ._save import Pack
-from ._values import Opaque, read_value, to_blob
+from ._values import Opaque, is_rewritten, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
 
@@ -137,7 +137,8 @@ def _read_blob(checkpoint: Checkpoint, item: ReadItem, planner: LoadPlanner) -> 
     name = item.storage_index.fqn
     index = checkpoint._values[name]
     blob = _core.read_value(checkpoint._handle, index, True)
-    if blob is not None:
+    # A planner runs any code in a blob, which only the values of a DCP save may expect.
+    if blob is not None and not is_rewritten(blob):
         return blob
     like = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
     value = read_value(checkpoint._handle, index, like)

@@ -1,5 +1,6 @@
 /* Opening a checkpoint, and describing what it holds. */
 #include "core.h"
+#include "format/zstd_item.h"
 
 int to_checkpoint(PyObject *object, void *out)
 {
@@ -95,6 +96,22 @@ static PyObject *tensor_info(PyObject *Py_UNUSED(module), PyObject *args)
 			     (unsigned long long)info.nbytes, (Py_ssize_t)info.tied_to);
 }
 
+/* DCP may compress a blob, and Python has no zstd. */
+static PyObject *decompress(const char *data, size_t len)
+{
+	struct source frame = source_of_memory("a value", data, len);
+	CLEANUP(zstd_source_close) struct source content = { 0 };
+	AUTO_DECREF PyObject *bytes = NULL;
+	struct ckptfs_error err;
+
+	if (zstd_source_open(&content, &frame, &err))
+		return raise_error(&err);
+	bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)content.size);
+	if (bytes && source_read(&content, PyBytes_AsString(bytes), content.size, 0, &err))
+		return raise_error(&err);
+	return TAKE(bytes);
+}
+
 static PyObject *read_value(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	AUTO_FREE char *data = NULL;
@@ -111,6 +128,8 @@ static PyObject *read_value(PyObject *Py_UNUSED(module), PyObject *args)
 					   &len, &err));
 	if (rc == -ENOENT && blob)
 		return Py_NewRef(Py_None);
+	if (rc == 0 && blob && zstd_is_frame((const uint8_t *)data, len))
+		return decompress(data, len);
 	return rc < 0 ? raise_error(&err) : PyBytes_FromStringAndSize(data, (Py_ssize_t)len);
 }
 
