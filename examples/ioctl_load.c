@@ -1,15 +1,17 @@
 /*
  * Loads a file of a ckptfs mount onto GPU 0 with one ioctl, and writes what arrived to stdout.
  *
- *   cc ioctl_load.c -I/usr/local/cuda/include -lcuda -o ioctl_load
- *   ./ioctl_load /mnt/model/chunks/lm_head.weight/0of2 | sha256sum
+ *   cc ioctl_load.c -I"${CUDA_HOME:-/usr/local/cuda}/include" -lcuda -o ioctl_load
+ *   ./ioctl_load /mnt/model/chunks/model.embed_tokens.weight/0of2 | sha256sum
  */
 #include <ckptfs/ioctl.h>
 #include <cuda.h>
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #define CUDA(call) ((call) == CUDA_SUCCESS ? (void)0 : errx(1, "%s failed", #call))
@@ -30,6 +32,8 @@ int main(int argc, char **argv)
 	if (fd < 0 || fstat(fd, &file))
 		err(1, "%s", argv[1]);
 	load.length = file.st_size;
+	if (!load.length)
+		return 0;
 
 	CUDA(cuInit(0));
 	CUDA(cuDeviceGet(&device, 0));
@@ -41,9 +45,12 @@ int main(int argc, char **argv)
 	CUDA(cuIpcGetMemHandle((CUipcMemHandle *)load.buffer.handle, tensor));
 	CUDA(cuDeviceGetUuid((CUuuid *)load.buffer.device, device));
 	if (ioctl(fd, CKPTFS_IOC_LOAD, &load))
-		err(1, "%s: %s", argv[1], load.result.message);
+		errx(1, "%s: %s", argv[1],
+		     *load.result.message ? load.result.message : strerror(errno));
 
 	copy = malloc(load.length);
+	if (!copy)
+		err(1, "malloc");
 	CUDA(cuMemcpyDtoH(copy, tensor, load.length));
 	if (fwrite(copy, load.length, 1, stdout) != 1)
 		err(1, "stdout");

@@ -2,8 +2,9 @@
  * Loads one rank's rows of every tensor onto GPU 0 as one plan, from a plain path or a mount,
  * however the checkpoint was sharded. Prints each slice's size and the sum of its bytes.
  *
- *   cc rank_load.c -I/usr/local/cuda/include $(pkg-config --cflags --libs ckptfs) -lcuda
- *   ./a.out /mnt/model 1 4
+ *   cc rank_load.c -I"${CUDA_HOME:-/usr/local/cuda}/include" -lcuda -o rank_load \
+ *       $(pkg-config --cflags --libs ckptfs)
+ *   ./rank_load /mnt/model 1 4
  */
 #include <ckptfs/ckptfs.h>
 #include <cuda.h>
@@ -31,6 +32,15 @@ static void *allocate(size_t count, size_t size)
 	if (!memory)
 		err(1, "calloc");
 	return memory;
+}
+
+/* Negative unless the text is a count. */
+static int64_t parse_count(const char *text)
+{
+	char *end;
+	int64_t count = strtol(text, &end, 10);
+
+	return end == text || *end ? -1 : count;
 }
 
 /* Gives the rank's part of a tensor a place on the GPU, and adds it to the load. */
@@ -82,8 +92,8 @@ int main(int argc, char **argv)
 	struct slice *slices;
 	CUdevice device;
 	CUcontext context;
-	int64_t rank = argc == 4 ? strtol(argv[2], NULL, 10) : 0;
-	int64_t ranks = argc == 4 ? strtol(argv[3], NULL, 10) : 0;
+	int64_t rank = argc == 4 ? parse_count(argv[2]) : 0;
+	int64_t ranks = argc == 4 ? parse_count(argv[3]) : 0;
 	size_t count;
 
 	if (rank < 0 || rank >= ranks)

@@ -127,12 +127,13 @@ that says why.
 
 Mount a training run, and read the second quarter of a tensor's rows:
 
-	ckptfs mount /data/run /mnt/run++
-cat /mnt/run/step-1000/chunks/model.lm_head.weight/1of4 > part
+	mkdir mnt && ckptfs mount /data/run mnt++
+cat mnt/step-1000/chunks/model.lm_head.weight/1of4 > part
 
 Turn a training checkpoint into a BF16 model:
 
-	ckptfs export /data/run/step-1000 model --select 'model.\*' --strip model. --dtype BF16
+	ckptfs export /data/run/step-1000 model --assets /data/base-model \\++
+--select 'model.\*' --strip model. --dtype BF16
 
 # SEE ALSO
 

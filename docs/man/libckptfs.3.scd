@@ -106,8 +106,13 @@ struct ckptfs_load *load;
 if (ckptfs_open("/data/llama", NULL, &ckpt, &error))
 	errx(1, "%s", error.message);
 
+int64_t tensor = ckptfs_tensor_find(ckpt, "lm_head.weight", 14);
+
+if (tensor < 0)
+	errx(1, "there is no lm_head.weight");
+
 struct ckptfs_request request = {
-	.tensor = ckptfs_tensor_find(ckpt, "lm_head.weight", 14),
+	.tensor = tensor,
 	.data = device_buffer,
 	.capacity = buffer_size,
 	.memory = CKPTFS_MEMORY_CUDA,
