@@ -5,26 +5,40 @@
 #include "format/torch_file.h"
 #include "format/zstd_item.h"
 
-/* All that precedes a tensor's bytes, even when each zip member is aligned to 16 KiB. */
-#define FRONT_SIZE (96 * KIB)
+/* All that precedes a tensor's bytes: usually, and with members at the widest alignment of a zip.
+ */
+#define USUAL_FRONT (96 * KIB)
+#define LARGEST_FRONT (512 * KIB)
 
-static int read_front(struct torch_file *file, const struct source *frame, struct ckptfs_error *err)
+static int read_front(struct torch_file *file, const struct source *frame, size_t size,
+		      struct ckptfs_error *err)
 {
-	AUTO_FREE void *bytes = malloc(FRONT_SIZE);
-	size_t len = FRONT_SIZE;
+	AUTO_FREE void *bytes = malloc(size);
 	struct source front;
 	int rc;
 
 	if (!bytes)
 		return error_no_memory(err);
-	TRY(zstd_read_front(frame, bytes, &len, err));
-	if (!len)
+	TRY(zstd_read_front(frame, bytes, &size, err));
+	if (!size)
 		return error_set(err, ENOTSUP, "%s: safetensors items with zstd are not supported",
 				 frame->name);
-	front = source_of_memory(frame->name, bytes, len);
+	front = source_of_memory(frame->name, bytes, size);
 	rc = torch_file_read_front(file, &front, err);
 	file->source = file->zip.source = frame; /* only its name is needed from here on */
 	return rc;
+}
+
+static int read_compressed(struct torch_file *file, const struct source *frame,
+			   struct ckptfs_error *err)
+{
+	int rc = read_front(file, frame, USUAL_FRONT, err);
+
+	if (rc != -EBADMSG)
+		return rc;
+	torch_file_free(file);
+	*file = (struct torch_file){ 0 };
+	return read_front(file, frame, LARGEST_FRONT, err);
 }
 
 static int find_bytes(const struct tensor *tensor, const struct chunk *chunk,
@@ -33,7 +47,7 @@ static int find_bytes(const struct tensor *tensor, const struct chunk *chunk,
 {
 	CLEANUP(torch_file_free) struct torch_file file = { 0 };
 
-	TRY(chunk->item.kind == DCP_ZSTD ? read_front(&file, item, err) :
+	TRY(chunk->item.kind == DCP_ZSTD ? read_compressed(&file, item, err) :
 					   torch_file_read(&file, item, err));
 	if (!torch_is_tensor(&file.pickle, file.pickle.root))
 		return error_set(err, EBADMSG,

@@ -1,5 +1,7 @@
 #include "format/dcp_metadata.h"
 
+#include <fnmatch.h>
+
 #include "format/dcp_item.h"
 #include "format/folder.h"
 #include "format/reader.h"
@@ -7,7 +9,7 @@
 #include "format/torch_tensor.h"
 #include "format/zstd_item.h"
 
-#define MAX_STEP_SIZE (64 * KIB)
+#define MAX_COMPARED (64 * KIB)
 #define MAX_STEPS_COMPARED 8 /* for each rank: Adam has a counter for every parameter */
 
 struct data_file {
@@ -109,12 +111,18 @@ static void free_stores(void *stores)
 	zstd_stores_free(stores);
 }
 
+/* PyTorch reads every minor version alike. */
+static bool is_zstd(const char *descriptor)
+{
+	return !strcmp(descriptor, "stream.zstd/1") || !fnmatch("stream.zstd/1.*", descriptor, 0);
+}
+
 static int take_transforms(struct scan *scan, pickle_ref transforms, struct stored *item)
 {
 	struct pickle_items names = pickle_items(scan->pickle, transforms);
 
 	for (size_t i = 0; i < names.count; i++)
-		if (i || !pickle_string_is(scan->pickle, names.at[i], "stream.zstd/1"))
+		if (i || !is_zstd(pickle_string(scan->pickle, names.at[i]) ?: ""))
 			return error_set(scan->err, ENOTSUP, "the transform '%s' is not supported",
 					 pickle_string(scan->pickle, names.at[i]) ?: "");
 	item->kind = names.count ? DCP_ZSTD : DCP_ZIP;
@@ -283,7 +291,7 @@ static int require_same_step(struct scan *scan, const struct entry *entry, const
 {
 	int same = known->length == item->length;
 
-	if (!has_suffix(entry->name, "step") || item->length > MAX_STEP_SIZE ||
+	if (!has_suffix(entry->name, "step") || item->length > MAX_COMPARED ||
 	    scan->steps_compared++ >= MAX_STEPS_COMPARED)
 		return 0;
 	if (same)
@@ -299,7 +307,8 @@ static int require_same_step(struct scan *scan, const struct entry *entry, const
 
 /*
  * With metadata for each rank, a plain tensor may be a replica or each rank's own. The end of an
- * item holds its CRC. Ranks 1, 2, 4 and so on differ from rank 0 along each axis of a mesh.
+ * item holds its CRC or, where there is none, its last values. A small one, such as a generator's
+ * state, is compared whole. Ranks 1, 2, 4 and so on differ from rank 0 along each axis of a mesh.
  */
 static int compare_replicas(const struct scan *scan, struct tensor *tensor)
 {
@@ -307,7 +316,7 @@ static int compare_replicas(const struct scan *scan, struct tensor *tensor)
 	struct chunk *first = tensor->chunks.items, *last = first + rank;
 	struct item a = first->item, b = last->item;
 	uint64_t volume = box_volume(tensor->ndim, tensor->shape);
-	uint64_t len = MIN(a.length, LOCATE_PREFETCH);
+	uint64_t len = a.length <= MAX_COMPARED ? a.length : LOCATE_PREFETCH;
 	int same = a.length == b.length;
 
 	if (rank & (rank - 1) || box_volume(tensor->ndim, first->size) != volume ||

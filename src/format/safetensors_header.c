@@ -39,14 +39,16 @@ static enum ckptfs_dtype dtype_named(struct json_text name)
 	return CKPTFS_DTYPE_NONE;
 }
 
-/* Returns the number of terms. */
-static int take_terms(struct safetensors_header *header, struct json_cursor *json,
+/* Returns the number of terms. The last counts `unit` values. */
+static int take_terms(struct safetensors_header *header, struct json_cursor *json, int unit,
 		      const int64_t **out, struct ckptfs_error *err)
 {
 	int64_t terms[CKPTFS_MAX_DIMS];
 	int count = cursor_numbers(json, terms, CKPTFS_MAX_DIMS, err);
 
 	TRY(count);
+	if (count && __builtin_mul_overflow(terms[count - 1], unit, &terms[count - 1]))
+		return error_set(err, EFBIG, "an offset overflows");
 	*out = arena_copy(&header->arena, terms, (size_t)count * sizeof(*terms));
 	return *out ? count : error_no_memory(err);
 }
@@ -81,7 +83,7 @@ static int take_entry(struct safetensors_header *header, struct json_cursor *jso
 			TRY(cursor_string(json, &entry->dtype_name, err));
 		} else if (text_is(key, "shape")) {
 			repeated = entry->shape;
-			TRY(entry->ndim = take_terms(header, json, &entry->shape, err));
+			TRY(entry->ndim = take_terms(header, json, 1, &entry->shape, err));
 		} else if (text_is(key, "data_offsets")) {
 			repeated = range[0] >= 0;
 			TRY(cursor_numbers(json, range, 2, err));
@@ -225,7 +227,9 @@ static int take_start(struct safetensors_header *header, struct json_cursor *jso
 			TRY(cursor_skip(json, err));
 			continue;
 		}
-		TRY(rc = take_terms(header, json, &entry->start, err));
+		/* PyTorch counts F4 in pairs here, though safetensors' shapes count values. */
+		TRY(rc = take_terms(header, json, entry->dtype == CKPTFS_F4 ? 2 : 1, &entry->start,
+				    err));
 		if (rc != entry->ndim)
 			return error_set(err, EBADMSG,
 					 "tensor '%s': its saved_offsets disagree with its shape",
