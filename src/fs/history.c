@@ -1,9 +1,19 @@
 #include "fs/history.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <xxhash.h>
 
-/* Sums up a set of files by inode, size and mtime, which a chmod or a new link leaves alone. */
+/* By inode, size and mtime, which a chmod or a new link leaves alone. */
+static uint64_t identify_file(const struct file *file)
+{
+	struct file_id id = file->id;
+
+	id.ctime_ns = 0;
+	return XXH3_64bits(&id, sizeof(id));
+}
+
+/* Sums up a set of files. */
 struct fingerprint {
 	uint64_t hash;
 	const struct file *newest;
@@ -15,13 +25,11 @@ static struct fingerprint fingerprint(const struct catalog *catalog, enum file_r
 
 	for (size_t i = 0; i < catalog->files.count; i++) {
 		const struct file *file = &catalog->files.items[i]->file;
-		struct file_id id = file->id;
 
 		if (catalog->files.items[i]->role != role)
 			continue;
-		id.ctime_ns = 0;
-		sum.hash += XXH3_64bits(&id, sizeof(id));
-		if (!sum.newest || id.mtime_ns > sum.newest->id.mtime_ns)
+		sum.hash += identify_file(file);
+		if (!sum.newest || file->id.mtime_ns > sum.newest->id.mtime_ns)
 			sum.newest = file;
 	}
 	return sum;
@@ -37,14 +45,77 @@ static uint64_t identify_folder(const struct catalog *catalog)
 	       status.stx_btime.tv_nsec;
 }
 
+static bool differ_in_digits_only(const char *a, const char *b)
+{
+	for (;; a++, b++) {
+		while (isdigit((unsigned char)*a))
+			a++;
+		while (isdigit((unsigned char)*b))
+			b++;
+		if (*a != *b || !*a)
+			return *a == *b;
+	}
+}
+
+static struct part part_of(const struct file *file)
+{
+	return (struct part){ XXH3_64bits(file->path, strlen(file->path)), identify_file(file) };
+}
+
+static int compare_parts(const void *a, const void *b)
+{
+	return COMPARE(((const struct part *)a)->name, ((const struct part *)b)->name);
+}
+
+/* Numbered files come from one save. Others that share a folder may well change one at a time. */
+static int record_parts(struct history *history, const struct catalog *catalog,
+			struct ckptfs_error *err)
+{
+	history->parts = calloc(catalog->files.count + 1, sizeof(*history->parts));
+	if (!history->parts)
+		return error_no_memory(err);
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		const struct catalog_file *entry = catalog->files.items[i];
+
+		if (entry->role == FILE_METADATA &&
+		    differ_in_digits_only(entry->file.path, history->witness.path))
+			history->parts[history->part_count++] = part_of(&entry->file);
+	}
+	qsort(history->parts, history->part_count, sizeof(*history->parts), compare_parts);
+	return 0;
+}
+
+static int check_parts(const struct history *history, const struct catalog *catalog,
+		       struct ckptfs_error *err)
+{
+	const struct file *changed = NULL, *kept = NULL;
+
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		const struct file *file = &catalog->files.items[i]->file;
+		struct part now = part_of(file);
+		const struct part *then = bsearch(&now, history->parts, history->part_count,
+						  sizeof(now), compare_parts);
+
+		if (then)
+			*(then->id == now.id ? &kept : &changed) = file;
+	}
+	if (!changed || !kept)
+		return 0;
+	return error_set(err, EINPROGRESS,
+			 "%s: is being overwritten: %s has changed, and %s has to change too",
+			 catalog->path, file_name(changed), file_name(kept));
+}
+
 int history_check(const struct history *history, const struct catalog *catalog,
 		  struct ckptfs_error *err)
 {
 	struct fingerprint data = fingerprint(catalog, FILE_DATA);
 	struct fingerprint metadata = fingerprint(catalog, FILE_METADATA);
 
-	if (!history->known || !data.newest || !metadata.newest || data.hash == history->data ||
-	    identify_folder(catalog) != history->folder)
+	if (!history->known || identify_folder(catalog) != history->folder)
+		return 0;
+	TRY(check_parts(history, catalog, err));
+	if (!data.newest || !metadata.newest || data.hash == history->data)
 		return 0;
 	/* New metadata is not enough: the save after it may have begun. */
 	if (metadata.hash != history->metadata &&
@@ -59,19 +130,24 @@ int history_check(const struct history *history, const struct catalog *catalog,
 int history_record(struct history *history, const struct catalog *catalog, struct ckptfs_error *err)
 {
 	struct fingerprint metadata = fingerprint(catalog, FILE_METADATA);
-	struct file witness =
-		metadata.newest ? *metadata.newest : (struct file){ catalog->path, { 0 } };
+	CLEANUP(history_free)
+	struct history fresh = {
+		.known = true,
+		.generation = catalog->generation,
+		.folder = identify_folder(catalog),
+		.data = fingerprint(catalog, FILE_DATA).hash,
+		.metadata = metadata.hash,
+		.witness =
+			metadata.newest ? *metadata.newest : (struct file){ catalog->path, { 0 } },
+	};
 
-	witness.path = strdup(witness.path);
-	if (!witness.path)
+	fresh.witness.path = strdup(fresh.witness.path);
+	if (!fresh.witness.path)
 		return error_no_memory(err);
+	TRY(record_parts(&fresh, catalog, err));
 	history_free(history);
-	*history = (struct history){ true,
-				     catalog->generation,
-				     identify_folder(catalog),
-				     fingerprint(catalog, FILE_DATA).hash,
-				     metadata.hash,
-				     witness };
+	*history = fresh;
+	fresh = (struct history){ 0 };
 	return 0;
 }
 
@@ -83,4 +159,5 @@ bool history_has_ended(const struct history *history)
 void history_free(struct history *history)
 {
 	free((char *)history->witness.path);
+	free(history->parts);
 }

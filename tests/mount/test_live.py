@@ -25,6 +25,7 @@ from mount.kit import (
     safetensors_bytes,
     save,
     save_indexed,
+    save_shards,
     status,
 )
 from support import mounted, run, wait_until
@@ -130,6 +131,28 @@ def test_shards_overwritten_under_old_metadata(mount, tmp_path):
 
     save_indexed(source, w=filled(3), v=filled(3))
     assert values(point / "a/tensors/w") == values(point / "a/tensors/v") == {3}
+
+
+def test_shards_without_an_index_change_all_or_none(mount, tmp_path):
+    source = tmp_path / "a"
+    save_shards(source, w=filled(1), v=filled(1))
+    point = mount(source)
+    assert values(point / "tensors/v") == {1}
+    save(source / SHARD, w=filled(2))
+    assert names(point) == {"ERROR"}
+    assert f"{SHARD} has changed" in (point / "ERROR").read_text()
+    save(source / "model-00002-of-00002.safetensors", v=filled(2))
+    assert values(point / "tensors/w") == values(point / "tensors/v") == {2}
+
+
+def test_files_that_only_share_a_folder_change_one_at_a_time(mount, tmp_path):
+    source = save(tmp_path / "a/body1.safetensors", w=filled(1)).parent
+    save(source / "head1.safetensors", v=filled(1))
+    point = mount(source)
+    save(source / "head1.safetensors", v=filled(2))
+    assert values(point / "tensors/v") == {2}
+    save(source / "head2.safetensors", u=filled(3))
+    assert values(point / "tensors/u") == {3}
 
 
 def test_a_new_folder_of_the_same_name_may_be_copied_in_any_order(mount, tmp_path):
