@@ -16,9 +16,12 @@ Shows a checkpoint, or a tree of them, as files under _dir_, and returns once th
 mount is always *ro*, *nosuid* and *nodev*. Its daemon logs to syslog, and unmounts on SIGTERM.
 
 *-s* ignores unknown options, *-f* only checks the options, *-v* says what was mounted, *-N* mounts
-in another mount namespace, and *-n* has no effect.
+in another mount namespace (a path or a process id), and *-n* has no effect.
 
 *mount*(8) looks for this helper only in _/sbin_. Link it there if it was installed elsewhere.
+
+*mount*(8) resolves a _source_ that is a symlink. Where that is a file, as in the Hugging Face
+cache, name its folder or give *assets*, since the assets lie beside the link.
 
 # MOUNT OPTIONS
 
@@ -39,6 +42,12 @@ double quotes. The others are:
 
 *auto_unmount*
 	Unmount if the daemon dies.
+
+*nofail*
+	Succeed without mounting if _source_ does not exist.
+
+*noexec* works as for any mount, and *remount* is refused. The other options that *mount*(8) takes
+for every filesystem, such as *relatime*, have no effect.
 
 # EXIT STATUS
 

@@ -7,19 +7,44 @@
 #include "fs/mountpoint.h"
 #include "fs/resolve.h"
 
-/* Those that mount(8) and fstab may pass, which mean nothing here or are overruled. */
+/* What mount(8) and fstab may pass, with or without "no". It means nothing here or is overruled. */
 static const char *const ignored[] = {
-	"defaults", "ro",      "rw",	   "suid",	  "nosuid",	   "dev",
-	"nodev",    "exec",    "auto",	   "noauto",	  "user",	   "nouser",
-	"users",    "owner",   "group",	   "nofail",	  "_netdev",	   "comment",
-	"atime",    "noatime", "diratime", "nodiratime",  "relatime",	   "norelatime",
-	"lazytime", "sync",    "async",	   "strictatime", "nostrictatime", "default_permissions",
+	"defaults",
+	"ro",
+	"rw",
+	"suid",
+	"dev",
+	"auto",
+	"user",
+	"users",
+	"owner",
+	"group",
+	"nofail",
+	"_netdev",
+	"comment",
+	"helper",
+	"uhelper",
+	"atime",
+	"diratime",
+	"relatime",
+	"strictatime",
+	"lazytime",
+	"iversion",
+	"sync",
+	"async",
+	"dirsync",
+	"mand",
+	"symfollow",
+	"silent",
+	"loud",
+	"default_permissions",
 };
 
 static bool is_ignored(const char *key)
 {
 	for (size_t i = 0; i < COUNT_OF(ignored); i++)
-		if (!strcmp(key, ignored[i]))
+		if (!strcmp(key, ignored[i]) ||
+		    (!strncmp(key, "no", 2) && !strcmp(key + 2, ignored[i])))
 			return true;
 	return !*key || !strncasecmp(key, "x-", 2);
 }
@@ -69,6 +94,14 @@ static int set_option(struct mount_config *config, char *value, struct ckptfs_er
 	for (size_t i = 0; i < COUNT_OF(switches); i++)
 		if (!strcmp(key, switches[i].key))
 			return turn_on(switches[i].flag, key, value, err);
+	/* As in "user,exec", where the first implies noexec. */
+	if (!strcmp(key, "exec")) {
+		config->noexec = false;
+		return 0;
+	}
+	if (!strcmp(key, "remount"))
+		return error_set(err, EINVAL,
+				 "remount: to change a mount's options, unmount it first");
 	while (spec->key && strcmp(spec->key, key) != 0)
 		spec++;
 	if (!spec->key && strcmp(key, "run_as") != 0) {
