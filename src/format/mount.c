@@ -231,8 +231,6 @@ static int mount_scan(struct catalog *catalog, const struct string_list *members
 	rc = catalog_add_file(catalog, path.data, FILE_METADATA, &data, &fd, err);
 	if (rc < 0)
 		return explain(catalog, rc, err);
-	/* The kernel's read-ahead would run on into tensor data. FUSE asks for no alignment. */
-	fcntl(fd, F_SETFL, O_DIRECT);
 	return read_index(catalog, data, fd, err);
 }
 

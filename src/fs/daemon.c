@@ -31,8 +31,7 @@ static void detach(void *arg)
 	AUTO_CLOSE int null = open("/dev/null", O_RDWR);
 	struct ckptfs_error note;
 
-	/* No sooner: outside the automounter's process group, a look at the mount point would hang.
-	 */
+	/* No sooner: outside an automounter's process group, a look at the mount point hangs. */
 	setsid();
 	for (int fd = STDIN_FILENO; null >= 0 && fd <= STDERR_FILENO; fd++)
 		dup2(null, fd);
@@ -58,11 +57,13 @@ static int be_daemon(const struct mount_config *config, int report, struct ckptf
 	close_range((unsigned)report + 1, ~0U, 0);
 	openlog("ckptfs", LOG_PID, LOG_DAEMON);
 	rc = serve(config, detach, &start, err);
-	if (start.report >= 0)
+	if (start.report >= 0) {
 		send_report(&start, err);
-	else if (rc < 0)
+		return 0;
+	}
+	if (rc < 0)
 		syslog(LOG_ERR, "%s", err->message);
-	return 0;
+	return rc;
 }
 
 /* Otherwise a descriptor of ours could take a closed stream's number, and be lost in detach(). */

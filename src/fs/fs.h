@@ -8,6 +8,9 @@
 #include "fs/config.h"
 #include "fs/handle.h"
 
+/* The kernel's own bound is 256 pages, which is more than a slot where pages have 64 KiB. */
+#define MAX_READ ((unsigned)SLOT_SIZE)
+
 struct fs {
 	const struct mount_config *config;
 	struct path_rules rules;

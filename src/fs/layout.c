@@ -207,23 +207,21 @@ static int view_error(const struct ckptfs_error *error, struct view **out, struc
 	CLEANUP(buf_free) struct buf text = { 0 };
 
 	buf_printf(&text, "%s\n", error->message);
-	TRY(buf_check(&text, err));
 	return view_text(&text, out, err);
 }
 
-static int view_stats(struct engine *engine, const struct catalog *catalog,
-		      const struct tensor *tensor, struct progress *progress, struct view **out,
-		      struct ckptfs_error *err)
+int layout_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
+		 struct progress *progress, struct view **out, struct ckptfs_error *err)
 {
+	const struct catalog *catalog = snapshot->catalog;
 	CLEANUP(buf_free) struct buf text = { 0 };
 
-	TRY(stats_text(engine, catalog, tensor, progress, &text, err));
+	TRY(stats_text(engine, catalog, catalog->tensors.items[file.index], progress, &text, err));
 	return view_text(&text, out, err);
 }
 
 static int make_view(struct snapshot *snapshot, struct engine *engine, struct entry file,
-		     const char *name, struct progress *progress, struct view **out,
-		     struct ckptfs_error *err)
+		     const char *name, struct view **out, struct ckptfs_error *err)
 {
 	const struct catalog *catalog = snapshot->catalog;
 	struct box box;
@@ -239,9 +237,6 @@ static int make_view(struct snapshot *snapshot, struct engine *engine, struct en
 		return view_bytes(catalog, &catalog->values.items[file.index]->blob, out, err);
 	case KIND_NPY:
 		return view_npy(catalog, catalog->tensors.items[file.index], out, err);
-	case KIND_STAT:
-		return view_stats(engine, catalog, catalog->tensors.items[file.index], progress,
-				  out, err);
 	case KIND_BOX:
 		TRY(layout_box(snapshot, file, name, &box, err));
 		return view_box(catalog, catalog->tensors.items[file.index], &box, out, err);
@@ -251,8 +246,7 @@ static int make_view(struct snapshot *snapshot, struct engine *engine, struct en
 }
 
 int layout_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
-		   const char *name, struct progress *progress, struct content *out,
-		   struct ckptfs_error *err)
+		   const char *name, struct content *out, struct ckptfs_error *err)
 {
 	/* The snapshot may have been closed and opened again since the name was looked up. */
 	if (file.kind == KIND_MODEL_FILE || file.kind == KIND_MODEL_ERROR)
@@ -268,7 +262,7 @@ int layout_content(struct snapshot *snapshot, struct engine *engine, struct entr
 		out->view = snapshot->model.files.items[file.index].view;
 		return 0;
 	default:
-		TRY(make_view(snapshot, engine, file, name, progress, &out->owned, err));
+		TRY(make_view(snapshot, engine, file, name, &out->owned, err));
 		out->view = out->owned;
 		return 0;
 	}

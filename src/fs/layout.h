@@ -53,11 +53,13 @@ struct content {
 	struct view *owned;
 };
 
-/* Only KIND_STAT reads tensors, and obeys `progress`, which may be NULL. */
+/* Of any file but a KIND_STAT. It reads no tensor. */
 int layout_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
-		   const char *name, struct progress *progress, struct content *out,
-		   struct ckptfs_error *err);
+		   const char *name, struct content *out, struct ckptfs_error *err);
 void content_free(struct content *content);
+/* The text of a KIND_STAT, which takes reading its whole tensor. */
+int layout_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
+		 struct progress *progress, struct view **out, struct ckptfs_error *err);
 
 /* The box behind a KIND_TENSOR or KIND_BOX. */
 int layout_box(const struct snapshot *snapshot, struct entry file, const char *name,

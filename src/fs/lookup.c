@@ -45,18 +45,29 @@ double lookup_attr_timeout(const struct fs *fs, const struct node *node)
 	return fs->rules.shared ? 0 : BRIEFLY;
 }
 
+static struct facts with_known_size(const struct node *node, struct facts facts)
+{
+	const struct view *stats = node->stats;
+
+	if (stats)
+		facts.size = view_size(stats);
+	return facts;
+}
+
 static int make_reply(struct fs *fs, struct node *parent, const char *name,
 		      const struct facts *facts, const char *path, struct fuse_entry_param *out,
 		      struct ckptfs_error *err)
 {
 	struct node *node = node_get(&fs->nodes, fs->sites, parent, name, facts, path);
+	struct facts shown;
 
 	if (!node)
 		return error_no_memory(err);
+	shown = with_known_size(node, *facts);
 	*out = (struct fuse_entry_param){
 		.ino = (fuse_ino_t)node,
 		.generation = node->inode,
-		.attr = lookup_stat(node->inode, facts),
+		.attr = lookup_stat(node->inode, &shown),
 		.attr_timeout = lookup_attr_timeout(fs, node),
 		.entry_timeout = parent->facts.entry.kind == KIND_PLACE ? BRIEFLY : FOR_GOOD,
 	};
@@ -140,7 +151,7 @@ int lookup_facts(struct fs *fs, const struct node *node, struct facts *out,
 	char path[PATH_MAX];
 	struct resolved found;
 
-	*out = node->facts;
+	*out = with_known_size(node, node->facts);
 	if (node->facts.entry.kind != KIND_PLACE)
 		return 0;
 	if (!folder) {
@@ -163,7 +174,7 @@ static struct facts entry_facts(const struct snapshot *snapshot, struct entry en
 	return (struct facts){ entry, snapshot->stamp, 0, snapshot->mtime_ns, snapshot->audience };
 }
 
-/* Statistics are worked out when the file is opened, so like a file of /proc it has no size. */
+/* Statistics are worked out when the file is opened, and it has no size until then. */
 static int measure(struct fs *fs, struct snapshot *snapshot, const char *name, struct facts *facts,
 		   struct ckptfs_error *err)
 {
@@ -173,7 +184,7 @@ static int measure(struct fs *fs, struct snapshot *snapshot, const char *name, s
 
 	if (kind_is_folder(kind) || kind == KIND_STAT)
 		return 0;
-	rc = layout_content(snapshot, fs->engine, facts->entry, name, NULL, &content, err);
+	rc = layout_content(snapshot, fs->engine, facts->entry, name, &content, err);
 	/* A box that splits a byte, or a dtype that has no place in NumPy. */
 	if ((kind == KIND_BOX || kind == KIND_NPY) && (rc == -EINVAL || rc == -ENOTSUP))
 		return -ENOENT;

@@ -99,6 +99,7 @@ int loop_run(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_e
 {
 	struct server server = { fs, fuse_loop_cfg_create(), .caller = pthread_self() };
 	sigset_t signals = awaited_signals();
+	enum loop_end end = LOOP_DISCONNECTED;
 	int rc;
 
 	if (!server.threads)
@@ -108,18 +109,20 @@ int loop_run(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_e
 	rc = thread_start(&server.thread, serve_requests, &server);
 	if (rc == 0) {
 		ready(arg);
-		while (!fs->stopping) {
+		while (!fs->stopping && end != LOOP_SIGNALLED) {
 			int number =
 				sigtimedwait(&signals, NULL, &(struct timespec){ .tv_sec = 1 });
 
 			if (number < 0)
 				tend(fs);
 			else if (number != WAKE_SIGNAL)
-				break;
+				end = LOOP_SIGNALLED;
 		}
 		stop(&server);
-		rc = server.rc;
+		/* A thread gets that error if an unmount catches it taking a request. */
+		rc = server.rc == -ECONNABORTED ? 0 : server.rc;
 	}
 	fuse_loop_cfg_destroy(server.threads);
-	return rc < 0 ? error_set(err, -rc, "%s: %s", fs->rules.mountpoint, strerror(-rc)) : 0;
+	return rc < 0 ? error_set(err, -rc, "%s: %s", fs->rules.mountpoint, strerror(-rc)) :
+			(int)end;
 }

@@ -5,5 +5,9 @@
 
 /* From here on, SIGTERM, SIGINT and SIGHUP wait for loop_run(). */
 void loop_hold_signals(void);
-/* Calls `ready`, and serves until the mount is undone or one of those signals arrives. */
+
+enum loop_end { LOOP_SIGNALLED, LOOP_DISCONNECTED };
+
+/* Calls `ready`, and serves until one of those signals arrives or the kernel ends the connection.
+ */
 int loop_run(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_error *err);

@@ -1,5 +1,6 @@
 #include "fs/mountpoint.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <mntent.h>
 #include <spawn.h>
@@ -38,13 +39,6 @@ static int is_ours(const char *path, struct ckptfs_error *err)
 	return ours;
 }
 
-static bool is_dead(const char *path)
-{
-	struct statfs status;
-
-	return statfs(path, &status) && (errno == ENOTCONN || errno == ECONNABORTED);
-}
-
 static int unmount_as_user(const char *path, bool lazily, struct ckptfs_error *err)
 {
 	const char *command[] = { "fusermount3", lazily ? "-uz" : "-u", "--", path, NULL };
@@ -59,10 +53,9 @@ static int unmount_as_user(const char *path, bool lazily, struct ckptfs_error *e
 	return 0;
 }
 
-static int unmount(const char *path, bool lazily, struct ckptfs_error *err)
+/* After umount2() has failed. */
+static int unmount_otherwise(const char *path, bool lazily, struct ckptfs_error *err)
 {
-	if (!umount2(path, UMOUNT_NOFOLLOW | (lazily ? MNT_DETACH : 0)))
-		return 0;
 	if (errno == EPERM)
 		return unmount_as_user(path, lazily, err);
 	if (errno == EBUSY)
@@ -70,26 +63,51 @@ static int unmount(const char *path, bool lazily, struct ckptfs_error *err)
 	return error_set(err, errno, "%s: %m", path);
 }
 
-int mountpoint_unmount(const char *path, struct ckptfs_error *err)
+/*
+ * 1 if it did. The mount is named by a descriptor, since by now someone else may have removed it
+ * and left the path to the filesystem below.
+ */
+static int detach_if_dead(const char *path, struct ckptfs_error *err)
+{
+	AUTO_CLOSE int fd = open(path, O_PATH | O_CLOEXEC);
+	struct statfs status;
+	char name[32];
+
+	if (fd < 0 || !fstatfs(fd, &status) || (errno != ENOTCONN && errno != ECONNABORTED))
+		return 0;
+	snprintf(name, sizeof(name), "/proc/self/fd/%d", fd);
+	if (umount2(name, MNT_DETACH) && errno != EINVAL)
+		TRY(unmount_otherwise(path, true, err));
+	return 1;
+}
+
+int mountpoint_clear(const char *path, struct ckptfs_error *err)
 {
 	int ours = is_ours(path, err);
 
-	TRY(ours);
-	if (!ours)
+	return ours > 0 ? detach_if_dead(path, err) : ours;
+}
+
+int mountpoint_unmount(const char *path, struct ckptfs_error *err)
+{
+	int rc = is_ours(path, err);
+
+	TRY(rc);
+	if (!rc)
 		return error_set(err, EINVAL, "%s: is not a ckptfs mount", path);
-	return unmount(path, is_dead(path), err);
+	TRY(rc = detach_if_dead(path, err));
+	return rc || !umount2(path, UMOUNT_NOFOLLOW) ? 0 : unmount_otherwise(path, false, err);
 }
 
 int mountpoint_prepare(const char *path, struct ckptfs_error *err)
 {
-	int ours = is_ours(path, err);
 	struct stat status;
+	int ours;
 
-	TRY(ours);
-	if (ours && !is_dead(path))
-		return error_set(err, EBUSY, "%s: is a ckptfs mount already", path);
+	TRY(mountpoint_clear(path, err));
+	TRY(ours = is_ours(path, err));
 	if (ours)
-		TRY(unmount(path, true, err));
+		return error_set(err, EBUSY, "%s: is a ckptfs mount already", path);
 	if (stat(path, &status))
 		return error_set(err, errno, "%s: %m", path);
 	return S_ISDIR(status.st_mode) ? 0 : error_set(err, ENOTDIR, "%s: is not a folder", path);

@@ -49,6 +49,7 @@ static void node_free(struct node *node)
 {
 	if (node->facts.entry.kind == KIND_PLACE)
 		site_put(node->site);
+	view_free(node->stats);
 	free(node);
 }
 

@@ -21,8 +21,9 @@ struct facts {
 struct node {
 	struct facts facts; /* a place's are those of the first lookup */
 	struct site *site;
-	uint64_t inode;	      /* the same whenever it is looked up */
-	atomic_bool was_read; /* the kernel may have pages of it */
+	uint64_t inode;		      /* the same whenever it is looked up */
+	atomic_bool was_read;	      /* the kernel may have pages of it */
+	_Atomic(struct view *) stats; /* the text of a KIND_STAT, from its first open on */
 	/* private */
 	uint64_t refs;
 	LIST_ENTRY(node) link;

@@ -30,9 +30,12 @@ static void fs_init(void *arg, struct fuse_conn_info *connection)
 	struct fs *fs = arg;
 
 	fs->greeted = true;
-	/* Nodes never change, so there is nothing to invalidate, and every listing is worth
-	 * caching. */
-	connection->want &= ~(unsigned)(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_READDIRPLUS_AUTO);
+	/* A node's bytes never change. */
+	connection->want &= ~(unsigned)FUSE_CAP_AUTO_INVAL_DATA;
+	/* Or one slow lookup holds up the others in its folder. libfuse 3.14 never passes this on.
+	 */
+	connection->want |= connection->capable & FUSE_CAP_PARALLEL_DIROPS;
+	connection->max_read = MAX_READ;
 	connection->max_background = MAX_BACKGROUND;
 	connection->congestion_threshold = MAX_BACKGROUND;
 }
@@ -111,30 +114,52 @@ int fs_end_call(fuse_req_t req, struct call *call, int rc, struct ckptfs_error *
 	return rc;
 }
 
-static int make_content(fuse_req_t req, struct handle *handle, struct ckptfs_error *err)
+/* The node keeps the first text that was made, so that its size and bytes never change again. */
+static int work_out_stats(fuse_req_t req, struct handle *handle, struct ckptfs_error *err)
 {
+	CLEANUP(view_freep) struct view *text = NULL;
 	struct fs *fs = fuse_req_userdata(req);
-	const struct node *node = handle->node;
-	bool is_slow = node->facts.entry.kind == KIND_STAT;
+	struct node *node = handle->node;
 	struct call call = { 0 };
 	int rc;
 
-	if (is_slow)
-		TRY(fs_begin_call(req, handle, &call, err));
-	rc = layout_content(handle->snapshot, fs->engine, node->facts.entry, node->name,
-			    &call.progress, &handle->content, err);
-	return is_slow ? fs_end_call(req, &call, rc, err) : rc;
+	TRY(fs_begin_call(req, handle, &call, err));
+	rc = layout_stats(handle->snapshot, fs->engine, node->facts.entry, &call.progress, &text,
+			  err);
+	if (rc == 0 && atomic_compare_exchange_strong(&node->stats, &(struct view *){ NULL }, text))
+		text = NULL;
+	return fs_end_call(req, &call, rc, err);
+}
+
+/* The kernel was told a size of 0, which sendfile() and mmap() obey. Storing the text raises it. */
+static int open_stats(fuse_req_t req, struct handle *handle, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf text = { 0 };
+	struct fs *fs = fuse_req_userdata(req);
+	struct node *node = handle->node;
+	struct fuse_bufvec data;
+	int rc;
+
+	if (!node->stats)
+		TRY(work_out_stats(req, handle, err));
+	handle->content.view = node->stats;
+	TRY(view_read_all(node->stats, fs->engine, &text, err));
+	data = FUSE_BUFVEC_INIT(text.len);
+	data.buf[0].mem = text.data;
+	rc = fuse_lowlevel_notify_store(fs->session, (fuse_ino_t)node, 0, &data, 0);
+	return rc < 0 ? error_set(err, -rc, "stats/%s: %s", node->name, strerror(-rc)) : 0;
 }
 
 static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_info *info,
 		     struct ckptfs_error *err)
 {
 	struct fs *fs = fuse_req_userdata(req);
-	enum kind kind = handle->node->facts.entry.kind;
+	const struct node *node = handle->node;
+	enum kind kind = node->facts.entry.kind;
 	struct view_stream *stream;
 
-	TRY(refuse_own_thread(req, handle->node));
-	TRY(lookup_current(fs, handle->node, &handle->snapshot, err));
+	TRY(refuse_own_thread(req, node));
+	TRY(lookup_current(fs, node, &handle->snapshot, err));
 	info->fh = (uint64_t)handle;
 	info->keep_cache = kind != KIND_PLACE;
 	info->noflush = true;
@@ -142,10 +167,11 @@ static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_inf
 		info->cache_readdir = info->keep_cache;
 		return 0;
 	}
-	TRY(make_content(req, handle, err));
-	/* O_DIRECT passes the kernel's cache by without this flag, which would rule out MAP_SHARED.
-	 */
-	info->direct_io = kind == KIND_DATA || kind == KIND_STAT;
+	TRY(kind == KIND_STAT ? open_stats(req, handle, err) :
+				layout_content(handle->snapshot, fs->engine, node->facts.entry,
+					       node->name, &handle->content, err));
+	/* The flag rules out MAP_SHARED, and a caller's O_DIRECT works without it. */
+	info->direct_io = kind == KIND_DATA;
 	TRY(view_stream_new(handle->content.view, fs->engine,
 			    info->direct_io || info->flags & O_DIRECT ? KEEP_CACHED : KEEP_NOTHING,
 			    &stream, err));
@@ -210,10 +236,11 @@ static int next_listed(struct fs *fs, struct handle *handle, size_t position,
 {
 	const struct node *node = handle->node;
 
+	/* A file server opens the directory anew for each part of a listing, and seeks. */
+	if (node->facts.entry.kind == KIND_PLACE && (!position || !handle->children.path))
+		TRY(lookup_children(handle, err));
 	if (position >= 2)
 		return lookup_listed(fs, handle, position - 2, name, entry, err);
-	if (position == 0 && node->facts.entry.kind == KIND_PLACE)
-		TRY(lookup_children(handle, err));
 	if (position == 1 && node->parent)
 		node = node->parent;
 	*name = position ? (struct entry_name){ ".." } : (struct entry_name){ "." };

@@ -4,6 +4,8 @@
 #include <signal.h>
 #include <sys/wait.h>
 
+#include "fs/mountpoint.h"
+
 static int failed(struct ckptfs_error *err)
 {
 	return error_set(err, errno, "run_as: %m");
@@ -29,7 +31,7 @@ int privileges_drop(const struct mount_config *config, struct ckptfs_error *err)
 	return config->drops_root && (setgid(config->gid) || setuid(config->uid)) ? failed(err) : 0;
 }
 
-static _Noreturn void keep(struct fuse_session *session, int lifeline)
+static _Noreturn void keep(const struct fs *fs, int lifeline)
 {
 	sigset_t all;
 	char byte;
@@ -40,10 +42,11 @@ static _Noreturn void keep(struct fuse_session *session, int lifeline)
 	/* Whoever started us may wait for the end of our output. */
 	for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
 		close(fd);
+	/* So the mount dies with the daemon. */
+	close(fuse_session_fd(fs->session));
 	while (read(lifeline, &byte, 1) > 0)
 		continue;
-	fuse_session_unmount(session);
-	_exit(0);
+	_exit(mountpoint_clear(fs->rules.mountpoint, NULL) > 0);
 }
 
 /* libfuse's own auto_unmount leaves a user's mount in place unless it has allow_other. */
@@ -59,7 +62,7 @@ int keeper_start(const struct fs *fs, struct keeper *keeper, struct ckptfs_error
 	pid = fork();
 	closep(&ends[pid ? 0 : 1]);
 	if (pid == 0)
-		keep(fs->session, ends[0]);
+		keep(fs, ends[0]);
 	if (pid < 0) {
 		closep(&ends[1]);
 		return error_set(err, errno, "cannot start the process that unmounts: %m");
@@ -68,11 +71,11 @@ int keeper_start(const struct fs *fs, struct keeper *keeper, struct ckptfs_error
 	return 0;
 }
 
-void keeper_dismiss(const struct fs *fs, struct keeper *keeper)
+bool keeper_dismiss(const struct keeper *keeper)
 {
-	/* Only one of us may unmount: a second go would take away the filesystem below. */
-	if (!fs->config->drops_root)
-		kill(keeper->pid, SIGKILL);
+	int status = 0;
+
 	close(keeper->lifeline);
-	TEMP_FAILURE_RETRY(waitpid(keeper->pid, NULL, 0));
+	TEMP_FAILURE_RETRY(waitpid(keeper->pid, &status, 0));
+	return WIFEXITED(status) && WEXITSTATUS(status);
 }

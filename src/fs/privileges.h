@@ -16,4 +16,5 @@ struct keeper {
 };
 
 int keeper_start(const struct fs *fs, struct keeper *keeper, struct ckptfs_error *err);
-void keeper_dismiss(const struct fs *fs, struct keeper *keeper);
+/* Has it run mountpoint_clear() now, and tells whether that removed a mount. */
+bool keeper_dismiss(const struct keeper *keeper);

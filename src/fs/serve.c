@@ -62,7 +62,8 @@ static int new_session(struct fs *fs, struct ckptfs_error *err)
 	CLEANUP(fuse_opt_free_args) struct fuse_args args = { 0 };
 	char *argv[] = { "ckptfs", "-o", NULL, NULL };
 
-	buf_printf(&options, "ro,nosuid,nodev,%s%ssubtype=" MOUNT_SUBTYPE ",fsname=",
+	buf_printf(&options,
+		   "ro,nosuid,nodev,max_read=%u,%s%ssubtype=" MOUNT_SUBTYPE ",fsname=", MAX_READ,
 		   config->allow_other ? "allow_other,default_permissions," : "",
 		   config->noexec ? "noexec," : "");
 	for (const char *at = config->source; *at; at++)
@@ -100,14 +101,32 @@ static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
 	return 0;
 }
 
+/*
+ * Ends the connection, which leaves the mount dead wherever it is by now. libfuse would go on to
+ * unmount the path, even if that leads to a later mount or to the filesystem below, unless its
+ * descriptor polls as broken. A pipe without a reader does.
+ */
+static void disconnect(struct fuse_session *session)
+{
+	int ends[2];
+
+	if (!pipe2(ends, O_CLOEXEC)) {
+		dup3(ends[1], fuse_session_fd(session), O_CLOEXEC);
+		close(ends[0]);
+		close(ends[1]);
+	}
+	fuse_session_unmount(session);
+}
+
 static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 			  struct ckptfs_error *err)
 {
+	const char *path = fs->rules.mountpoint;
 	struct keeper keeper = { 0 };
-	int rc;
+	int rc, cleared;
 
-	if (fuse_session_mount(fs->session, fs->rules.mountpoint))
-		return error_set(err, EIO, "%s: cannot mount there", fs->rules.mountpoint);
+	if (fuse_session_mount(fs->session, path))
+		return error_set(err, EIO, "%s: cannot mount there", path);
 	rc = greet_kernel(fs, err);
 	if (rc == 0)
 		rc = keeper_start(fs, &keeper, err);
@@ -115,10 +134,12 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 		rc = privileges_drop(fs->config, err);
 	if (rc == 0)
 		rc = loop_run(fs, ready, arg, err);
-	if (keeper.pid)
-		keeper_dismiss(fs, &keeper);
-	fuse_session_unmount(fs->session);
-	return rc;
+	disconnect(fs->session);
+	cleared =
+		keeper.pid ? keeper_dismiss(&keeper) : mountpoint_clear(path, rc < 0 ? NULL : err);
+	if (rc == LOOP_DISCONNECTED && cleared > 0)
+		return error_set(err, ECONNABORTED, "%s: the kernel aborted the mount", path);
+	return rc < 0 ? rc : MIN(cleared, 0);
 }
 
 /* The usual soft limit is there for select(), which nothing here uses. */

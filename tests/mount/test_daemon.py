@@ -68,6 +68,7 @@ def foreground(source, point, *options, **popen):
 def test_mount_returns_once_it_works_and_keeps_nothing_of_its_caller(source, point):
     reader, writer = os.pipe()
     options = "rw,suid,dev,defaults,nofail,_netdev,relatime,x-systemd.automount,keep_gpu"
+    options += ",dirsync,nolazytime,nousers,nosymfollow,silent,uhelper=udisks2,noexec,exec"
     arguments = [source.name, f"{point.name}/", "-o", options, "--threads", "2"]
     run("mount", *arguments, cwd=point.parent, pass_fds=[writer])
     os.close(writer)
@@ -76,7 +77,8 @@ def test_mount_returns_once_it_works_and_keeps_nothing_of_its_caller(source, poi
     os.close(reader)
     shown, kind, flags = table_entry(point)
     assert (shown, kind) == (str(source), "fuse.ckptfs")
-    assert flags >= {"ro", "nosuid", "nodev"}
+    assert flags >= {"ro", "nosuid", "nodev", f"max_read={4 * MIB}"}
+    assert "noexec" not in flags
     assert "already" in refusal("mount", source, point)
     with opened(point / "summary"):
         refusal("umount", point)
@@ -106,6 +108,7 @@ def test_refusals_leave_no_mount(source, point, tmp_path):
         ("unknown mount option 'cach'", source, point, "-o", "cach=1G"),
         ("cache: needs a value", source, point, "-o", "cache"),
         ("keep_gpu: takes no value", source, point, "-o", "keep_gpu=0"),
+        ("unmount it first", source, point, "-s", "-o", "ro,remount"),
         ("quote", source, point, "-o", 'select="w'),
         ("run_as", source, point, "-o", "run_as=no-such-user"),
     ]:
@@ -152,6 +155,18 @@ def test_a_dead_mount_is_cleared(source, point, cure):
     run("umount", f"{point}/")
     assert table_entry(point) is None
     with contextlib.suppress(OSError):
+        os.close(fd)
+
+
+@pytest.mark.parametrize("options", [[], ["-oauto_unmount"]])
+def test_a_daemon_that_outlives_its_mount_spares_the_next(source, point, options):
+    with foreground(source, point, *options) as old:
+        fd = os.open(point / "tensors/w", os.O_RDONLY)
+        subprocess.run(["umount", "-l", point], check=True)
+        with foreground(source, point):
+            old.terminate()
+            assert old.wait(30) == 0
+            assert works(point)
         os.close(fd)
 
 
@@ -213,6 +228,20 @@ def test_auto_unmount_spares_the_filesystem_below(source, point):
     assert in_namespace(script, CKPTFS, source, point) == "below\n"
 
 
+@needs_root
+@pytest.mark.parametrize("options", ["ro", "auto_unmount"])
+def test_an_aborted_mount_is_removed_and_reported(source, point, options):
+    script = """mount -t fusectl none /sys/fs/fuse/connections || :
+        "$1" mount -f "$2" "$3" -o "$4" 2>&1 &
+        until test -e "$3/summary"; do kill -0 $!; sleep 0.05; done
+        echo 1 >"/sys/fs/fuse/connections/$(stat -c %Ld "$3")/abort"
+        wait $! || echo "status $?"; ls "$3"
+    """
+    assert in_namespace(script, CKPTFS, source, point, options).endswith(
+        "the kernel aborted the mount\nstatus 2\n"
+    )
+
+
 AS_A_USER = """cd "$1"
     mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
     user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
@@ -259,6 +288,8 @@ def test_the_helpers_flags_and_exit_codes(helper, source, point):
     assert code(source) == code(source, point, "-x") == code(source, point, "more") == 1
     assert code(source, point, "-o", "bogus") == code(source, point, "-f", "-o", "cache=x") == 1
     assert code(source / "absent", point) == 32
+    assert code(source / "absent", point, "-o", "ro,nofail") == 0
+    assert code(source, point / "absent", "-o", "ro,nofail") == 32
     assert code(source, point, "-fv", "-o", "rw") == 0
     assert table_entry(point) is None
     assert code(source, point, "-sn", "-o", "bogus,noexec", "-t", "ckptfs") == 0
@@ -279,9 +310,10 @@ def test_mount_with_an_fstab_line(helper, tmp_path):
 
 
 @needs_root
-def test_the_helper_mounts_in_another_namespace(helper, source, point):
+@pytest.mark.parametrize("namespace", ["/proc/{}/ns/mnt", "{}"])
+def test_the_helper_mounts_in_another_namespace(helper, source, point, namespace):
     script = '"$1" "$2" "$3" -N "$4"; ls "$3"'
-    assert in_namespace(script, helper, source, point, f"/proc/{os.getpid()}/ns/mnt") == ""
+    assert in_namespace(script, helper, source, point, namespace.format(os.getpid())) == ""
     assert works(point)
     run("umount", point)
 

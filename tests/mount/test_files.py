@@ -90,6 +90,21 @@ def test_stats_file(mount, tmp_path):
     assert [figures[key] for key in ("max", "nan", "zero")] == ["3", "1", "1"]
 
 
+def test_a_stats_file_has_its_size_once_it_is_open(mount, tmp_path):
+    point = mount(save(tmp_path / "a.safetensors", x=filled(3)))
+    file = point / "stats/x"
+    assert file.stat().st_size == 0
+    with opened(file) as fd, open(tmp_path / "sent", "wb") as copy:
+        os.sendfile(copy.fileno(), fd, 0, MIB)
+        size = os.fstat(fd).st_size
+    text = (tmp_path / "sent").read_bytes()
+    assert b"max    3\n" in text
+    assert names(point / "stats") == {"x"}
+    run("evict", point)
+    assert size == file.stat().st_size == len(text)
+    assert file.read_bytes() == read_direct(file) == read_mapped(file) == text
+
+
 def test_any_tensor_name(mount, tmp_path):
     odd = ["a/b", ".", "..", "", "%2F", "\n\0\x1b[2J", "权重", "x" * 1000, "x" * 1001, "é" * 126]
     odd += ["ERROR", "a.npy", "-rf", " ", "y" * 251, "y" * 252]

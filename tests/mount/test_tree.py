@@ -11,6 +11,7 @@ from mount.kit import (
     filled,
     memory_field,
     names,
+    opened,
     save,
     save_indexed,
     save_shards,
@@ -164,3 +165,12 @@ def test_a_mount_over_its_source_is_refused(tmp_path):
     for source in ["run", "run/step", "link/step/model.safetensors"]:
         assert "would hide" in refusal("mount", tmp_path / source, tmp_path / "run")
     run("ls", tmp_path / "run/step")
+
+
+def test_a_listing_goes_on_in_another_handle(mount, tmp_path):
+    """As an NFS or virtiofs server lists a folder."""
+    for step in range(5):
+        save(tmp_path / f"run/{step}/model.safetensors", w=filled(step))
+    with opened(mount(tmp_path / "run")) as fd:
+        os.lseek(fd, 4, os.SEEK_SET)
+        assert os.listdir(fd) == ["2", "3", "4"]
