@@ -7,8 +7,6 @@ libcore_la_SOURCES += \
 	src/format/dcp_item.h \
 	src/format/dcp_metadata.c \
 	src/format/dcp_metadata.h \
-	src/format/dcp_overwrite.c \
-	src/format/dcp_overwrite.h \
 	src/format/dtensor.c \
 	src/format/dtensor.h \
 	src/format/folder.c \
@@ -21,6 +19,8 @@ libcore_la_SOURCES += \
 	src/format/json.h \
 	src/format/mount.c \
 	src/format/mount.h \
+	src/format/overwrite.c \
+	src/format/overwrite.h \
 	src/format/pickle.c \
 	src/format/pickle.h \
 	src/format/pickle_heap.c \

@@ -4,8 +4,8 @@
 
 #include "format/dcp_item.h"
 #include "format/dcp_metadata.h"
-#include "format/dcp_overwrite.h"
 #include "format/folder.h"
+#include "format/overwrite.h"
 #include "format/reader.h"
 
 static bool is_rank_metadata(const char *name)

@@ -6,6 +6,7 @@
 
 #include "format/folder.h"
 #include "format/json.h"
+#include "format/overwrite.h"
 #include "format/reader.h"
 
 struct listed {
@@ -227,7 +228,7 @@ static int scan_index(struct catalog *catalog, const struct string_list *members
 					 "%s: tensor '%s': its shard %s does not hold it",
 					 file->file.path, entry->name, entry->file);
 	}
-	return 0;
+	return shards_check_overwrite(catalog, err);
 }
 
 int shards_scan(struct catalog *catalog, const struct string_list *members, shard_reader read,

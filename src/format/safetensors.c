@@ -95,9 +95,59 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 	return shards_scan(catalog, members, read_shard, err);
 }
 
+/*
+ * Whether the parts end before the tensor can have. They are equal, and cutting it over a mesh of
+ * `ranks`, or over a part of that mesh, gives another number of them.
+ */
+static bool stops_short(const struct tensor *tensor, size_t ranks)
+{
+	size_t parts = tensor->chunks.count;
+
+	if (parts < 2 || ranks % parts == 0)
+		return false;
+	for (int d = 0; d < tensor->ndim; d++) {
+		uint64_t size = (uint64_t)tensor->chunks.items[0].size[d];
+
+		if ((uint64_t)tensor->shape[d] == size * parts)
+			return size >= ranks; /* smaller ones can leave the last ranks empty */
+	}
+	return false;
+}
+
+/* A tensor in parts has no recorded shape, so one that has lost its last file would look smaller.
+ */
+static int check_last_parts(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	size_t ranks = 0;
+
+	for (size_t i = 0; i < catalog->owned.count; i++)
+		ranks = MAX(ranks, catalog->owned.items[i]->chunks.count);
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+		CLEANUP(buf_free) struct buf next = { 0 };
+		const char *last;
+		unsigned long rank;
+		char *rest;
+
+		if (!stops_short(tensor, ranks))
+			continue;
+		last = tensor->chunks.items[tensor->chunks.count - 1].origin;
+		if (!safetensors_is_rank_shard(last))
+			continue;
+		rank = strtoul(last + strlen("shard-"), &rest, 10);
+		buf_printf(&next, "%s/shard-%05lu%s", catalog->path, rank + 1, rest);
+		TRY(buf_check(&next, err));
+		if (access(next.data, F_OK))
+			return tensor_error(err, EINPROGRESS, next.data, tensor,
+					    "the file is missing, and with it the last parts");
+	}
+	return 0;
+}
+
 const struct format format_safetensors = {
 	.name = "safetensors",
 	.probe_file = safetensors_probe,
 	.probe_folder = safetensors_probe_folder,
 	.scan = scan,
+	.check_selected = check_last_parts,
 };

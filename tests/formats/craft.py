@@ -4,7 +4,9 @@ import dataclasses
 import io
 import json
 import math
+import os
 import struct
+import time
 import zipfile
 
 from support import run
@@ -137,6 +139,11 @@ def write(folder, files):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_bytes(data)
     return folder
+
+
+def postdate(file, seconds):
+    then = time.time() + seconds
+    os.utime(file, (then, then))
 
 
 def manifest(path, *options):

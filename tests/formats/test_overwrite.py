@@ -8,7 +8,7 @@ import threading
 import time
 
 import pytest
-from formats.craft import Chunk, contents, dcp
+from formats.craft import Chunk, contents, dcp, postdate
 from support import CKPTFS, refusal
 
 FILES = dcp(8, Chunk(0, 4), Chunk(4, 4, file="__1_0.distcp"))
@@ -48,11 +48,6 @@ def test_a_rewritten_file_of_a_copy(saved):
     tick()
     (copy / "__1_0.distcp").write_bytes(FILES["__1_0.distcp"])
     assert OVERWRITING in refusal("ls", copy)
-
-
-def postdate(file, seconds):
-    then = time.time() + seconds
-    os.utime(file, (then, then))
 
 
 def copy_in_order(saved, *order):

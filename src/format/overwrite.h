@@ -1,5 +1,5 @@
 /*
- * A second dcp.save to a folder rewrites the data files in place while the old metadata stands, and
+ * A second save to a folder replaces the data files while the old metadata or index stands, and
  * the mix of two steps parses cleanly. Only the files' times give it away.
  */
 #pragma once
@@ -10,3 +10,5 @@
 /* -EINPROGRESS if that has begun. `files` is one metadata file and then the data files it names. */
 int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, size_t count,
 			const struct pickle *metadata, struct ckptfs_error *err);
+/* The same for save_pretrained, in a catalog whose files so far are an index and its shards. */
+int shards_check_overwrite(const struct catalog *catalog, struct ckptfs_error *err);

@@ -4,7 +4,7 @@
  * after it was copied. What remains in doubt is a file whose life spans that moment, as it also
  * does in a parallel download.
  */
-#include "format/dcp_overwrite.h"
+#include "format/overwrite.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -18,6 +18,7 @@
 #define STALL_S 30.0
 #define SLOWDOWN 20.0
 #define SLOW_COPY_BYTES_PER_S 10e6
+#define SMALL_COPY_S 1.0 /* what writing a config in one go is allowed */
 
 /* Whether the metadata names its folder: no, by a relative path, or by an absolute one. */
 enum saved { SAVED_ELSEWHERE, SAVED_PERHAPS_HERE, SAVED_HERE };
@@ -144,6 +145,15 @@ static bool is_overwritten(const struct evidence *seen, const struct file *data)
 		(seen->saved == SAVED_PERHAPS_HERE && data->id.ctime_ns == written));
 }
 
+static int refuse(const struct file *data, const struct file *metadata, struct ckptfs_error *err)
+{
+	return error_set(
+		err, EINPROGRESS,
+		"%s: written after %s: a save is overwriting this checkpoint, or died doing "
+		"so. If it is only a finished copy, touch %s",
+		data->path, file_name(metadata), metadata->path);
+}
+
 int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, size_t count,
 			const struct pickle *metadata, struct ckptfs_error *err)
 {
@@ -159,11 +169,35 @@ int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, s
 			TRY(gather(folder, files, count, metadata, &seen, err));
 		gathered = true;
 		if (is_overwritten(&seen, data))
-			return error_set(
-				err, EINPROGRESS,
-				"%s: written after %s: a save is overwriting this checkpoint, or "
-				"died doing so. If it is only a finished copy, touch %s",
-				data->path, file_name(&files[0]->file), files[0]->file.path);
+			return refuse(data, &files[0]->file, err);
 	}
+	return 0;
+}
+
+/*
+ * save_pretrained rewrites config.json in place, replaces the shards in order, and ends with the
+ * index. The shards' own times tell nothing: safetensors renames a new file over each, as a
+ * download does, and a download that is resumed rewrites one in place. But neither rewrites the
+ * config.
+ */
+int shards_check_overwrite(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	struct catalog_file *const *files = catalog->files.items;
+	const struct file *index = &files[0]->file, *first = &files[catalog->files.count > 1]->file;
+	int64_t old = MAX(index->id.mtime_ns, files[catalog->files.count - 1]->file.id.mtime_ns);
+	AUTO_FREE char *path = path_join(catalog->path, "config.json");
+	struct stat status;
+	int64_t born, written;
+
+	if (!path)
+		return error_no_memory(err);
+	/* A link leads into a hub's cache, whose files come from any revision at any time. */
+	if (first->id.mtime_ns <= old || lstat(path, &status) || !S_ISREG(status.st_mode))
+		return 0;
+	born = birth_of(&(struct file){ .path = path });
+	written = file_id_of(&status).mtime_ns;
+	if (born != UNKNOWN && seconds_between(born, written) > SMALL_COPY_S && old < written &&
+	    written <= first->id.mtime_ns)
+		return refuse(first, index, err);
 	return 0;
 }
