@@ -55,7 +55,7 @@ for every filesystem, such as *relatime*, have no effect.
 
 # EXAMPLES
 
-A line for _/etc/fstab_ that mounts on first use:
+A line for _/etc/fstab_ that mounts on first use (automounting has not been tested):
 
 	/data/checkpoints /mnt/checkpoints ckptfs allow_other,cache=64G,x-systemd.automount 0 0
 

@@ -7,6 +7,8 @@ libcore_la_SOURCES += \
 	src/format/dcp_item.h \
 	src/format/dcp_metadata.c \
 	src/format/dcp_metadata.h \
+	src/format/dcp_replicas.c \
+	src/format/dcp_replicas.h \
 	src/format/dtensor.c \
 	src/format/dtensor.h \
 	src/format/folder.c \

@@ -4,6 +4,7 @@
 
 #include "format/dcp_item.h"
 #include "format/dcp_metadata.h"
+#include "format/dcp_replicas.h"
 #include "format/folder.h"
 #include "format/overwrite.h"
 #include "format/reader.h"

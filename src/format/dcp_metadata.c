@@ -3,14 +3,12 @@
 #include <fnmatch.h>
 
 #include "format/dcp_item.h"
+#include "format/dcp_replicas.h"
 #include "format/folder.h"
 #include "format/reader.h"
 #include "format/safetensors_header.h"
 #include "format/torch_tensor.h"
 #include "format/zstd_item.h"
-
-#define MAX_COMPARED (64 * KIB)
-#define MAX_STEPS_COMPARED 8 /* for each rank: Adam has a counter for every parameter */
 
 struct data_file {
 	struct catalog_file *file;
@@ -282,66 +280,6 @@ static int place_in_safetensors(const struct tensor *tensor, struct chunk *chunk
 	return chunk_place(tensor, chunk, store, entry->offset, entry->length, NULL, 0, err);
 }
 
-/*
- * Ranks with metadata of their own finish apart, and no time tells a slow rank from one that still
- * holds the last save. A step counter that each has stored does.
- */
-static int require_same_step(struct scan *scan, const struct entry *entry, const struct item *known,
-			     const struct item *item)
-{
-	int same = known->length == item->length;
-
-	if (!has_suffix(entry->name, "step") || item->length > MAX_COMPARED ||
-	    scan->steps_compared++ >= MAX_STEPS_COMPARED)
-		return 0;
-	if (same)
-		TRY(same = items_match(known, item, item->length, scan->err));
-	if (same)
-		return 0;
-	return error_set(
-		scan->err, EINPROGRESS,
-		"%s: '%s' differs from that in %s: a save is overwriting this checkpoint, or "
-		"died doing so",
-		item->store->file->path, entry->name, file_name(known->store->file));
-}
-
-/*
- * With metadata for each rank, a plain tensor may be a replica or each rank's own. The end of an
- * item holds its CRC or, where there is none, its last values. A small one, such as a generator's
- * state, is compared whole. Ranks 1, 2, 4 and so on differ from rank 0 along each axis of a mesh.
- */
-static int compare_replicas(const struct scan *scan, struct tensor *tensor)
-{
-	size_t rank = tensor->chunks.count - 1;
-	struct chunk *first = tensor->chunks.items, *last = first + rank;
-	struct item a = first->item, b = last->item;
-	uint64_t volume = box_volume(tensor->ndim, tensor->shape);
-	uint64_t len = a.length <= MAX_COMPARED ? a.length : LOCATE_PREFETCH;
-	int same = a.length == b.length;
-
-	if (rank & (rank - 1) || box_volume(tensor->ndim, first->size) != volume ||
-	    box_volume(tensor->ndim, last->size) != volume)
-		return 0;
-	a.offset += a.length - len;
-	b.offset += a.length - len;
-	if (same)
-		TRY(same = items_match(&a, &b, len, scan->err));
-	if (!same)
-		first->item.kind = DCP_DISPUTED;
-	return 0;
-}
-
-int dcp_check_disputes(const struct catalog *catalog, struct ckptfs_error *err)
-{
-	for (size_t i = 0; i < catalog->tensors.count; i++) {
-		const struct tensor *tensor = catalog->tensors.items[i];
-
-		if (tensor->chunks.count && tensor->chunks.items->item.kind == DCP_DISPUTED)
-			return refuse_disputed(catalog->path, tensor, RANKS_DIFFER, err);
-	}
-	return 0;
-}
-
 static int add_chunk(const struct scan *scan, const struct entry *entry, struct tensor *tensor,
 		     pickle_ref box, size_t position)
 {
@@ -413,9 +351,10 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	if (!scan->merge || tensor->chunks.count < 2)
 		return 0;
 	if (ndim)
-		return compare_replicas(scan, tensor);
-	return require_same_step(scan, entry, &tensor->chunks.items[0].item,
-				 &tensor->chunks.items[tensor->chunks.count - 1].item);
+		return dcp_compare_replicas(tensor, scan->err);
+	return dcp_require_same_step(entry->name, &tensor->chunks.items[0].item,
+				     &tensor->chunks.items[tensor->chunks.count - 1].item,
+				     &scan->steps_compared, scan->err);
 }
 
 static int add_value(struct scan *scan, const struct entry *entry)
@@ -431,9 +370,11 @@ static int add_value(struct scan *scan, const struct entry *entry)
 	if (value && (!value->blob.stored || !value->blob.size))
 		return 0;
 	if (value)
-		return require_same_step(scan, entry, &value->blob.stored->chunks.items[0].item,
-					 &(struct item){ &stored->file->file->store, stored->offset,
-							 stored->length, stored->kind });
+		return dcp_require_same_step(entry->name, &value->blob.stored->chunks.items[0].item,
+					     &(struct item){ &stored->file->file->store,
+							     stored->offset, stored->length,
+							     stored->kind },
+					     &scan->steps_compared, scan->err);
 	TRY(catalog_add_value(scan->catalog, scan->where, entry->name, entry->name_len, &value,
 			      scan->err));
 	return blame_entry(scan->err,

@@ -10,5 +10,3 @@
  */
 int dcp_metadata_add(struct catalog *catalog, const struct pickle *pickle, const char *where,
 		     bool merge, struct ckptfs_error *err);
-/* Refuses a plain tensor that differs among the ranks, unless the options have left it out. */
-int dcp_check_disputes(const struct catalog *catalog, struct ckptfs_error *err);

@@ -123,7 +123,7 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 {
 	const char *path = fs->rules.mountpoint;
 	struct keeper keeper = { 0 };
-	int rc, cleared;
+	int rc, cleared = 1;
 
 	if (fuse_session_mount(fs->session, path))
 		return error_set(err, EIO, "%s: cannot mount there", path);
@@ -135,8 +135,8 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 	if (rc == 0)
 		rc = loop_run(fs, ready, arg, err);
 	disconnect(fs->session);
-	cleared =
-		keeper.pid ? keeper_dismiss(&keeper) : mountpoint_clear(path, rc < 0 ? NULL : err);
+	if (!keeper.pid || !keeper_dismiss(&keeper))
+		cleared = mountpoint_clear(path, rc < 0 ? NULL : err);
 	if (rc == LOOP_DISCONNECTED && cleared > 0)
 		return error_set(err, ECONNABORTED, "%s: the kernel aborted the mount", path);
 	return rc < 0 ? rc : MIN(cleared, 0);

@@ -124,6 +124,13 @@ def memory_field(pid, key):
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
 
 
+def children(pid):
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # ended meanwhile
+            if f"\nPPid:\t{pid}\n".encode() in path.read_bytes():
+                yield int(path.parent.name)
+
+
 def short_quarantine():
     """An environment in which ASan does not hold on to what is freed."""
     options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"

@@ -15,6 +15,7 @@ import pytest
 from faults.inject import faulty
 from mount.kit import (
     MIB,
+    children,
     filled,
     heed_signals,
     noise,
@@ -175,6 +176,15 @@ def test_auto_unmount(source, point):
         assert works(point)
         daemon.kill()
         wait_until(lambda: table_entry(point) is None)
+
+
+def test_a_daemon_unmounts_though_its_keeper_was_killed(source, point):
+    with foreground(source, point, "-oauto_unmount") as daemon:
+        (keeper,) = children(daemon.pid)
+        os.kill(keeper, signal.SIGKILL)
+        daemon.terminate()
+        assert daemon.wait(30) == 0
+        assert table_entry(point) is None
 
 
 @needs_root
