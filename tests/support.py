@@ -63,6 +63,9 @@ def mounted(source, point, *options, **popen):
         assert daemon.poll() is None, log.read_text()
         yield daemon
         run("umount", point)
+        # A mount namespace made meanwhile has a copy, which only goes with the mount point.
+        point.rmdir()
+        point.mkdir()
         assert daemon.wait(60) == 0, log.read_text()
     finally:
         if daemon.poll() != 0:
