@@ -1,5 +1,6 @@
 #include "fs/site.h"
 
+#include <malloc.h>
 #include <sys/queue.h>
 
 #include "fs/history.h"
@@ -44,6 +45,7 @@ struct sites {
 	TAILQ_HEAD(, site) open; /* the longest idle first */
 	size_t open_count;
 	uint64_t open_bytes;
+	atomic_bool trimmed; /* a catalog was closed since the last sites_tend() */
 };
 
 struct sites *sites_new(const struct ckptfs_options *options, const struct path_rules *rules,
@@ -111,7 +113,7 @@ static struct snapshot *take_surplus(struct sites *sites)
 
 static void trim(struct sites *sites)
 {
-	for (struct snapshot *surplus; (surplus = take_surplus(sites));)
+	for (struct snapshot *surplus; (surplus = take_surplus(sites)); sites->trimmed = true)
 		snapshot_unref(surplus);
 }
 
@@ -334,4 +336,7 @@ void sites_tend(struct sites *sites)
 		site_put(site);
 	}
 	trim(sites);
+	/* Else each thread's heap keeps the room of the catalogs that it once opened. */
+	if (atomic_exchange(&sites->trimmed, false))
+		malloc_trim(0);
 }

@@ -18,7 +18,7 @@ from mount.kit import (
     short_quarantine,
     status,
 )
-from support import corpus_case, mounted, refusal, run
+from support import corpus_case, mounted, refusal, run, wait_until
 
 
 def first_value(checkpoint, name="w"):
@@ -38,7 +38,8 @@ def test_hundreds_of_steps_open_lazily_and_close_again(tmp_path):
             assert first_value(point / f"step{step}") == step
             if step == 50:
                 early, files = memory_field(daemon.pid, "RssAnon"), descriptors(daemon.pid)
-        assert memory_field(daemon.pid, "RssAnon") - early < 250 * 50_000  # a catalog is 300 kB
+        # A catalog is 300 kB.
+        wait_until(lambda: memory_field(daemon.pid, "RssAnon") - early < 250 * 50_000)
         assert untouched < early
         assert descriptors(daemon.pid) <= files + 4
         assert status(point)["open_checkpoints"] <= 16
