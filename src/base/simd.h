@@ -111,6 +111,13 @@ SIMD_INLINE float float_of(uint32_t bits)
 
 typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
 
+/* A kernel's output is seldom in the cache, and the processor's own guesses stop at each page. */
+SIMD_INLINE void prefetch_ahead(const char *to, size_t bytes)
+{
+	for (size_t at = 0; at < bytes; at += 64)
+		__builtin_prefetch(as_pointer((uintptr_t)to + at + 2 * KIB), 1);
+}
+
 /* Defines a kernel_fn that turns each `in_type x` into `result`. */
 #define SIMD_KERNEL(name, in_type, out_type, result)                                             \
 	SIMD_INLINE void name##_one(char *to, const char *from, size_t i)                        \
@@ -123,8 +130,12 @@ typedef void kernel_fn(void *restrict to, const void *restrict from, size_t coun
 	SIMD_INLINE void name##_loop(void *restrict to, const void *restrict from, size_t count) \
 	{                                                                                        \
 		size_t grouped = count & ~(SIMD_GROUP - 1);                                      \
-		for (size_t i = 0; i < grouped; i++)                                             \
-			name##_one(to, from, i);                                                 \
+		for (size_t first = 0; first < grouped; first += SIMD_GROUP) {                   \
+			prefetch_ahead((char *)to + first * sizeof(out_type),                    \
+				       SIMD_GROUP * sizeof(out_type));                           \
+			for (size_t i = 0; i < SIMD_GROUP; i++)                                  \
+				name##_one(to, from, first + i);                                 \
+		}                                                                                \
 		for (size_t i = grouped; i < count; i++)                                         \
 			name##_one(to, from, i);                                                 \
 	}                                                                                        \

@@ -20,12 +20,6 @@ struct transfer {
 	bool prefetch;		   /* with `discard`: read only what the cache would keep */
 	struct progress *progress; /* adds to its `done`, and obeys its cancelling */
 	struct tally *tally;	   /* adds to it, as well as to the engine's */
-	/*
-	 * If set, the address of a request for a GPU counts from the start of its `allocation`.
-	 * This finds that start, and is called on any thread before each of the request's copies.
-	 */
-	int (*find_base)(const struct transfer *transfer, const struct request *request,
-			 uint64_t *base, struct ckptfs_error *err);
 };
 
 /*
@@ -36,9 +30,8 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err);
 
 /*
  * The daemon's transfer into other processes' GPU memory: request i goes to buffers[i], and its
- * `address` and `gpu` are ignored. Trusts neither; a buffer is checked before its first copy.
- * -ENODEV if the caller must upload for itself. With `release`, lets go of the GPUs before
- * returning, even when there are no requests.
+ * `address` and `gpu` are ignored. Trusts neither. -ENODEV if the caller must upload for itself.
+ * With `release`, lets go of the GPUs before returning, even when there are no requests.
  */
 int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
 			bool release, struct ckptfs_error *err);

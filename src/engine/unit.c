@@ -108,27 +108,13 @@ static int scatter(void *arg, const struct request *request, struct copy *copy)
 	return 0;
 }
 
-/* Makes the copy's destination an address on its device. */
-static int aim(const struct block *block, const struct request *request, struct copy *copy)
-{
-	const struct transfer *transfer = block->worker->transfer;
-	uint64_t base = 0;
-
-	if (transfer->find_base)
-		TRY(transfer->find_base(transfer, request, &base, block->err));
-	copy->to += base;
-	return 0;
-}
-
 /* -EAGAIN if libcufile declines. */
 static int read_to_gpu(void *arg, const struct request *request, struct copy *copy)
 {
 	struct block *block = arg;
-	int rc;
+	int rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu,
+			       copy->to, copy_bytes(copy), block->err);
 
-	TRY(aim(block, request, copy));
-	rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu, copy->to,
-			   copy_bytes(copy), block->err);
 	return rc == 0 ? -EAGAIN : MIN(rc, 0);
 }
 
@@ -189,7 +175,6 @@ static int deliver(void *arg, const struct request *request, struct copy *copy)
 		host_copy(copy);
 		return 0;
 	}
-	TRY(aim(block, request, copy));
 	/* The next strip overwrites this one, so no upload may leave from it. */
 	return (block->size <= STRIP ? uploader_stage : uploader_copy)(&block->worker->uploader,
 								       request, copy, block->err);

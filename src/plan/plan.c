@@ -175,8 +175,6 @@ static int compare_pieces(const void *left, const void *right, void *arg)
 	if (requests[a->request].gpu != requests[b->request].gpu)
 		return COMPARE((uintptr_t)requests[a->request].gpu,
 			       (uintptr_t)requests[b->request].gpu);
-	if (requests[a->request].allocation != requests[b->request].allocation)
-		return COMPARE(requests[a->request].allocation, requests[b->request].allocation);
 	if (a->copy_size != b->copy_size)
 		return COMPARE(a->copy_size, b->copy_size);
 	return memcmp(a->copy, b->copy, a->copy_size);

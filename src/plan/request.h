@@ -17,9 +17,7 @@ struct request {
 	 */
 	uint64_t skip, length;
 	uint64_t address;
-	struct gpu *gpu;   /* NULL for host memory */
-	size_t allocation; /* tells apart the places that addresses count from, if there are several
-			    */
+	struct gpu *gpu; /* NULL for host memory */
 };
 
 struct request_size {
