@@ -45,8 +45,6 @@ static uint64_t resident_bytes(int fd, uint64_t size)
 	uint64_t missing = 0;
 
 	residency_open(&residency, fd, size);
-	if (!residency.visible)
-		return RESIDENCY_UNKNOWN;
 	for (uint64_t base = 0; base < size; base += SLOT_SIZE) {
 		struct pages pages = { 0 };
 
@@ -54,7 +52,7 @@ static uint64_t resident_bytes(int fd, uint64_t size)
 		residency_remove(&residency, base, &pages);
 		missing += pages_bytes(&pages);
 	}
-	return size - MIN(missing, size);
+	return residency.hidden ? RESIDENCY_UNKNOWN : size - MIN(missing, size);
 }
 
 int page_cache_measure(const char *path, uint64_t *cached, uint64_t *size, struct ckptfs_error *err)

@@ -23,6 +23,13 @@ static unsigned count_cpus(void)
 							 (unsigned)CPU_COUNT(&set);
 }
 
+uint64_t engine_available_memory(struct engine *engine)
+{
+	if (!engine->available_memory)
+		engine->available_memory = memory_status().available;
+	return engine->available_memory;
+}
+
 static void fill_in_defaults(struct engine *engine)
 {
 	struct engine_settings *settings = &engine->settings;
@@ -36,8 +43,9 @@ static void fill_in_defaults(struct engine *engine)
 	if (!settings->queue_depth)
 		settings->queue_depth = DEFAULT_QUEUE_DEPTH;
 	if (!settings->cache_given)
-		settings->cache =
-			engine->flags & ENGINE_DAEMON ? engine->available_memory / CACHE_SHARE : 0;
+		settings->cache = engine->flags & ENGINE_DAEMON ?
+					  engine_available_memory(engine) / CACHE_SHARE :
+					  0;
 }
 
 int engine_new(const struct engine_settings *settings, unsigned flags, struct engine **out,
@@ -50,7 +58,6 @@ int engine_new(const struct engine_settings *settings, unsigned flags, struct en
 	if (settings)
 		engine->settings = *settings;
 	engine->flags = flags;
-	engine->available_memory = memory_status().available;
 	pthread_mutex_init(&engine->gpu_lock, NULL);
 	fill_in_defaults(engine);
 	engine->workers = workers_new(engine->settings.threads);

@@ -50,6 +50,9 @@ int engine_new(const struct engine_settings *settings, unsigned flags, struct en
 void engine_free(struct engine *engine);
 DEFINE_CLEANUP(struct engine, engine_free)
 
+/* As of the first call, or of the last engine_tend(). */
+uint64_t engine_available_memory(struct engine *engine);
+
 void engine_hold_gpus(struct engine *engine);
 /* With `now`, the last holder also closes the contexts, unless the engine keeps them. */
 void engine_release_gpus(struct engine *engine, bool now);

@@ -10,6 +10,8 @@
 /* The largest gap that costs less to read than a further request does. */
 #define COLD_GAP (64 * KIB)
 #define WARM_GAP (8 * KIB)
+/* Finding out the available memory would be a good part of such a load's time. */
+#define SURE_TO_FIT (16 * MIB)
 
 struct reader {
 	struct fetcher fetcher;
@@ -87,7 +89,8 @@ int reader_take(struct engine *engine, const struct catalog *catalog, struct tal
 	reader->sweeps = false;
 	reader->gate = NULL;
 	reader->in_mount = catalog->mount_generation;
-	reader->fits = catalog->file_bytes <= engine->available_memory;
+	reader->fits = catalog->file_bytes <= SURE_TO_FIT ||
+		       catalog->file_bytes <= engine_available_memory(engine);
 	*out = reader;
 	return 0;
 }
@@ -132,7 +135,7 @@ static bool wants_direct(const struct reader *reader)
 	if (reader->in_mount || engine->settings.io == IO_BUFFERED)
 		return false;
 	return engine->settings.io != IO_AUTO || !reader->fits ||
-	       (engine->flags & ENGINE_DAEMON && reader->residency.visible);
+	       (engine->flags & ENGINE_DAEMON && !reader->residency.hidden);
 }
 
 int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err)
@@ -169,6 +172,7 @@ struct pages reader_cold_pages(struct reader *reader, uint64_t base, const struc
 	struct pages cold = *pages;
 
 	residency_remove(&reader->residency, base, &cold);
+	reader->direct = reader->direct && wants_direct(reader);
 	return cold;
 }
 
@@ -350,7 +354,7 @@ static bool is_cached(struct fetcher *fetcher, uint64_t offset, uint64_t length)
 		struct pages pages = { 0 };
 
 		pages_add(&pages, 0, MIN(length - at, SLOT_SIZE));
-		residency_remove(&reader->residency, offset + at, &pages);
+		pages = reader_cold_pages(reader, offset + at, &pages);
 		if (pages_bytes(&pages))
 			return false;
 	}

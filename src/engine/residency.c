@@ -1,25 +1,49 @@
 #include "engine/residency.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include "base/memory.h"
 
 /* A range this long is most of a block, so its neighbours are probably wanted too. */
 #define LONG_RANGE (2 * MIB + 512 * KIB)
 
+/* The same on every architecture, and newer than the oldest headers that we build with. */
+#define CACHESTAT_CALL 451
+
 void residency_open(struct residency *residency, int fd, uint64_t file_size)
 {
-	uint64_t beyond = round_up(file_size, SLOT_SIZE) + SLOT_SIZE;
+	*residency = (struct residency){ .open = true, .fd = fd, .file_size = file_size };
+}
+
+static bool is_all_resident(const struct residency *residency, uint64_t begin, uint64_t end)
+{
+	uint64_t page_size = (uint64_t)getpagesize();
+	struct {
+		uint64_t offset, length;
+	} range = { begin, MAX(MIN(end, residency->file_size), begin + 1) - begin };
+	struct {
+		uint64_t cached, others[4];
+	} counts = { 0 };
+
+	return !syscall(CACHESTAT_CALL, residency->fd, &range, &counts, 0) &&
+	       counts.cached == div_up(begin + range.length, page_size) - begin / page_size;
+}
+
+static void map_once(struct residency *residency)
+{
+	uint64_t beyond = round_up(residency->file_size, SLOT_SIZE) + SLOT_SIZE;
 	unsigned char claimed;
 	void *map;
 
-	*residency = (struct residency){ .map_size = beyond + SLOT_SIZE, .file_size = file_size };
-	map = mmap(NULL, residency->map_size, PROT_READ, MAP_SHARED, fd, 0);
-	if (map == MAP_FAILED)
+	if (residency->map_size)
 		return;
-	residency->map = map;
+	residency->map_size = beyond + SLOT_SIZE;
+	map = mmap(NULL, residency->map_size, PROT_READ, MAP_SHARED, residency->fd, 0);
+	residency->map = map == MAP_FAILED ? NULL : map;
 	/* Of a file that we neither own nor may write, the kernel claims that every page is in. */
-	residency->visible = !mincore(residency->map + beyond, 1, &claimed) && !(claimed & 1);
+	residency->hidden =
+		!residency->map || mincore(residency->map + beyond, 1, &claimed) || claimed & 1;
 }
 
 void residency_close(struct residency *residency)
@@ -29,18 +53,23 @@ void residency_close(struct residency *residency)
 	*residency = (struct residency){ 0 };
 }
 
-void residency_remove(const struct residency *residency, uint64_t base, struct pages *pages)
+void residency_remove(struct residency *residency, uint64_t base, struct pages *pages)
 {
 	uint64_t page_size = (uint64_t)getpagesize(), first, end = 0, start;
 	int shift = __builtin_ctzll(page_size);
 	unsigned char flags[SLOT_PAGES + 1];
 
-	if (!residency->visible || base > residency->file_size ||
+	if (!residency->open || residency->hidden || base > residency->file_size ||
 	    !pages_next_run(pages, &first, &end))
 		return;
 	end = pages_end(pages);
+	if (!residency->map && is_all_resident(residency, base + first, base + end)) {
+		*pages = (struct pages){ 0 };
+		return;
+	}
+	map_once(residency);
 	start = round_down(base + first, page_size);
-	if (mincore(residency->map + start, base + end - start, flags))
+	if (residency->hidden || mincore(residency->map + start, base + end - start, flags))
 		return;
 	for (uint64_t page = first / IO_ALIGN; page < end / IO_ALIGN; page++) {
 		uint64_t offset = base + page * IO_ALIGN;
