@@ -37,11 +37,20 @@ static int compare(const struct file *file, const struct stat *status, struct ck
 	return memcmp(&now, &file->id, sizeof(now)) ? changed(file, err) : 0;
 }
 
-int file_check(const struct file *file, int fd, struct ckptfs_error *err)
+static int check_status(const struct file *file, int fd, struct ckptfs_error *err)
 {
 	struct stat status;
 
 	return fstat(fd, &status) ? file_failed(file, errno, err) : compare(file, &status, err);
+}
+
+int file_check(const struct file *file, int fd, struct ckptfs_error *err)
+{
+	/* NFS would otherwise answer from a cache that may be a minute old. open() refreshes it
+	 * too. */
+	statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE | STATX_MTIME | STATX_CTIME,
+	      &(struct statx){ 0 });
+	return check_status(file, fd, err);
 }
 
 int file_check_path(const struct file *file, struct ckptfs_error *err)
@@ -65,7 +74,7 @@ int file_open_path(const char *path)
 int file_open(const struct file *file, struct ckptfs_error *err)
 {
 	int fd = file_open_path(file->path);
-	int rc = fd < 0 ? file_failed(file, errno, err) : file_check(file, fd, err);
+	int rc = fd < 0 ? file_failed(file, errno, err) : check_status(file, fd, err);
 
 	if (rc == 0)
 		return fd;
