@@ -43,7 +43,7 @@ int main(int argc, char **argv)
 
 	/* The daemon finds the buffer by its handle and device, and replies once it is full. */
 	CUDA(cuIpcGetMemHandle((CUipcMemHandle *)load.buffer.handle, tensor));
-	CUDA(cuDeviceGetUuid((CUuuid *)load.buffer.device, device));
+	CUDA(cuDeviceGetUuid_v2((CUuuid *)load.buffer.device, device));
 	if (ioctl(fd, CKPTFS_IOC_LOAD, &load))
 		errx(1, "%s: %s", argv[1],
 		     *load.result.message ? load.result.message : strerror(errno));

@@ -90,7 +90,8 @@ void residency_load_huge(struct residency *residency, uint64_t offset, uint64_t 
 	uint64_t first = round_down(offset, HUGE_PAGE),
 		 end = MIN(offset + length, residency->file_size);
 
-	if (!residency->map || length < LONG_RANGE)
+	/* With 64 KiB pages, the kernel's huge page has 512 MiB. */
+	if (!residency->map || length < LONG_RANGE || getpagesize() != 4 * KIB)
 		return;
 	if (!residency->huge_reads)
 		residency->huge_reads =

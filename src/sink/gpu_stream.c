@@ -126,8 +126,13 @@ int gpu_stream_copy(struct gpu_stream *stream, enum gpu_direction direction,
 {
 	stream->busy = true;
 	if (rows->height > 1 &&
-	    MAX(rows->to_pitch, rows->from_pitch) <= (uint64_t)stream->gpu->max_pitch)
-		return check_copy(stream, copy_pitched(stream, direction, rows), err);
+	    MAX(rows->to_pitch, rows->from_pitch) <= (uint64_t)stream->gpu->max_pitch) {
+		CUresult result = copy_pitched(stream, direction, rows);
+
+		/* Within a device, the driver may refuse a pitch that it did not choose. */
+		if (direction != GPU_WITHIN || result != CUDA_ERROR_INVALID_VALUE)
+			return check_copy(stream, result, err);
+	}
 	for (uint64_t y = 0; y < rows->height; y++) {
 		uint64_t to = rows->to + y * rows->to_pitch,
 			 from = rows->from + y * rows->from_pitch;

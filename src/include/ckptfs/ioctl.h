@@ -28,7 +28,7 @@
 /* A place in memory from cuMemAlloc or cudaMalloc. */
 struct ckptfs_ioc_buffer {
 	uint8_t handle[64]; /* from cuIpcGetMemHandle; it names the whole allocation */
-	uint8_t device[16]; /* from cuDeviceGetUuid */
+	uint8_t device[16]; /* from cuDeviceGetUuid_v2, which tells MIG instances apart */
 	uint64_t offset;    /* from the allocation's base */
 };
 
