@@ -7,6 +7,7 @@
 #include "cli/cli.h"
 #include "cli/print.h"
 #include "format/format.h"
+#include "format/torch_blob.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/view.h"
@@ -64,6 +65,9 @@ static int judge_values(const struct diff *diff, const struct value *const value
 			return DIFF_UNSURE;
 		TRY(read_value(diff, 0, values[0], true, &a, err));
 		TRY(read_value(diff, 1, values[1], true, &b, err));
+		/* Two picklers spell one object differently. */
+		if (blob_is_rewritten(&a) != blob_is_rewritten(&b))
+			return DIFF_UNSURE;
 	}
 	return same_bytes(&a, &b) ? DIFF_EQUAL : DIFF_VALUE;
 }

@@ -8,6 +8,10 @@
 
 #define MAX_BLOB_DEPTH 1000 /* Python's own pickler stops sooner */
 
+/* The folder in the zip, by which these blobs are told from PyTorch's, in Python too. */
+#define FOLDER "ckptfs/"
+#define FIRST_NAME_AT 30
+
 static void put_number(struct buf *out, uint64_t number, size_t size)
 {
 	buf_add(out, &(uint64_t){ htole64(number) }, size);
@@ -260,7 +264,6 @@ static void add_member(struct buf *zip, struct buf *directory, const char *name,
 	buf_add(zip, data, len);
 }
 
-/* By the folder's name, the Python package tells these blobs from those that PyTorch wrote. */
 static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf directory = { 0 };
@@ -269,8 +272,8 @@ static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_er
 	TRY(buf_check(pickle, err));
 	if (pickle->len > MAX_PICKLE_SIZE)
 		return error_set(err, EFBIG, "its pickle is past the limit of 2 GiB");
-	add_member(zip, &directory, "ckptfs/data.pkl", pickle->data, pickle->len);
-	add_member(zip, &directory, "ckptfs/version", "3\n", 2);
+	add_member(zip, &directory, FOLDER "data.pkl", pickle->data, pickle->len);
+	add_member(zip, &directory, FOLDER "version", "3\n", 2);
 	TRY(buf_check(&directory, err));
 	offset = zip->len;
 	buf_add(zip, directory.data, directory.len);
@@ -300,4 +303,10 @@ void blob_writer_free(struct blob_writer *w)
 {
 	buf_free(&w->out);
 	free(w->entries);
+}
+
+bool blob_is_rewritten(const struct buf *blob)
+{
+	return blob->len > FIRST_NAME_AT &&
+	       !strncmp(blob->data + FIRST_NAME_AT, FOLDER, strlen(FOLDER));
 }

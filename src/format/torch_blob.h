@@ -23,3 +23,6 @@ struct blob_writer {
  * does. */
 int blob_write(struct blob_writer *writer, pickle_ref ref, struct buf *blob);
 void blob_writer_free(struct blob_writer *writer);
+
+/* Whether blob_write() made it, and not PyTorch. */
+bool blob_is_rewritten(const struct buf *blob);

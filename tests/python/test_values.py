@@ -208,6 +208,18 @@ def test_the_parameters_of_a_pickled_module_can_be_packed(tmp_path):
     assert_same(ckptfs.load(tmp_path / "a.pack"), module.state_dict())
 
 
+@pytest.mark.torch
+def test_diff_compares_an_object_past_the_end_of_its_text(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    first, second = ({"v": argparse.Namespace(v=[*range(100_000), last])} for last in (1, 2))
+    a, b = saved(tmp_path / "a", first), saved(tmp_path / "b", second)
+    dcp.save(first, checkpoint_id=tmp_path / "dcp")
+    run("diff", a, saved(tmp_path / "same", first))
+    run("diff", a, b, status=1)
+    assert "value 'v'" in refusal("diff", a, tmp_path / "dcp")
+
+
 def built(target, state):
     return Raw(target + opcodes(state) + b"b")
 
