@@ -95,7 +95,7 @@ static int measure_batch(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct round *round = arg;
 	struct pool *pool = round->scan->engine->pool;
-	struct slot *slot = pool_borrow(pool, -1);
+	struct slot *slot = pool_borrow(pool, -1, 2 * BATCH_BYTES);
 	int rc;
 
 	if (!slot)

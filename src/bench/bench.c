@@ -82,7 +82,7 @@ static int write_from_gpu(const struct runner *runner, uint64_t at, uint64_t len
 {
 	const struct target *target = runner->target;
 	struct pool *pool = runner->engine->pool;
-	struct slot *slot = pool_borrow(pool, gpu_numa_node(runner->gpu));
+	struct slot *slot = pool_borrow(pool, gpu_numa_node(runner->gpu), SLOT_SIZE);
 	int rc;
 
 	if (!slot)

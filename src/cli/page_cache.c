@@ -4,8 +4,8 @@
 
 #include "cli/cli.h"
 #include "engine/residency.h"
+#include "engine/warm.h"
 #include "format/format.h"
-#include "fs/warm.h"
 
 static int read_buffered(void *catalog, struct progress *progress, struct ckptfs_error *err)
 {

@@ -80,6 +80,9 @@ int64_t ckptfs_tensor_find(const struct ckptfs *ckpt, const char *name, size_t n
 int checkpoint_tensor(const struct ckptfs *ckpt, size_t index, const struct tensor **out,
 		      struct ckptfs_error *err)
 {
+	if (index == (size_t)-ENOENT)
+		return error_set(err, ENOENT, "%s: ckptfs_tensor_find() did not find the tensor",
+				 ckpt->catalog->path);
 	if (index >= ckpt->catalog->tensors.count)
 		return error_set(err, ENOENT, "%s: no tensor has the index %zu",
 				 ckpt->catalog->path, index);

@@ -22,5 +22,7 @@ libcore_la_SOURCES += \
 	src/engine/unit.h \
 	src/engine/upload.c \
 	src/engine/upload.h \
+	src/engine/warm.c \
+	src/engine/warm.h \
 	src/engine/workers.c \
 	src/engine/workers.h

@@ -163,7 +163,7 @@ static struct slot *take_spare(struct pool *pool, int node)
 	return slot;
 }
 
-static struct slot *borrow(struct pool *pool, int node, uint64_t needed)
+struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed)
 {
 	struct slot *slot;
 
@@ -180,11 +180,6 @@ static struct slot *borrow(struct pool *pool, int node, uint64_t needed)
 		LIST_INSERT_HEAD(&pool->all, slot, on_all);
 	}
 	return slot;
-}
-
-struct slot *pool_borrow(struct pool *pool, int node)
-{
-	return borrow(pool, node, SLOT_SIZE);
 }
 
 void pool_release(struct pool *pool, struct slot *slot)
@@ -239,7 +234,7 @@ struct slot *pool_take_block(struct pool *pool, const struct block_id *id, int n
 
 	if (slot)
 		return slot;
-	fresh = borrow(pool, node, pages_end(pages));
+	fresh = pool_borrow(pool, node, pages_end(pages));
 	slot = claim(pool, id, fresh, pages, valid);
 	if (slot != fresh)
 		pool_release(pool, fresh);

@@ -33,8 +33,11 @@ struct pool_status {
 struct pool *pool_new(uint64_t limit, unsigned spares);
 void pool_free(struct pool *pool);
 
-/* SLOT_SIZE bytes of no particular content, near NUMA node `node` unless -1. NULL if none. */
-struct slot *pool_borrow(struct pool *pool, int node);
+/*
+ * SLOT_SIZE bytes of no particular content, near NUMA node `node` unless -1. NULL if none. A new
+ * slot gets memory at once for the first `needed` bytes, and for others when they are touched.
+ */
+struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed);
 /* Gives back a borrowed slot or a block. */
 void pool_release(struct pool *pool, struct slot *slot);
 uint8_t *slot_data(const struct slot *slot);

@@ -69,12 +69,15 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	return 0;
 }
 
+static int open_file(const struct block *block)
+{
+	return reader_open(block->worker->reader, block->unit->store->file, block->err);
+}
+
 static int probe(struct block *block, const struct pages *pages)
 {
-	struct reader *reader = block->worker->reader;
-
-	TRY(reader_open(reader, block->unit->store->file, block->err));
-	block->cold = reader_cold_pages(reader, block->base, pages);
+	TRY(open_file(block));
+	block->cold = reader_cold_pages(block->worker->reader, block->base, pages);
 	block->probed = true;
 	return 0;
 }
@@ -139,19 +142,19 @@ static int fill(struct block *block, struct pages *pages, const struct pages *va
 {
 	const struct store *store = block->unit->store;
 	struct reader *reader = block->worker->reader;
-	int rc;
 
-	if (store->codec) {
-		TRY(reader_open(reader, store->file, block->err));
-		rc = decode(block, pages, valid);
-	} else {
-		if (!block->probed)
-			TRY(probe(block, pages));
-		rc = reader_fill(reader, block->base, slot_data(block->slot), pages, &block->cold,
-				 valid, block->err);
-	}
-	/* A change of the file is the better explanation of any failure. */
-	TRY(reader_check(reader, block->err));
+	if (store->codec)
+		return decode(block, pages, valid);
+	if (!block->probed)
+		TRY(probe(block, pages));
+	return reader_fill(reader, block->base, slot_data(block->slot), pages, &block->cold, valid,
+			   block->err);
+}
+
+/* Ends a block's reading. A change of the file is the better explanation of any failure. */
+static int checked(const struct block *block, int rc)
+{
+	TRY(reader_check(block->worker->reader, block->err));
 	return rc;
 }
 
@@ -190,7 +193,7 @@ static int carry_in_strips(struct block *block)
 	uint64_t end = block->base + block->size;
 
 	TRY(uploader_next(uploader, block->err));
-	block->slot = pool_borrow(uploader->engine->pool, numa_node(block));
+	block->slot = pool_borrow(uploader->engine->pool, numa_node(block), STRIP);
 	if (!block->slot)
 		return error_no_memory(block->err);
 	uploader_adopt(uploader, block->slot);
@@ -228,14 +231,13 @@ static int try_shortcut(struct block *block)
 		rc = for_each_copy(block, block->can_scatter ? scatter : read_to_gpu);
 		if (rc == -EAGAIN)
 			return 0;
-		TRY(rc);
-		TRY(reader_check(worker->reader, block->err));
+		TRY(checked(block, rc));
 		return 1;
 	}
 	if (!block->can_go_in_strips || pages_bytes(&block->cold) ||
 	    (worker->transfer->keep && gives_little(block, &block->pages)))
 		return 0;
-	TRY(carry_in_strips(block));
+	TRY(checked(block, carry_in_strips(block)));
 	return 1;
 }
 
@@ -255,8 +257,10 @@ static int obtain(struct block *block)
 	uploader_adopt(&worker->uploader, block->slot);
 	worker->tally.cache += pages_bytes(&block->pages) - pages_bytes(&missing);
 	if (pages_bytes(&missing)) {
-		int rc = fill(block, &missing, &valid);
+		int rc = open_file(block);
 
+		if (rc == 0)
+			rc = checked(block, fill(block, &missing, &valid));
 		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
 		TRY(rc);
 		costly = worker->tally.paths & PATH_DIRECT || (codec && codec->compressed) ||

@@ -127,7 +127,8 @@ int uploader_stage(struct uploader *uploader, const struct request *request, str
 
 	TRY(aim(lane, request->gpu, err));
 	if (!lane->staging) {
-		lane->staging = pool_borrow(uploader->engine->pool, gpu_numa_node(request->gpu));
+		lane->staging =
+			pool_borrow(uploader->engine->pool, gpu_numa_node(request->gpu), SLOT_SIZE);
 		if (!lane->staging)
 			return error_no_memory(err);
 		pin(uploader, lane->staging, request->gpu);

@@ -35,9 +35,7 @@ ckptfs_SOURCES += \
 	src/fs/snapshot.c \
 	src/fs/snapshot.h \
 	src/fs/tree.c \
-	src/fs/tree.h \
-	src/fs/warm.c \
-	src/fs/warm.h
+	src/fs/tree.h
 
 EXTRA_DIST += $(patsubst $(srcdir)/%,%,$(wildcard $(srcdir)/tests/mount/*.py))
 

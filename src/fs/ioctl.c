@@ -1,6 +1,6 @@
 /* The ioctls of ckptfs/ioctl.h. */
+#include "engine/warm.h"
 #include "fs/lookup.h"
-#include "fs/warm.h"
 
 /* Each argument that comes with a message begins with its result. */
 union argument {

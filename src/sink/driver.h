@@ -7,37 +7,38 @@
 #include "sink/gpu.h"
 
 /* cuda.h's macros turn each of these into its versioned name, here and wherever it is called. */
-#define DRIVER_CALLS(X)               \
-	X(cuInit)                     \
-	X(cuGetErrorName)             \
-	X(cuDeviceGetCount)           \
-	X(cuDeviceGet)                \
-	X(cuDeviceGetName)            \
-	X(cuDeviceGetUuid_v2)         \
-	X(cuDeviceGetPCIBusId)        \
-	X(cuDeviceGetAttribute)       \
-	X(cuDevicePrimaryCtxRetain)   \
-	X(cuDevicePrimaryCtxRelease)  \
-	X(cuDevicePrimaryCtxSetFlags) \
-	X(cuCtxPushCurrent)           \
-	X(cuCtxPopCurrent)            \
-	X(cuCtxSetLimit)              \
-	X(cuCtxSynchronize)           \
-	X(cuStreamCreate)             \
-	X(cuStreamDestroy)            \
-	X(cuStreamSynchronize)        \
-	X(cuMemAlloc)                 \
-	X(cuMemFree)                  \
-	X(cuMemGetAddressRange)       \
-	X(cuPointerGetAttributes)     \
-	X(cuIpcGetMemHandle)          \
-	X(cuIpcOpenMemHandle)         \
-	X(cuIpcCloseMemHandle)        \
-	X(cuMemHostRegister)          \
-	X(cuMemHostUnregister)        \
-	X(cuMemcpyHtoDAsync)          \
-	X(cuMemcpyDtoHAsync)          \
-	X(cuMemcpyDtoDAsync)          \
+#define DRIVER_CALLS(X)                      \
+	X(cuInit)                            \
+	X(cuGetErrorName)                    \
+	X(cuDeviceGetCount)                  \
+	X(cuDeviceGet)                       \
+	X(cuDeviceGetName)                   \
+	X(cuDeviceGetUuid_v2)                \
+	X(cuDeviceGetPCIBusId)               \
+	X(cuDeviceGetAttribute)              \
+	X(cuDevicePrimaryCtxRetain)          \
+	X(cuDevicePrimaryCtxRelease)         \
+	X(cuDevicePrimaryCtxSetFlags)        \
+	X(cuCtxPushCurrent)                  \
+	X(cuCtxPopCurrent)                   \
+	X(cuThreadExchangeStreamCaptureMode) \
+	X(cuCtxSetLimit)                     \
+	X(cuCtxSynchronize)                  \
+	X(cuStreamCreate)                    \
+	X(cuStreamDestroy)                   \
+	X(cuStreamSynchronize)               \
+	X(cuMemAlloc)                        \
+	X(cuMemFree)                         \
+	X(cuMemGetAddressRange)              \
+	X(cuPointerGetAttributes)            \
+	X(cuIpcGetMemHandle)                 \
+	X(cuIpcOpenMemHandle)                \
+	X(cuIpcCloseMemHandle)               \
+	X(cuMemHostRegister)                 \
+	X(cuMemHostUnregister)               \
+	X(cuMemcpyHtoDAsync)                 \
+	X(cuMemcpyDtoHAsync)                 \
+	X(cuMemcpyDtoDAsync)                 \
 	X(cuMemcpy2DAsync)
 
 #define HAVE_BATCH_COPY (CUDA_VERSION >= 13000)
@@ -79,15 +80,21 @@ struct gpu {
 	SLIST_ENTRY(gpu) link;
 };
 
-/* Makes a driver call with a context current, and yields its result. */
-#define IN_CONTEXT(driver, context, call)                                \
-	({                                                               \
-		CUresult result_ = (driver)->cuCtxPushCurrent(context);  \
-		if (result_ == CUDA_SUCCESS) {                           \
-			result_ = (driver)->call;                        \
-			(driver)->cuCtxPopCurrent(&(CUcontext){ NULL }); \
-		}                                                        \
-		result_;                                                 \
+/*
+ * Makes a driver call with a context current, and yields its result. Without the relaxed mode, it
+ * would fail while another thread captures a graph, and spoil the capture.
+ */
+#define IN_CONTEXT(driver, context, call)                                    \
+	({                                                                   \
+		CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;  \
+		CUresult result_ = (driver)->cuCtxPushCurrent(context);      \
+		if (result_ == CUDA_SUCCESS) {                               \
+			(driver)->cuThreadExchangeStreamCaptureMode(&mode_); \
+			result_ = (driver)->call;                            \
+			(driver)->cuThreadExchangeStreamCaptureMode(&mode_); \
+			(driver)->cuCtxPopCurrent(&(CUcontext){ NULL });     \
+		}                                                            \
+		result_;                                                     \
 	})
 
 #define ON_GPU(gpu, call) IN_CONTEXT((gpu)->driver, (gpu)->context, call)

@@ -124,7 +124,7 @@ static struct window *last_window(const struct view_stream *stream)
 static bool start_window(struct view_stream *stream, uint64_t offset, uint64_t length)
 {
 	struct window *window = malloc(sizeof(*window));
-	struct slot *slot = window ? pool_borrow(stream->engine->pool, -1) : NULL;
+	struct slot *slot = window ? pool_borrow(stream->engine->pool, -1, length) : NULL;
 	enum tangle tangle = view_tangle(stream->view, offset);
 
 	if (!slot) {
@@ -252,7 +252,7 @@ static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *
 	if (answer->at >= end)
 		return 0;
 	if (!answer->slot)
-		answer->slot = pool_borrow(stream->engine->pool, -1);
+		answer->slot = pool_borrow(stream->engine->pool, -1, end - answer->offset);
 	if (!answer->slot)
 		return error_no_memory(err);
 	to = slot_data(answer->slot) + (answer->at - answer->offset);

@@ -229,7 +229,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 	batch.size = MIN(SLOT_SIZE, writer->header.data_size - batch.begin);
 	batch.first = piece_after(writer, batch.begin);
 	batch.stop = writer->pieces.items + writer->pieces.count;
-	batch.slot = pool_borrow(run->engine->pool, -1);
+	batch.slot = pool_borrow(run->engine->pool, -1, batch.size);
 	if (!batch.slot)
 		return error_no_memory(err);
 	batch.data = slot_data(batch.slot);

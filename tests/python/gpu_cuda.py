@@ -1,6 +1,7 @@
 """What only a real GPU can show. Not collected by default: name this file to run it."""
 
 import os
+import time
 
 import ckptfs
 import pytest
@@ -52,6 +53,21 @@ def test_a_load_follows_the_work_on_the_current_stream(saved, source, side_strea
         got = ckptfs.load(checkpoint, "cuda")
         torch.cuda.synchronize()
         assert equal(got, saved[1])
+
+
+def test_a_stream_reads_ahead_while_a_graph_is_captured(saved):
+    graph, side, counter = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.zeros(1).cuda()
+    counter += 1
+    tensors = ckptfs.stream(saved[0], "cuda", prefetch=400 << 20, io="direct")
+    got = dict([next(tensors)])
+    with torch.cuda.stream(side):
+        graph.capture_begin()
+        counter += 1
+        time.sleep(0.5)
+        graph.capture_end()
+    graph.replay()
+    assert equal(got | dict(tensors), saved[1])
+    assert counter.item() == 2
 
 
 def test_stream_does_not_overwrite_what_kernels_still_read(saved, source):

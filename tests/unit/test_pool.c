@@ -86,15 +86,17 @@ END_TEST
 START_TEST(spares_of_another_node_make_way)
 {
 	struct pool *pool = pool_new(0, 2);
-	struct slot *anywhere[] = { pool_borrow(pool, -1), pool_borrow(pool, -1) }, *near;
+	struct slot *anywhere[] = { pool_borrow(pool, -1, SLOT_SIZE),
+				    pool_borrow(pool, -1, SLOT_SIZE) },
+		    *near;
 
 	pool_release(pool, anywhere[0]);
 	pool_release(pool, anywhere[1]);
-	near = pool_borrow(pool, 0);
+	near = pool_borrow(pool, 0, SLOT_SIZE);
 	*slot_data(near) = 7;
 	pool_release(pool, near);
 	ck_assert_uint_eq(pool_status(pool, 0).mapped, 2 * SLOT_SIZE);
-	ck_assert_int_eq(*slot_data(pool_borrow(pool, 0)), 7);
+	ck_assert_int_eq(*slot_data(pool_borrow(pool, 0, SLOT_SIZE)), 7);
 	pool_free(pool);
 }
 END_TEST

@@ -299,6 +299,16 @@ CUresult cuCtxPopCurrent(CUcontext *context)
 	return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+	static _Thread_local CUstreamCaptureMode current;
+	CUstreamCaptureMode before = current;
+
+	current = *mode;
+	*mode = before;
+	return CUDA_SUCCESS;
+}
+
 CUresult cuCtxGetCurrent(CUcontext *context)
 {
 	*context = depth ? stack[depth - 1] : NULL;

@@ -1,4 +1,4 @@
-#include "fs/warm.h"
+#include "engine/warm.h"
 
 int warm_checkpoint(struct engine *engine, const struct catalog *catalog, enum keep keep,
 		    struct progress *progress, struct tally *tally, struct ckptfs_error *err)
