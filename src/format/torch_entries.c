@@ -243,6 +243,21 @@ static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
 	return allowance_spend(&flat->allowance, ENTRY_COST + flat->name.len, flat->err);
 }
 
+/* 1 unless the module keeps that name out of its state dict. */
+static int is_persistent(struct flattener *flat, pickle_ref module, pickle_ref key)
+{
+	const struct pickle *pickle = flat->pickle;
+	struct pickle_items names =
+		pickle_items(pickle, pickle_field(pickle, module, "_non_persistent_buffers_set"));
+	const char *name = pickle_string(pickle, key) ?: "";
+
+	TRY(allowance_spend(&flat->allowance, names.count * (1 + strlen(name) / 64), flat->err));
+	for (size_t i = 0; i < names.count; i++)
+		if (pickle_string_is(pickle, names.at[i], name))
+			return 0;
+	return 1;
+}
+
 /* Lists the parameters and buffers of a pickled nn.Module under the names of its state dict. */
 static int add_module(struct flattener *flat, pickle_ref ref, int depth)
 {
@@ -256,6 +271,11 @@ static int add_module(struct flattener *flat, pickle_ref ref, int depth)
 			pickle_pairs(pickle, pickle_field(pickle, ref, fields[f]));
 
 		for (size_t i = 0; i < pairs.count; i += 2) {
+			int listed = f == 1 ? is_persistent(flat, ref, pairs.at[i]) : 1;
+
+			TRY(blame(flat, listed, "value"));
+			if (!listed)
+				continue;
 			flat->name.len = len;
 			buf_puts(&flat->name, depth ? "." : "");
 			TRY(blame(flat, extend_name(flat, pairs.at[i], 0), "value"));

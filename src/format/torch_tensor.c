@@ -42,14 +42,15 @@ const char *torch_subclass(const struct pickle *pickle, pickle_ref ref)
 	return makes_subclass(call) ? pickle_global(pickle, pickle_item(pickle, call.args, 1)) : "";
 }
 
-/* Looks through parameters, and through plain tensors that have attributes. */
+/* Looks through parameters, the tensors of devices such as XLA, and plain ones with attributes. */
 static struct call unwrap(const struct pickle *pickle, struct call call)
 {
 	for (int depth = 0; depth < 4; depth++) {
 		const char *type = pickle_global(pickle, pickle_item(pickle, call.args, 1));
 		pickle_ref first = pickle_item(pickle, call.args, 0);
 
-		if (makes_parameter(call))
+		if (makes_parameter(call) ||
+		    !strcmp(call.name, "torch._utils._rebuild_device_tensor_from_cpu_tensor"))
 			call = call_of(pickle, first);
 		else if (!makes_subclass(call))
 			break;

@@ -137,6 +137,20 @@ def test_plain_data_in_dcp(tmp_path, zstd):
     assert_plain(got, want)
 
 
+@pytest.mark.torch
+def test_a_tensor_saved_from_a_device_without_storage(tmp_path):
+    import torch
+
+    class AsOnXla:
+        def __reduce__(self):
+            data = torch.arange(6.0).view(2, 3).t()
+            rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+            return rebuild, (data, data.dtype, "xla:0", False)
+
+    torch.save({"w": AsOnXla()}, path := tmp_path / "a.pt")
+    assert_same(ckptfs.load(path), torch.load(path, map_location="cpu"))
+
+
 def test_plain_data_without_pytorch_or_numpy(tmp_path):
     path = saved(tmp_path, {"a": ({1: b"2"}, {3}), "b": np.float32(0.5), "c": (np.int8(1),)})
     program = """if True:
@@ -202,7 +216,9 @@ def test_what_cannot_be_kept_whole_is_not_saved(tmp_path, mount, kind):
 def test_the_parameters_of_a_pickled_module_can_be_packed(tmp_path):
     import torch
 
-    torch.save(module := torch.nn.Linear(2, 3), tmp_path / "a.pt")
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("cache", torch.ones(2), persistent=False)
+    torch.save(module, tmp_path / "a.pt")
     assert "value ''" in refusal("pack", tmp_path / "a.pt", tmp_path / "a.pack")
     run("pack", tmp_path / "a.pt", tmp_path / "a.pack", "--exclude", "")
     assert_same(ckptfs.load(tmp_path / "a.pack"), module.state_dict())
