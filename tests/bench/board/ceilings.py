@@ -2,10 +2,18 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 from common import BUILD, MIB, files_under
 
 SETTINGS = [(16, 4 * MIB), (64, MIB), (128, MIB // 4)]  # threads, and the size of a request
+
+
+def busy_seconds(folder):
+    """How long the folder's block device has had requests in its queue; None if it has no device."""
+    device = folder.stat().st_dev
+    counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
+    return int(counts.read_text().split()[9]) / 1000 if counts.exists() else None
 
 
 def best_speed(verb, files, seconds):

@@ -64,15 +64,14 @@ class Figures:
         return sorted(peers, key=self.seconds)[0]
 
     def ceiling(self, name):
-        """The probe's speed, unless a contender kept up a better one from the same disk."""
+        """The probe's speed, unless a contender's median from the same disk was better."""
         state, key = SEEN_IN.get(name, (None, None))
         seen = [
-            run[key] / run["seconds"]
+            statistics.median(run[key] / run["seconds"] for run in runs)
             for case, runs in self.runs.items()
-            for run in runs
             if case.scene.state == state
             and case.format not in ("tmpfs", "sparse")
-            and run["seconds"] >= SUSTAINED_SECONDS
+            and min(run["seconds"] for run in runs) >= SUSTAINED_SECONDS
         ]
         return max([self.ceilings[name], *seen])
 

@@ -63,25 +63,27 @@ def verdict_table(verdicts):
 
 
 def time_table(run):
-    yield "Case", "Contender", "Median", "Runs", "Range", "Read from disk", "Memory added", "Notes"
+    figures = "Median", "Runs", "Range", "Read from disk", "Disk busy", "Memory added", "Notes"
+    yield "Case", "Contender", *figures
 
     def cells(seconds, times, line):
         span = f"{min(times):.3f}-{max(times):.3f}" if len(times) > 1 else ""
         disk = f"{line['disk_bytes'] / 1e9:.2f} GB" if "disk_bytes" in line else ""
         peak = f"{line['peak_bytes'] / MIB:.0f} MiB" if "peak_bytes" in line else ""
-        return f"{seconds:.3f} s", str(len(times)), span, disk, peak, line.get("way", "")
+        busy = f"{line['disk_busy']:.0%}" if "disk_busy" in line else ""
+        return f"{seconds:.3f} s", str(len(times)), span, disk, busy, peak, line.get("way", "")
 
     for case in sorted(dict.fromkeys([*run.runs, *run.failures]), key=lambda case: case.scene):
         if run.has(case):
             times = run.values(case, "seconds")
             yield str(case.scene), case.who, *cells(run.seconds(case), times, run.runs[case][-1])
         else:
-            yield str(case.scene), case.who, *[""] * 5, f"failed: {run.failures[case]}"
+            yield str(case.scene), case.who, *[""] * 6, f"failed: {run.failures[case]}"
     for line in run.others:
         if line["kind"] == "time":
             yield line["row"], line["who"], *cells(line["seconds"], line["runs"], line)
         elif line["kind"] == "failure":
-            yield line["row"], line["who"], *[""] * 5, f"failed: {line['reason']}"
+            yield line["row"], line["who"], *[""] * 6, f"failed: {line['reason']}"
 
 
 def without_empty_columns(table):

@@ -10,10 +10,12 @@ import time
 import common
 
 from board import ceilings, child, schedule
-from board.figures import Figures
+from board.figures import SUSTAINED_SECONDS, Figures
 from board.savers import FORMATS
 
-CLOSE_ENOUGH = 1.25  # a peer further behind the best than this is not run again
+# A peer further behind the best than this is not run again. Runs from or to the disk take long, and
+# only the leader's are repeated; whoever then takes the lead gets its repeats too.
+CLOSE_ENOUGH = {"warm": 1.25, "again": 1.25, "cold": 1, "save": 1}
 
 
 class Session(common.Results):
@@ -80,12 +82,15 @@ class Session(common.Results):
             prepare()
             for one in children:
                 one.receive()
-            before = daemon_reads()
+            before, busy_before = daemon_reads(), ceilings.busy_seconds(self.folders["disk"])
             runs = step(children)
+            busy_after = ceilings.busy_seconds(self.folders["disk"])
             disk_bytes = sum(run["disk_bytes"] for run in runs) + daemon_reads() - before
             result = runs[0] | step(children)[0] | {"disk_bytes": disk_bytes}
         seconds = max(run["ended"] for run in runs) - min(run["began"] for run in runs)
         seconds = result.pop("reported", seconds)
+        if busy_before is not None and busy_after - busy_before > SUSTAINED_SECONDS:
+            result["disk_busy"] = (busy_after - busy_before) / seconds
         del result["began"], result["ended"]
         result["peak_bytes"] = max(run["peak_bytes"] for run in runs)
         if daemon:
@@ -156,10 +161,12 @@ class Session(common.Results):
             return False
         if turn == 0:
             return True
-        if turn >= self.args.repeats[state] or not got.has(case):
+        if not got.has(case) or len(got.runs[case]) >= self.args.repeats[state]:
+            return False
+        if state == "cold" and case.scene.together:  # its target is a count of bytes
             return False
         best = case if case.is_ours else got.fastest([case])
-        return got.seconds(case) <= CLOSE_ENOUGH * got.seconds(best)
+        return got.seconds(case) <= CLOSE_ENOUGH[state] * got.seconds(best)
 
     def attempt(self, case):
         if schedule.run_seconds(case, self.models[case.scene.model]) > self.time_left():
@@ -181,7 +188,7 @@ class Session(common.Results):
         """Runs the cases that share one model in one format. Repeats take turns."""
         folder = self.folder(cases[0].scene.model, cases[0].format)
         for state, members in itertools.groupby(cases, lambda case: case.scene.state):
-            group, turns = list(members), self.args.repeats[state]
+            group, turns = list(members), 3 * self.args.repeats[state]
             if state == "save" and not timed_saves.intersection(group):
                 turns = 0 if folder.exists() else 1
             elif state == "save" and "write" in wanted_ceilings:
