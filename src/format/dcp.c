@@ -37,7 +37,8 @@ static int probe_folder(const struct listing *folder, struct string_list *member
 	return members->count > 0;
 }
 
-static int read_metadata(struct catalog *catalog, const char *name, struct ckptfs_error *err)
+static int read_metadata(struct catalog *catalog, const char *name, struct dcp_ranks *ranks,
+			 struct ckptfs_error *err)
 {
 	CLEANUP(pickle_free) struct pickle pickle = { 0 };
 	AUTO_FREE char *path = path_join(catalog->path, name);
@@ -56,7 +57,7 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ckptf
 	if (first != 0x80)
 		return refuse_content(&source, "DCP metadata", err);
 	TRY(pickle_read(&pickle, &source, 0, source.size, err));
-	rc = dcp_metadata_add(catalog, &pickle, path, is_rank_metadata(name), err);
+	rc = dcp_metadata_add(catalog, &pickle, path, ranks, err);
 	/* If it applies, this is the true cause of a data file's being too short. */
 	TRY(dcp_check_overwrite(catalog->path, catalog->files.items + known,
 				catalog->files.count - known, &pickle, err));
@@ -104,12 +105,18 @@ static int require_coverage(struct catalog *catalog, struct ckptfs_error *err)
 static int scan(struct catalog *catalog, const struct string_list *members,
 		struct ckptfs_error *err)
 {
+	CLEANUP(dcp_ranks_free) struct dcp_ranks ranks = { 0 };
+
 	catalog->locate = dcp_locate;
 	if (names_find(members, ".metadata"))
-		return read_metadata(catalog, ".metadata", err);
-	for (size_t i = 0; i < members->count; i++)
-		if (is_rank_metadata(members->items[i]))
-			TRY(read_metadata(catalog, members->items[i], err));
+		return read_metadata(catalog, ".metadata", NULL, err);
+	for (size_t i = 0; i < members->count; i++) {
+		if (!is_rank_metadata(members->items[i]))
+			continue;
+		ranks.rank = strtoul(members->items[i] + 2, NULL, 10);
+		ranks.steps = 0;
+		TRY(read_metadata(catalog, members->items[i], &ranks, err));
+	}
 	if (!catalog->files.count)
 		return error_set(
 			err, EINPROGRESS,
@@ -117,6 +124,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 			"that hidden file behind",
 			catalog->path);
 	TRY(require_ranks(catalog, members, err));
+	TRY(dcp_add_own_entries(catalog, &ranks, err));
 	return require_coverage(catalog, err);
 }
 

@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include "format/dcp_item.h"
-#include "format/dcp_replicas.h"
 #include "format/folder.h"
 #include "format/reader.h"
 #include "format/safetensors_header.h"
@@ -38,9 +37,9 @@ struct scan {
 	struct catalog *catalog;
 	const struct pickle *pickle;
 	const char *where;
-	bool merge;
+	struct dcp_ranks *ranks; /* NULL unless the metadata is one rank's */
 	struct entry *entries;
-	size_t entry_count, box_count, steps_compared;
+	size_t entry_count, box_count;
 	ARRAY(struct data_file *) files;
 	struct table entry_names, file_names;
 	struct arena arena;
@@ -324,9 +323,10 @@ static int describe(const struct pickle *pickle, pickle_ref description, enum ck
 static int add_tensor(struct scan *scan, struct entry *entry)
 {
 	struct tensor *tensor =
-		scan->merge ? catalog_tensor(scan->catalog, entry->name, entry->name_len) : NULL;
+		scan->ranks ? catalog_tensor(scan->catalog, entry->name, entry->name_len) : NULL;
 	struct pickle_items boxes = pickle_items(
 		scan->pickle, pickle_field(scan->pickle, entry->description, "chunks"));
+	size_t known = tensor ? tensor->chunks.count : 0;
 	int64_t shape[CKPTFS_MAX_DIMS];
 	struct ckptfs_error fault;
 	enum ckptfs_dtype dtype;
@@ -348,20 +348,19 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	TRY(sort_items(scan, entry));
 	for (size_t i = 0; i < boxes.count; i++)
 		TRY(add_chunk(scan, entry, tensor, boxes.at[i], i));
-	if (!scan->merge || tensor->chunks.count < 2)
+	if (!known || tensor->chunks.count == known)
 		return 0;
 	if (ndim)
 		return dcp_compare_replicas(tensor, scan->err);
-	return dcp_require_same_step(entry->name, &tensor->chunks.items[0].item,
-				     &tensor->chunks.items[tensor->chunks.count - 1].item,
-				     &scan->steps_compared, scan->err);
+	return dcp_note_repeat(scan->ranks, tensor, NULL, &tensor->chunks.items[known].item,
+			       scan->err);
 }
 
 static int add_value(struct scan *scan, const struct entry *entry)
 {
 	const struct stored *stored = entry->items.items;
 	struct value *value =
-		scan->merge ? catalog_value(scan->catalog, entry->name, entry->name_len) : NULL;
+		scan->ranks ? catalog_value(scan->catalog, entry->name, entry->name_len) : NULL;
 
 	if (!stored)
 		return error_set(scan->err, EBADMSG,
@@ -370,11 +369,10 @@ static int add_value(struct scan *scan, const struct entry *entry)
 	if (value && (!value->blob.stored || !value->blob.size))
 		return 0;
 	if (value)
-		return dcp_require_same_step(entry->name, &value->blob.stored->chunks.items[0].item,
-					     &(struct item){ &stored->file->file->store,
-							     stored->offset, stored->length,
-							     stored->kind },
-					     &scan->steps_compared, scan->err);
+		return dcp_note_repeat(scan->ranks, NULL, value,
+				       &(struct item){ &stored->file->file->store, stored->offset,
+						       stored->length, stored->kind },
+				       scan->err);
 	TRY(catalog_add_value(scan->catalog, scan->where, entry->name, entry->name_len, &value,
 			      scan->err));
 	return blame_entry(scan->err,
@@ -385,11 +383,11 @@ static int add_value(struct scan *scan, const struct entry *entry)
 }
 
 int dcp_metadata_add(struct catalog *catalog, const struct pickle *pickle, const char *where,
-		     bool merge, struct ckptfs_error *err)
+		     struct dcp_ranks *ranks, struct ckptfs_error *err)
 {
 	CLEANUP(scan_free)
 	struct scan scan = {
-		.catalog = catalog, .pickle = pickle, .where = where, .merge = merge, .err = err
+		.catalog = catalog, .pickle = pickle, .where = where, .ranks = ranks, .err = err
 	};
 	pickle_ref entries = pickle_field(pickle, pickle->root, "state_dict_metadata");
 

@@ -1,33 +1,182 @@
 #include "format/dcp_replicas.h"
 
+#include <fcntl.h>
+
 #include "format/dcp_item.h"
 #include "format/folder.h"
 #include "format/reader.h"
 
 #define MAX_COMPARED (64 * KIB)
-#define MAX_STEPS_COMPARED 8 /* for each rank: Adam has a counter for every parameter */
+#define ITEMS_AHEAD 256
+/* Adam has a counter for every parameter, and each lies in a page of its own. */
+#define STEPS_THAT_MUST_MATCH 8
+#define RANKS_COMPARED_IN_FULL 16
+
+static const char *name_of(const struct dcp_repeat *repeat)
+{
+	return repeat->scalar ? repeat->scalar->name : repeat->value->name;
+}
+
+static const struct item *lowest_item(const struct dcp_repeat *repeat)
+{
+	return &(repeat->scalar ?: repeat->value->blob.stored)->chunks.items->item;
+}
 
 /*
  * Ranks with metadata of their own finish apart, and no time tells a slow rank from one that still
  * holds the last save. A step counter that each has stored does.
  */
-int dcp_require_same_step(const char *name, const struct item *known, const struct item *item,
-			  size_t *compared, struct ckptfs_error *err)
+int dcp_note_repeat(struct dcp_ranks *ranks, const struct tensor *scalar, const struct value *value,
+		    const struct item *item, struct ckptfs_error *err)
 {
-	int same = known->length == item->length;
+	struct dcp_repeat *repeat = ARRAY_PUSH(&ranks->repeats);
+	unsigned long rank = ranks->rank;
 
-	if (!has_suffix(name, "step") || item->length > MAX_COMPARED ||
-	    (*compared)++ >= MAX_STEPS_COMPARED)
+	if (!repeat)
+		return error_no_memory(err);
+	*repeat = (struct dcp_repeat){ scalar, value, *item, rank, REPEAT_COMPARE };
+	if (!has_suffix(name_of(repeat), "step") || item->length > MAX_COMPARED)
 		return 0;
-	if (same)
-		TRY(same = items_match(known, item, item->length, err));
-	if (same)
+	if (ranks->steps++ < STEPS_THAT_MUST_MATCH)
+		repeat->task = REPEAT_MUST_MATCH;
+	else if (scalar && rank >= RANKS_COMPARED_IN_FULL && rank & (rank - 1))
+		repeat->task = REPEAT_DEFERRED;
+	return 0;
+}
+
+/* Keeps the last file open, since a rank's items are mostly in one. */
+struct cursor {
+	const struct file *file;
+	int fd;
+};
+
+struct comparer {
+	struct cursor ahead, lowest, own;
+	uint8_t *bytes; /* room for two items */
+	bool steps_differ;
+};
+
+static void comparer_free(struct comparer *comparer)
+{
+	closep(&comparer->ahead.fd);
+	closep(&comparer->lowest.fd);
+	closep(&comparer->own.fd);
+	free(comparer->bytes);
+}
+
+static int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err)
+{
+	if (cursor->file != item->store->file) {
+		closep(&cursor->fd);
+		cursor->file = item->store->file;
+		cursor->fd = file_open(cursor->file, err);
+	}
+	return cursor->fd;
+}
+
+static int cursor_read(struct cursor *cursor, const struct item *item, void *to,
+		       struct ckptfs_error *err)
+{
+	TRY(cursor_move(cursor, item, err));
+	return file_read(cursor->file, cursor->fd, to, item->length, item->offset, err);
+}
+
+/* Any other item counts as different. That is never wrong, and a truncated one is then reported. */
+static bool is_worth_reading(const struct dcp_repeat *repeat)
+{
+	const struct item *item = &repeat->item;
+
+	return item->length == lowest_item(repeat)->length && item->length <= MAX_COMPARED &&
+	       item->offset + item->length <= item->store->size;
+}
+
+static int add_own_entry(struct catalog *catalog, const struct dcp_repeat *repeat,
+			 struct ckptfs_error *err)
+{
+	const struct tensor *scalar = repeat->scalar;
+	const struct item *item = &repeat->item;
+	const char *where = item->store->file->path;
+	CLEANUP(buf_free) struct buf name = { 0 };
+	struct tensor *tensor;
+	struct value *value;
+	struct chunk *chunk;
+
+	buf_add(&name, name_of(repeat), scalar ? scalar->name_len : repeat->value->name_len);
+	TRY(name_after_rank(&name, repeat->rank, err));
+	if (!scalar) {
+		TRY(catalog_add_value(catalog, where, name.data, name.len, &value, err));
+		return blame_entry(err,
+				   catalog_store_bytes(catalog, item->store, item->offset,
+						       item->length, &value->blob, err),
+				   where, "value", name_of(repeat));
+	}
+	TRY(catalog_add_tensor(catalog, where, name.data, name.len, scalar->stored, 0,
+			       scalar->shape, &tensor, err));
+	TRY(catalog_add_chunk(catalog, tensor, NULL, NULL, item, &chunk, err));
+	if (item->kind != DCP_SAFETENSORS)
 		return 0;
-	return error_set(
-		err, EINPROGRESS,
-		"%s: '%s' differs from that in %s: a save is overwriting this checkpoint, or "
-		"died doing so",
-		item->store->file->path, name, file_name(known->store->file));
+	return chunk_place(tensor, chunk, item->store, item->offset, item->length, NULL, 0, err);
+}
+
+static int settle(struct catalog *catalog, struct comparer *comparer,
+		  const struct dcp_repeat *repeat, struct ckptfs_error *err)
+{
+	const struct item *lowest = lowest_item(repeat), *own = &repeat->item;
+
+	if (is_worth_reading(repeat)) {
+		TRY(cursor_read(&comparer->lowest, lowest, comparer->bytes, err));
+		TRY(cursor_read(&comparer->own, own, comparer->bytes + own->length, err));
+		if (!memcmp(comparer->bytes, comparer->bytes + own->length, own->length))
+			return 0;
+	}
+	if (repeat->task == REPEAT_MUST_MATCH)
+		return error_set(
+			err, EINPROGRESS,
+			"%s: '%s' differs from that in %s: a save is overwriting this checkpoint, or "
+			"died doing so",
+			own->store->file->path, name_of(repeat), file_name(lowest->store->file));
+	comparer->steps_differ |= repeat->scalar && has_suffix(name_of(repeat), "step");
+	return add_own_entry(catalog, repeat, err);
+}
+
+static bool is_due(const struct dcp_repeat *repeat, bool deferred)
+{
+	return (repeat->task == REPEAT_DEFERRED) == deferred;
+}
+
+/* The items are scattered, so the disk is asked for many at once. */
+static int settle_all(struct catalog *catalog, struct comparer *comparer,
+		      const struct dcp_ranks *ranks, bool deferred, struct ckptfs_error *err)
+{
+	const struct dcp_repeat *repeats = ranks->repeats.items;
+	size_t count = ranks->repeats.count;
+
+	for (size_t i = 0; i < count + ITEMS_AHEAD; i++) {
+		if (i < count && is_due(&repeats[i], deferred) && is_worth_reading(&repeats[i])) {
+			const struct item *item = &repeats[i].item;
+
+			TRY(cursor_move(&comparer->ahead, item, err));
+			posix_fadvise(comparer->ahead.fd, (off_t)item->offset, (off_t)item->length,
+				      POSIX_FADV_WILLNEED);
+		}
+		if (i >= ITEMS_AHEAD && is_due(&repeats[i - ITEMS_AHEAD], deferred))
+			TRY(settle(catalog, comparer, &repeats[i - ITEMS_AHEAD], err));
+	}
+	return 0;
+}
+
+int dcp_add_own_entries(struct catalog *catalog, const struct dcp_ranks *ranks,
+			struct ckptfs_error *err)
+{
+	CLEANUP(comparer_free)
+	struct comparer comparer = {
+		.ahead.fd = -1, .lowest.fd = -1, .own.fd = -1, .bytes = malloc(2 * MAX_COMPARED)
+	};
+
+	if (!comparer.bytes)
+		return error_no_memory(err);
+	TRY(settle_all(catalog, &comparer, ranks, false, err));
+	return comparer.steps_differ ? settle_all(catalog, &comparer, ranks, true, err) : 0;
 }
 
 /*

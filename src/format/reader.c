@@ -92,6 +92,12 @@ int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err)
 	return 0;
 }
 
+int name_after_rank(struct buf *name, unsigned long rank, struct ckptfs_error *err)
+{
+	buf_printf(name, "@rank%lu", rank);
+	return buf_check(name, err);
+}
+
 int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,
 		    struct ckptfs_error *err)
 {

@@ -38,6 +38,9 @@ int unsupported_add(struct catalog *catalog, const char *where, const char *name
 /* Call it once the options are applied. */
 int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err);
 
+/* Makes NAME into NAME@rankN, under which a rank's own value or scalar is listed. */
+int name_after_rank(struct buf *name, unsigned long rank, struct ckptfs_error *err);
+
 #define RANKS_DIFFER "it differs among the ranks, but is no DTensor"
 /* For a tensor on which the ranks disagree, and that the options have kept. */
 int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,

@@ -131,33 +131,50 @@ static int keep(const struct flattener *flat, const struct buf *from, struct byt
 }
 
 /* A value may lack its blob only if its text shows that it is a mere description. */
-static int add_blob(struct flattener *flat, pickle_ref ref, struct value *value)
+static int write_blob(struct flattener *flat, pickle_ref ref, struct buf *blob)
 {
 	bool described = pickle_text_describes(flat->text.data, flat->text.len);
-	CLEANUP(buf_free) struct buf blob = { 0 };
 	int rc;
 
 	if (pickle_is_json(flat->pickle, ref) || (described && flat->pickle->drops_calls))
 		return 0;
-	rc = blob_write(&flat->blobs, ref, &blob);
-	if (described && is_bad_content(rc))
-		return 0;
-	TRY(blame(flat, rc, "value"));
-	return keep(flat, &blob, &value->blob);
+	rc = blob_write(&flat->blobs, ref, blob);
+	if (!described || !is_bad_content(rc))
+		return blame(flat, rc, "value");
+	blob->len = 0;
+	return 0;
+}
+
+static bool holds(const struct bytes *kept, const struct buf *bytes)
+{
+	return kept->size == bytes->len &&
+	       (!bytes->len || !memcmp(kept->literal, bytes->data, bytes->len));
+}
+
+/* Of model_world_size_W_rank_R.pt. */
+static unsigned long rank_of(const struct shard *shard)
+{
+	return strtoul(strrchr(file_name(&shard->file->file), '_') + 1, NULL, 10);
 }
 
 static int add_value(struct flattener *flat, pickle_ref ref)
 {
-	struct value *value;
+	struct value *value =
+		flat->merge ? catalog_value(flat->catalog, flat->name.data, flat->name.len) : NULL;
+	CLEANUP(buf_free) struct buf name = { 0 }, blob = { 0 };
 
-	if (flat->merge && catalog_value(flat->catalog, flat->name.data, flat->name.len))
-		return 0;
 	flat->text.len = 0;
 	TRY(blame(flat, pickle_text(flat->pickle, ref, &flat->allowance, &flat->text, flat->err),
 		  "value"));
-	TRY(catalog_add_value(flat->catalog, flat->where, flat->name.data, flat->name.len, &value,
-			      flat->err));
-	return keep(flat, &flat->text, &value->text) ?: add_blob(flat, ref, value);
+	TRY(write_blob(flat, ref, &blob));
+	if (value && holds(&value->text, &flat->text) && holds(&value->blob, &blob))
+		return 0;
+	buf_add(&name, flat->name.data, flat->name.len);
+	TRY(value ? name_after_rank(&name, rank_of(flat->shard), flat->err) :
+		    buf_check(&name, flat->err));
+	TRY(catalog_add_value(flat->catalog, flat->where, name.data, name.len, &value, flat->err));
+	TRY(keep(flat, &flat->text, &value->text));
+	return blob.len ? keep(flat, &blob, &value->blob) : 0;
 }
 
 static bool is_module(const struct pickle *pickle, pickle_ref ref)

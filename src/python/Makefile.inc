@@ -8,6 +8,7 @@ python_modules = \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
 	src/python/ckptfs/_plain.py \
+	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_shards.py \
 	src/python/ckptfs/_stream.py \

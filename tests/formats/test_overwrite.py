@@ -164,11 +164,12 @@ def test_a_relative_path_and_a_later_file(tmp_path, monkeypatch):
     assert OVERWRITING in refusal("ls", shard.parent)
 
 
-def save_as_rank(path, rank, state):
+def save_as_rank(path, rank, state, **settings):
     """What dcp.save(use_collectives=False) does on one rank."""
     import torch.distributed.checkpoint as torch_dcp
 
-    writer, planner = torch_dcp.FileSystemWriter(path), torch_dcp.DefaultSavePlanner()
+    writer = torch_dcp.FileSystemWriter(path, **settings)
+    planner = torch_dcp.DefaultSavePlanner()
     writer.set_up_storage_writer(True, rank=rank, use_collectives=False)
     planner.set_up_planner(state)
     plan = writer.prepare_local_plan(planner.create_local_plan())

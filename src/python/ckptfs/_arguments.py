@@ -24,6 +24,7 @@ class Options(WriteOptions, total=False):
     strip: str | Collection[str] | None
     dtype: Any
     keep: str | Collection[str] | None
+    rank: int | None
 
 
 def encode_options(options: Mapping[str, Any], known: type = Options) -> list[tuple[str, bytes]]:

@@ -13,6 +13,7 @@ from . import _core
 from ._arguments import Dims, Options, Path, encode_options
 from ._arrays import CASTABLE, Allocator, describe, dtype_code, is_array
 from ._batch import Batch, shape_of
+from ._ranks import own_entries
 from ._shards import local_pieces
 from ._values import read_value
 
@@ -25,12 +26,17 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     """Maps tensors' names to lazy tensors. Threads and forked children may share it."""
 
     def __init__(self, path: Path, **options: Unpack[Options]) -> None:
-        self.path = os.fsdecode(path)
-        handle = _core.open(os.fsencode(path), encode_options(options))
+        self.path, rank = os.fsdecode(path), options.get("rank")
+        if rank is not None and (type(rank) is not int or rank < 0):
+            raise ValueError(f"rank: {rank!r} is not an int of 0 or more")
+        handle = _core.open(os.fsencode(path), encode_options({**options, "rank": None}))
         self._open: _core.Handle | None = handle
         self.format = _core.format(handle)
-        self._tensors = _core.tensor_names(handle)
-        self._values = _core.value_names(handle)
+        self._list_entries(rank)
+
+    def _list_entries(self, rank: int | None) -> None:
+        self._tensors = own_entries(_core.tensor_names(self._handle), rank)
+        self._values = own_entries(_core.value_names(self._handle), rank)
 
     @property
     def _handle(self) -> _core.Handle:

@@ -37,28 +37,29 @@ def read_tensors(
     checkpoint: Checkpoint, allocator: Allocator, mmap: bool, progress: Progress
 ) -> dict[str, Any]:
     handle = checkpoint._handle
-    arrays: list[Any] = []
+    arrays: dict[str, Any] = {}
+    first_names: dict[int, str] = {}  # of each set of tied tensors
     started: list[tuple[Batch, int]] = []
     with contextlib.ExitStack() as stack:
         batch, size, limit = stack.enter_context(Batch(handle)), 0, FIRST_BATCH
         for name, index in checkpoint._tensors.items():
             dtype, shape, nbytes, tied_to = _core.tensor_info(handle, index)
-            if tied_to != index:
-                arrays.append(arrays[tied_to])
+            if (first := first_names.setdefault(tied_to, name)) != name:
+                arrays[name] = arrays[first]
                 continue
             if mmap and nbytes >= PAGE:
-                arrays.append(allocator.wrap(name, dtype, shape, _core.Mapping(handle, index)))
+                arrays[name] = allocator.wrap(name, dtype, shape, _core.Mapping(handle, index))
                 continue
             if allocator.cuda and size >= limit:
                 batch.start(more_follow=True)
                 started.append((batch, size))
                 batch, size, limit = stack.enter_context(Batch(handle)), 0, limit * BATCH_GROWTH
-            arrays.append(allocator.empty(name, dtype, shape))
-            batch.add_new(index, arrays[-1], allocator)
+            arrays[name] = allocator.empty(name, dtype, shape)
+            batch.add_new(index, arrays[name], allocator)
             size += nbytes
         batch.start()
         run_all([*started, (batch, size)], progress)
-    return dict(zip(checkpoint, arrays, strict=True))
+    return arrays
 
 
 def load(

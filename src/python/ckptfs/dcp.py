@@ -10,7 +10,6 @@ from typing import Any, TypeVar, Unpack
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -65,7 +64,7 @@ class Reader(StorageReader):
         encode_options(options)
         self.path, self._progress, self._options = path, progress, options
         self._open: Checkpoint | None = None
-        self._rank = 0
+        self._rank: int | None = None
 
     @property
     def checkpoint_id(self) -> str:
@@ -92,7 +91,7 @@ class Reader(StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._rank = kwargs.get("rank", 0)
+        self._rank = kwargs.get("rank")
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -102,8 +101,9 @@ class Reader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         checkpoint, self._open = self._open, None
-        plan = _read_own_entries(self.checkpoint_id, self._rank, plan, planner)
         with Checkpoint(self.path, **self._options) if checkpoint is None else checkpoint as source:
+            if self._options.get("rank") is None:
+                source._list_entries(self._rank)  # in the group that dcp.load was given
             items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
             if _resolves_in_place(planner):
                 _read_tensors(source, items, planner, self._progress)
@@ -114,27 +114,6 @@ class Reader(StorageReader):
                 if item.type == LoadItemType.BYTE_IO:
                     planner.load_bytes(item, io.BytesIO(_read_blob(source, item, planner)))
         return _finished(None)
-
-
-def _read_own_entries(path: str, rank: int, plan: LoadPlan, planner: LoadPlanner) -> LoadPlan:
-    """Returns what is left to read.
-
-    After a save without collectives, each rank has values and scalars of its own under the same
-    names. The library shows only the lowest rank's.
-    """
-    items = [item for item in plan.items if item.type == LoadItemType.BYTE_IO or not item.lengths]
-    has_own = os.path.exists(f"{path}/__{rank}.metadata") and not os.path.isfile(
-        f"{path}/.metadata"
-    )
-    if not (rank and items and has_own):
-        return plan
-    reader = FileSystemReader(path)
-    metadata = reader.read_metadata(rank=rank)
-    reader.set_up_storage_reader(metadata, False)
-    own = [item for item in items if item.storage_index in metadata.storage_data]
-    reader.read_data(LoadPlan(own), planner).wait()
-    done = set(own)
-    return dataclasses.replace(plan, items=[item for item in plan.items if item not in done])
 
 
 def _read_tensors(
