@@ -17,4 +17,7 @@ ckptfs_SOURCES += \
 	src/cli/split.c \
 	src/cli/split.h \
 	src/cli/stats.c \
-	src/cli/verify.c
+	src/cli/status.c \
+	src/cli/verify.c \
+	src/cli/visit.c \
+	src/cli/visit.h

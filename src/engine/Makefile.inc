@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/engine/block.c \
+	src/engine/block.h \
 	src/engine/engine.c \
 	src/engine/engine.h \
 	src/engine/gate.c \
@@ -9,11 +11,15 @@ libcore_la_SOURCES += \
 	src/engine/pool.h \
 	src/engine/reader.c \
 	src/engine/reader.h \
+	src/engine/readers.c \
+	src/engine/readers.h \
 	src/engine/remote.c \
 	src/engine/residency.c \
 	src/engine/residency.h \
 	src/engine/ring.c \
 	src/engine/ring.h \
+	src/engine/shortcut.c \
+	src/engine/shortcut.h \
 	src/engine/slot.c \
 	src/engine/slot.h \
 	src/engine/transfer.c \

@@ -3,7 +3,7 @@
 #include <sched.h>
 
 #include "base/memory.h"
-#include "engine/reader.h"
+#include "engine/readers.h"
 
 /* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
 #define DEFAULT_THREADS 16U

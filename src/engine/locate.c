@@ -1,6 +1,6 @@
 #include "engine/locate.h"
 
-#include "engine/reader.h"
+#include "engine/readers.h"
 #include "plan/plan.h"
 
 #define MAX_BATCH 64

@@ -3,109 +3,13 @@
 #include <fcntl.h>
 
 #include "base/memory.h"
-#include "engine/residency.h"
-#include "engine/ring.h"
 #include "sink/cufile.h"
 
 /* The largest gap that costs less to read than a further request does. */
 #define COLD_GAP (64 * KIB)
 #define WARM_GAP (8 * KIB)
-/* Finding out the available memory would be a good part of such a load's time. */
-#define SURE_TO_FIT (16 * MIB)
 
-struct reader {
-	struct fetcher fetcher;
-	struct engine *engine;
-	struct tally *tally;
-	bool in_mount; /* the daemon caches and counts; reading its files is a plain pread */
-	bool fits;     /* the checkpoint could lie in the page cache */
-	bool sweeps;
-	struct gate *gate;
-	struct ring ring;
-	ARRAY(struct span) queue; /* cold reads not yet made */
-	/* The open file. */
-	const struct file *file;
-	int fd;
-	struct residency residency;
-	uint64_t cached_begin, cached_end; /* the range that the fetcher last found resident */
-	bool direct;			   /* cold reads use O_DIRECT */
-	bool fd_direct;			   /* the descriptor has it now */
-	struct cufile *cufile;
-	bool cufile_tried;
-	SLIST_ENTRY(reader) link;
-};
-
-struct readers {
-	pthread_mutex_t lock;
-	SLIST_HEAD(, reader) idle;
-};
-
-struct readers *readers_new(void)
-{
-	struct readers *readers = calloc(1, sizeof(*readers));
-
-	if (readers)
-		pthread_mutex_init(&readers->lock, NULL);
-	return readers;
-}
-
-static struct reader *take_idle(struct readers *readers)
-{
-	LOCKED(&readers->lock);
-	struct reader *reader = SLIST_FIRST(&readers->idle);
-
-	if (reader)
-		SLIST_REMOVE_HEAD(&readers->idle, link);
-	return reader;
-}
-
-void readers_trim(struct readers *readers)
-{
-	for (struct reader *reader; (reader = take_idle(readers)); free(reader)) {
-		ring_close(&reader->ring);
-		free(reader->queue.items);
-		free(reader->fetcher.scratch);
-	}
-}
-
-void readers_free(struct readers *readers)
-{
-	if (readers)
-		readers_trim(readers);
-	free(readers);
-}
-
-int reader_take(struct engine *engine, const struct catalog *catalog, struct tally *tally,
-		struct reader **out, struct ckptfs_error *err)
-{
-	struct reader *reader = take_idle(engine->readers);
-
-	if (!reader)
-		reader = calloc(1, sizeof(*reader));
-	if (!reader)
-		return error_no_memory(err);
-	reader->engine = engine;
-	reader->tally = tally;
-	reader->sweeps = false;
-	reader->gate = NULL;
-	reader->in_mount = catalog->mount_generation;
-	reader->fits = catalog->file_bytes <= SURE_TO_FIT ||
-		       catalog->file_bytes <= engine_available_memory(engine);
-	*out = reader;
-	return 0;
-}
-
-void reader_expect_sweep(struct reader *reader)
-{
-	reader->sweeps = true;
-}
-
-void reader_use_gate(struct reader *reader, struct gate *gate)
-{
-	reader->gate = gate;
-}
-
-static void close_file(struct reader *reader)
+void reader_close(struct reader *reader)
 {
 	if (reader->file) {
 		cufile_close(TAKE(reader->cufile));
@@ -113,15 +17,6 @@ static void close_file(struct reader *reader)
 		close(reader->fd);
 	}
 	reader->file = NULL;
-}
-
-void reader_return(struct reader *reader)
-{
-	struct readers *readers = reader->engine->readers;
-
-	close_file(reader);
-	LOCKED(&readers->lock);
-	SLIST_INSERT_HEAD(&readers->idle, reader, link);
 }
 
 /*
@@ -144,7 +39,7 @@ int reader_open(struct reader *reader, const struct file *file, struct ckptfs_er
 
 	if (reader->file == file)
 		return 0;
-	close_file(reader);
+	reader_close(reader);
 	reader->fd = file_open(file, err);
 	TRY(reader->fd);
 	reader->file = file;
@@ -155,11 +50,6 @@ int reader_open(struct reader *reader, const struct file *file, struct ckptfs_er
 	/* The plan knows what comes next; the kernel's guesses would read other ranks' parts. */
 	posix_fadvise(reader->fd, 0, 0, POSIX_FADV_RANDOM);
 	return 0;
-}
-
-bool reader_is_direct(const struct reader *reader)
-{
-	return reader->direct;
 }
 
 int reader_check(struct reader *reader, struct ckptfs_error *err)

@@ -1,6 +1,6 @@
 /*
  * One thread's way to storage: an open file, a ring, and the choice between the page cache and
- * O_DIRECT. Readers outlive transfers, because rings cost something to set up; open files do not.
+ * O_DIRECT.
  */
 #pragma once
 
@@ -9,34 +9,35 @@
 #include "catalog/catalog.h"
 #include "engine/engine.h"
 #include "engine/gate.h"
+#include "engine/residency.h"
+#include "engine/ring.h"
 
-struct reader;
-struct readers;
-
-struct readers *readers_new(void);
-void readers_free(struct readers *readers);
-/* Frees the readers that are not in use. */
-void readers_trim(struct readers *readers);
-
-/* A reader of that catalog's files, which counts what it reads in `tally`. */
-int reader_take(struct engine *engine, const struct catalog *catalog, struct tally *tally,
-		struct reader **out, struct ckptfs_error *err);
-void reader_return(struct reader *reader);
-DEFINE_CLEANUP(struct reader, reader_return)
-
-/*
- * Lets it fill the page cache in huge pages. That is faster, but the kernel then reads on for
- * several MiB past the end of each stretch.
- */
-void reader_expect_sweep(struct reader *reader);
-
-/* Makes its reads from storage pass through the gate. */
-void reader_use_gate(struct reader *reader, struct gate *gate);
+struct reader {
+	struct fetcher fetcher;
+	struct engine *engine;
+	struct tally *tally;
+	bool in_mount; /* the daemon caches and counts; reading its files is a plain pread */
+	bool fits;     /* the checkpoint could lie in the page cache */
+	/* Whoever took it may set these two. */
+	struct gate *gate; /* that its reads from storage pass through */
+	bool sweeps; /* fills the page cache in huge pages: faster, but overshoots by several MiB */
+	struct ring ring;
+	ARRAY(struct span) queue; /* cold reads not yet made */
+	/* The open file. */
+	const struct file *file;
+	int fd;
+	struct residency residency;
+	uint64_t cached_begin, cached_end; /* the range that the fetcher last found resident */
+	bool direct;			   /* cold reads use O_DIRECT */
+	bool fd_direct;			   /* the descriptor has it now */
+	struct cufile *cufile;
+	bool cufile_tried;
+	SLIST_ENTRY(reader) link;
+};
 
 /* Makes `file` the one that the calls below use. */
 int reader_open(struct reader *reader, const struct file *file, struct ckptfs_error *err);
-/* Whether what the page cache lacks is read around it. */
-bool reader_is_direct(const struct reader *reader);
+void reader_close(struct reader *reader);
 /* Those of `pages`, counted from `base` in the file, that must come from storage. */
 struct pages reader_cold_pages(struct reader *reader, uint64_t base, const struct pages *pages);
 

@@ -1,4 +1,5 @@
 #include "engine/locate.h"
+#include "engine/readers.h"
 #include "engine/unit.h"
 
 #define LONG_STRETCH (256 * MIB)
@@ -84,10 +85,8 @@ static bool work(struct job *job)
 					     .brief = run->plan.bytes <= BRIEF_UPLOAD };
 	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
 	if (rc == 0) {
-		if (!transfer->width)
-			reader_use_gate(worker.reader, &run->gate);
-		if (run->sweeps)
-			reader_expect_sweep(worker.reader);
+		worker.reader->gate = transfer->width ? NULL : &run->gate;
+		worker.reader->sweeps = run->sweeps;
 		do
 			rc = run_some(run, &worker, &err);
 		while (rc == 0 && !job_is_crowded(job));

@@ -35,11 +35,11 @@ int uploader_next(struct uploader *uploader, struct ckptfs_error *err);
 /* Hands over the block that the following copies read. */
 void uploader_adopt(struct uploader *uploader, struct slot *block);
 /* Queues a copy whose `from` is an address in that block. Uses the copy up. */
-int uploader_copy(struct uploader *uploader, const struct request *request, struct copy *copy,
-		  struct ckptfs_error *err);
-/* The same through the staging slot, so that the source is free again on return. */
-int uploader_stage(struct uploader *uploader, const struct request *request, struct copy *copy,
-		   struct ckptfs_error *err);
+typedef int upload_fn(struct uploader *uploader, const struct request *request, struct copy *copy,
+		      struct ckptfs_error *err);
+upload_fn uploader_copy;
+/* Always goes through the staging slot, so that the source is free again on return. */
+upload_fn uploader_stage;
 /* Starts all that is queued. */
 int uploader_flush(struct uploader *uploader, struct ckptfs_error *err);
 /* Waits for everything, whatever has failed, and gives back slots and streams. */

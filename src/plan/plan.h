@@ -56,8 +56,7 @@ struct unit {
 /* Moves to the plan's next unit, or to its first if `unit` is zero. False at the end. */
 bool plan_next_unit(const struct plan *plan, struct unit *unit);
 
-/* Visits the copies out of a range of the store in a unit's block, with `from` counted from `base`.
- */
+/* Visits a unit's copies out of a range of its store, with `from` counted from `base`. */
 int unit_copies(const struct plan *plan, const struct unit *unit, uint64_t base, uint64_t size,
 		int (*visit)(void *arg, const struct request *request, struct copy *copy),
 		void *arg);

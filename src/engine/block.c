@@ -1,0 +1,137 @@
+#include "engine/block.h"
+
+#include "sink/dma.h"
+#include "sink/host.h"
+
+#define SCATTER_MIN_ROW 512
+
+int block_copies(struct block *block,
+		 int (*visit)(void *arg, const struct request *request, struct copy *copy))
+{
+	return unit_copies(block->worker->plan, block->unit, block->base, block->size, visit,
+			   block);
+}
+
+/* Whether the copy takes one range of the file, unchanged, to rows of a good size. */
+static bool is_scatter(const struct copy *copy)
+{
+	uint64_t width = copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
+
+	return conversion_is_copy(copy->how) && copy_has_rows(copy) &&
+	       (copy->ndim < 2 || (width >= SCATTER_MIN_ROW && copy->dims[0].from == width));
+}
+
+static int survey(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+
+	copy_mark_pages(copy, &block->pages);
+	if (!block->copies++)
+		block->first = request;
+	block->last = request;
+	block->serves_several |= request != block->first;
+	block->bytes += copy_bytes(copy);
+	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
+	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
+				copy->ndim < 2 && !copy->length;
+	block->has_rows = block->has_rows && copy_has_rows(copy);
+	if (request->gpu) {
+		block->gpu = request->gpu;
+		block->uploaded += copy_bytes(copy);
+		block->untouched += dma_is_efficient(copy) ? copy_bytes(copy) : 0;
+	}
+	return 0;
+}
+
+void block_survey(struct block *block)
+{
+	block->has_rows = block->can_scatter = block->can_use_cufile = true;
+	block_copies(block, survey);
+}
+
+int block_open(const struct block *block)
+{
+	return reader_open(block->worker->reader, block->unit->store->file, block->err);
+}
+
+int block_probe(struct block *block, const struct pages *pages)
+{
+	TRY(block_open(block));
+	block->cold = reader_cold_pages(block->worker->reader, block->base, pages);
+	block->probed = true;
+	return 0;
+}
+
+bool block_bypasses_page_cache(const struct block *block)
+{
+	return block->worker->reader->direct && pages_bytes(&block->cold);
+}
+
+static int decode(struct block *block, struct pages *pages, const struct pages *valid)
+{
+	const struct store *store = block->unit->store;
+	struct fetcher *fetcher = reader_fetcher(block->worker->reader);
+	struct span spans[SLOT_PAGES / 2];
+	size_t count = 0;
+
+	if (!fetcher)
+		return error_no_memory(block->err);
+	pages_widen(pages, store->codec->grain, 0);
+	pages_subtract(pages, valid);
+	for (uint64_t begin, end = 0; pages_next_run(pages, &begin, &end);)
+		spans[count++] = (struct span){ block->base + begin, end - begin,
+						slot_data(block->slot) + begin };
+	return store->codec->decode(store, fetcher, spans, count, block->err);
+}
+
+int block_fill(struct block *block, struct pages *pages, const struct pages *valid)
+{
+	const struct store *store = block->unit->store;
+	struct reader *reader = block->worker->reader;
+
+	if (store->codec)
+		return decode(block, pages, valid);
+	if (!block->probed)
+		TRY(block_probe(block, pages));
+	return reader_fill(reader, block->base, slot_data(block->slot), pages, &block->cold, valid,
+			   block->err);
+}
+
+int block_checked(const struct block *block, int rc)
+{
+	TRY(reader_check(block->worker->reader, block->err));
+	return rc;
+}
+
+int block_numa_node(const struct block *block)
+{
+	return block->gpu ? gpu_numa_node(block->gpu) : -1;
+}
+
+bool block_gives_little(const struct block *block, const struct pages *read)
+{
+	return !block->gpu && block->bytes < pages_bytes(read) / 4 && pages_bytes(read) > MIB;
+}
+
+struct delivery {
+	struct block *block;
+	upload_fn *upload;
+};
+
+static int deliver(void *arg, const struct request *request, struct copy *copy)
+{
+	const struct delivery *delivery = arg;
+	struct block *block = delivery->block;
+
+	copy->from += (uintptr_t)slot_data(block->slot);
+	if (request->gpu)
+		return delivery->upload(&block->worker->uploader, request, copy, block->err);
+	host_copy(copy);
+	return 0;
+}
+
+int block_deliver(struct block *block, upload_fn *upload)
+{
+	return unit_copies(block->worker->plan, block->unit, block->base, block->size, deliver,
+			   &(struct delivery){ block, upload });
+}

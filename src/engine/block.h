@@ -1,0 +1,45 @@
+/* A block on its way: what its copies need, and the steps that all ways of carrying it share. */
+#pragma once
+
+#include "engine/unit.h"
+
+struct block {
+	struct worker *worker;
+	const struct unit *unit;
+	struct block_id id;
+	uint64_t base, size; /* in the store: the whole block, or a strip of it */
+	struct ckptfs_error *err;
+	/* What block_survey() finds. */
+	struct pages pages;
+	uint64_t copies, bytes, uploaded;
+	uint64_t untouched;		    /* bytes that can go to a GPU straight from the slot */
+	const struct request *first, *last; /* that the copies serve, in the order of the store */
+	bool serves_several;
+	struct gpu *gpu; /* one of those that they write to */
+	/* True of every copy: it has rows; one preadv could do it; one cuFileRead could. */
+	bool has_rows, can_scatter, can_use_cufile;
+	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
+	struct pages cold;
+	bool probed;
+	struct slot *slot;
+};
+
+void block_survey(struct block *block);
+/* Visits its copies, with the block as `arg`. */
+int block_copies(struct block *block,
+		 int (*visit)(void *arg, const struct request *request, struct copy *copy));
+
+int block_open(const struct block *block);
+/* Opens its file, and finds which of `pages` are cold. */
+int block_probe(struct block *block, const struct pages *pages);
+bool block_bypasses_page_cache(const struct block *block);
+/* Reads or decodes `pages` into the slot. May add others to them, but no `valid` ones. */
+int block_fill(struct block *block, struct pages *pages, const struct pages *valid);
+/* Ends its reading. A change of the file is the better explanation of any failure. */
+int block_checked(const struct block *block, int rc);
+/* Carries out its copies from the slot, of which those to a GPU go through `upload`. */
+int block_deliver(struct block *block, upload_fn *upload);
+
+int block_numa_node(const struct block *block);
+/* A block that gives a file read little, as in a transposed chunk, will be read again. */
+bool block_gives_little(const struct block *block, const struct pages *read);
