@@ -10,7 +10,7 @@ SETTINGS = [(16, 4 * MIB), (64, MIB), (128, MIB // 4)]  # threads, and the size 
 
 
 def busy_seconds(folder):
-    """How long the folder's block device has had requests in its queue; None if it has no device."""
+    """How long the folder's block device has had requests queued; None without one."""
     device = folder.stat().st_dev
     counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
     return int(counts.read_text().split()[9]) / 1000 if counts.exists() else None
