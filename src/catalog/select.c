@@ -1,9 +1,28 @@
 #include "catalog/select.h"
 
+#include <stdio.h>
+
+#include "catalog/build.h"
+
+/* A rank's own entry, NAME@rankN, goes where NAME goes, unless the glob has an @ itself. */
+static bool entry_matches(const char *glob, const char *name)
+{
+	const char *at = strrchr(name, '@');
+	char shared[MAX_NAME_LEN];
+	int end = 0;
+
+	if (at && !strchr(glob, '@'))
+		(void)sscanf(at, "@rank%*[0-9]%n", &end);
+	if (!end || at[end])
+		return glob_matches(glob, name);
+	*(char *)mempcpy(shared, name, (size_t)(at - name)) = '\0';
+	return glob_matches(glob, shared);
+}
+
 static bool any_matches(const struct string_list *globs, const char *name)
 {
 	for (size_t i = 0; i < globs->count; i++)
-		if (glob_matches(globs->items[i], name))
+		if (entry_matches(globs->items[i], name))
 			return true;
 	return false;
 }
@@ -23,9 +42,9 @@ static int check_globs(const struct catalog *catalog, const char *key,
 		bool found = false;
 
 		for (size_t t = 0; t < catalog->tensors.count && !found; t++)
-			found = glob_matches(glob, catalog->tensors.items[t]->name);
+			found = entry_matches(glob, catalog->tensors.items[t]->name);
 		for (size_t v = 0; v < catalog->values.count && !found; v++)
-			found = glob_matches(glob, catalog->values.items[v]->name);
+			found = entry_matches(glob, catalog->values.items[v]->name);
 		if (!found)
 			return error_set(err, EINVAL, "%s: %s=%s matches nothing", catalog->path,
 					 key, glob);

@@ -95,6 +95,20 @@ def test_only_what_differs_is_listed(source):
     run("verify", source)
 
 
+def test_a_stream_has_the_ranks_own_scalars(source):
+    got = dict(ckptfs.stream(source, strip="job.", rank=2))
+    assert plain(got) == {"seed": 9, "w": [1, 1], "scale": 0.5}
+
+
+def test_globs_take_a_ranks_entry_with_its_name(source):
+    got = ckptfs.load(source, select=["job.seed", "*.position"], rank=1)
+    assert got == {"job.seed": 8, "job.position": 101}
+    assert own_names(source, "--exclude=*[dnr]") == set()
+    assert own_names(source, "--select=job.exhausted", "--select=job.w") == {"job.exhausted@rank3"}
+    assert own_names(source, "--exclude=*@rank*") == set()
+    assert "exclude=*1 matches nothing" in refusal("ls", source, "--exclude=*1")
+
+
 def test_any_other_rank_gets_the_lowest_ranks(saved):
     for rank in None, 4:
         assert plain(ckptfs.load(saved, strip="job.", rank=rank)) == pytorch_reads(saved, 0)

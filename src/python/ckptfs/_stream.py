@@ -31,11 +31,10 @@ class Started(NamedTuple):
 class Prefetcher:
     """Keeps loads running ahead of a position. They run in the library: there is no thread here."""
 
-    def __init__(
-        self, handle: _core.Handle, names: list[str], allocator: Allocator, bound: int
-    ) -> None:
-        self.handle, self.names, self.allocator, self.bound = handle, names, allocator, bound
-        self.sizes = [_core.tensor_info(handle, index)[2] for index in range(len(names))]
+    def __init__(self, checkpoint: Checkpoint, allocator: Allocator, bound: int) -> None:
+        self.handle, self.allocator, self.bound = checkpoint._handle, allocator, bound
+        self.names, self.indexes = list(checkpoint), list(checkpoint._tensors.values())
+        self.sizes = [_core.tensor_info(self.handle, index)[2] for index in self.indexes]
         self.singly_until = 0  # so that an error comes at its own position
         self.seek(0)
 
@@ -108,9 +107,10 @@ class Prefetcher:
     def start_following(self) -> None:
         end, size = self.next_batch()
         batch, arrays = Batch(self.handle), []
-        for index in range(self.queued, end):
+        for position in range(self.queued, end):
+            index = self.indexes[position]
             dtype, shape, _, _ = _core.tensor_info(self.handle, index)
-            arrays.append(self.allocator.empty(self.names[index], dtype, shape))
+            arrays.append(self.allocator.empty(self.names[position], dtype, shape))
             batch.add_new(index, arrays[-1], self.allocator)
         batch.start(more_follow=end < len(self.names))
         self.running.append(Started(batch, arrays, self.cuda_stream()))
@@ -128,7 +128,7 @@ class Stream(Iterator[tuple[str, Any]]):
     ) -> None:
         self._names = list(checkpoint)
         self._prefetcher: Prefetcher | None
-        self._prefetcher = Prefetcher(checkpoint._handle, self._names, allocator, prefetch)
+        self._prefetcher = Prefetcher(checkpoint, allocator, prefetch)
         self._sizes = self._prefetcher.sizes
         self._position, self._done, self._total = 0, 0, sum(self._sizes)
         self._report = as_callback(progress)
