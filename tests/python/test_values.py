@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import copyreg
 import enum
 import io
@@ -12,6 +13,7 @@ import random
 import ckptfs
 import numpy as np
 import pytest
+from ckptfs._plain import load_plain
 from formats.craft import Raw, call, name, opcodes, torch_zip, write
 from python.helpers import assert_same, python
 from support import refusal, run
@@ -74,6 +76,7 @@ def plain_values():
         "arrays": [
             np.arange(6, dtype=">i2").reshape(2, 3),
             np.arange(6.0).reshape(2, 3).T,
+            np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
             np.array(["cat", "horse"]),
             np.zeros((0, 2)),
             np.array(3),
@@ -267,3 +270,14 @@ def test_a_dtype_takes_no_flags_from_the_file(tmp_path):
     dtype = built(call("numpy.dtype", "i8"), (3, "<", None, None, None, -1, -1, 63))
     got = ckptfs.open(saved(tmp_path, Raw(opcodes({"v": dtype})))).value("v")
     assert (got, got.hasobject) == (np.int64, False)
+
+
+@pytest.mark.parametrize("fillings", [1, 2])
+def test_an_array_is_filled_only_once(fillings):
+    array = call("numpy.core.multiarray._reconstruct", name("numpy.ndarray"), (0,), "b")
+    data = call("_codecs.encode", "ab", "latin1")
+    for _ in range(fillings):
+        array = built(array, (1, (2,), call("numpy.dtype", "u1"), False, data))
+    blob = torch_zip(Raw(array))
+    with pytest.raises(pickle.UnpicklingError) if fillings > 1 else contextlib.nullcontext():
+        assert load_plain(blob).tolist() == [97, 98]

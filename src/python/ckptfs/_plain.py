@@ -27,8 +27,9 @@ def make_dtype(code: str, *_: object) -> Any:
     return numpy().dtype(code, False, True)
 
 
-def from_buffer(data: bytes, dtype: Any, shape: Any, order: str = "C") -> Any:
-    return numpy().frombuffer(bytearray(memoryview(data)), dtype).reshape(shape, order=order)
+def from_buffer(data: bytes, dtype: Any, shape: Any, order: str = "C", axes: Any = None) -> Any:
+    flat = numpy().frombuffer(bytearray(memoryview(data)), dtype)
+    return flat.reshape(shape).transpose(axes) if axes else flat.reshape(shape, order=order)
 
 
 # These stand in for what would take a codec, a size or an address from the file.
@@ -77,6 +78,9 @@ class Unpickler(pickle._Unpickler):
             state = target.newbyteorder(state[1]).__reduce__()[2]
         elif type(target) is not numpy().ndarray:
             raise pickle.UnpicklingError("an object with attributes")
+        elif target.size:
+            # NumPy would free the old data, even under views of it.
+            raise pickle.UnpicklingError("an array that is filled twice")
         target.__setstate__(state)
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}
