@@ -90,6 +90,18 @@ def test_packs(client, model, packs, reach, kind):
     Load(client, whole(model) + random_pieces(random.Random(kind), model, 12)).verify()
 
 
+@pytest.mark.parametrize("kind", ["safetensors", "plain", "tiled"])
+def test_strips_that_mix_casts_with_unchanged_rows(client, model, packs, reach, kind):
+    """A cached block that is mostly cast passes through one small buffer, its other copies too."""
+    path = packs.get(kind, model.path)
+    for file in path.glob("*") if path.is_dir() else [path]:
+        file.read_bytes()
+    client.open(reach(path))
+    tall = model.arrays["tall"]
+    pieces = [Piece("tall", cast(tall, "F32", "F64"), dtype="F64"), Piece("tall", tall)]
+    Load(client, pieces).verify()
+
+
 @pytest.mark.parametrize("through_mount", [False, True])
 def test_corpus(client, mount, through_mount):
     root = mount(CORPUS, "keep_gpu", env=environment()) if through_mount else CORPUS

@@ -5,6 +5,8 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+from faults.inject import faulty
 from gpu.harness import ALLOCATORS, REAL, Client, Load, Refused, environment, random_pieces, status
 from support import run
 
@@ -43,8 +45,12 @@ def reader(seed, model, folders):
             run("evict", folder)
 
 
-def test_stress(model, packs, serve):
+@pytest.mark.parametrize("slow_storage", [False, True])
+def test_stress(store, model, packs, serve, slow_storage):
+    """Slow storage brings spare threads to the gate."""
     env = environment(devices=DEVICES, delay_us=200)
+    if slow_storage:
+        env = faulty(env, delay_us=2000, no_uring=1, path=store)
     _, folder = serve("io=direct", "cache=12M", "threads=3", env=env)
     folders = [folder, folder.with_name(packs["compressed"].name)]
     with ThreadPoolExecutor(5) as pool:
