@@ -8,9 +8,7 @@
 
 #define MAX_COMPARED (64 * KIB)
 #define ITEMS_AHEAD 256
-/* Adam has a counter for every parameter, and each lies in a page of its own. */
 #define STEPS_THAT_MUST_MATCH 8
-#define RANKS_COMPARED_IN_FULL 16
 
 static const char *name_of(const struct dcp_repeat *repeat)
 {
@@ -30,17 +28,12 @@ int dcp_note_repeat(struct dcp_ranks *ranks, const struct tensor *scalar, const 
 		    const struct item *item, struct ckptfs_error *err)
 {
 	struct dcp_repeat *repeat = ARRAY_PUSH(&ranks->repeats);
-	unsigned long rank = ranks->rank;
 
 	if (!repeat)
 		return error_no_memory(err);
-	*repeat = (struct dcp_repeat){ scalar, value, *item, rank, REPEAT_COMPARE };
-	if (!has_suffix(name_of(repeat), "step") || item->length > MAX_COMPARED)
-		return 0;
-	if (ranks->steps++ < STEPS_THAT_MUST_MATCH)
-		repeat->task = REPEAT_MUST_MATCH;
-	else if (scalar && rank >= RANKS_COMPARED_IN_FULL && rank & (rank - 1))
-		repeat->task = REPEAT_DEFERRED;
+	*repeat = (struct dcp_repeat){ scalar, value, *item, ranks->rank, false };
+	repeat->must_match = has_suffix(name_of(repeat), "step") && item->length <= MAX_COMPARED &&
+			     ranks->steps++ < STEPS_THAT_MUST_MATCH;
 	return 0;
 }
 
@@ -53,7 +46,6 @@ struct cursor {
 struct comparer {
 	struct cursor ahead, lowest, own;
 	uint8_t *bytes; /* room for two items */
-	bool steps_differ;
 };
 
 static void comparer_free(struct comparer *comparer)
@@ -129,37 +121,31 @@ static int settle(struct catalog *catalog, struct comparer *comparer,
 		if (!memcmp(comparer->bytes, comparer->bytes + own->length, own->length))
 			return 0;
 	}
-	if (repeat->task == REPEAT_MUST_MATCH)
+	if (repeat->must_match)
 		return error_set(
 			err, EINPROGRESS,
 			"%s: '%s' differs from that in %s: a save is overwriting this checkpoint, or "
 			"died doing so",
 			own->store->file->path, name_of(repeat), file_name(lowest->store->file));
-	comparer->steps_differ |= repeat->scalar && has_suffix(name_of(repeat), "step");
 	return add_own_entry(catalog, repeat, err);
-}
-
-static bool is_due(const struct dcp_repeat *repeat, bool deferred)
-{
-	return (repeat->task == REPEAT_DEFERRED) == deferred;
 }
 
 /* The items are scattered, so the disk is asked for many at once. */
 static int settle_all(struct catalog *catalog, struct comparer *comparer,
-		      const struct dcp_ranks *ranks, bool deferred, struct ckptfs_error *err)
+		      const struct dcp_ranks *ranks, struct ckptfs_error *err)
 {
 	const struct dcp_repeat *repeats = ranks->repeats.items;
 	size_t count = ranks->repeats.count;
 
 	for (size_t i = 0; i < count + ITEMS_AHEAD; i++) {
-		if (i < count && is_due(&repeats[i], deferred) && is_worth_reading(&repeats[i])) {
+		if (i < count && is_worth_reading(&repeats[i])) {
 			const struct item *item = &repeats[i].item;
 
 			TRY(cursor_move(&comparer->ahead, item, err));
 			posix_fadvise(comparer->ahead.fd, (off_t)item->offset, (off_t)item->length,
 				      POSIX_FADV_WILLNEED);
 		}
-		if (i >= ITEMS_AHEAD && is_due(&repeats[i - ITEMS_AHEAD], deferred))
+		if (i >= ITEMS_AHEAD)
 			TRY(settle(catalog, comparer, &repeats[i - ITEMS_AHEAD], err));
 	}
 	return 0;
@@ -175,25 +161,23 @@ int dcp_add_own_entries(struct catalog *catalog, const struct dcp_ranks *ranks,
 
 	if (!comparer.bytes)
 		return error_no_memory(err);
-	TRY(settle_all(catalog, &comparer, ranks, false, err));
-	return comparer.steps_differ ? settle_all(catalog, &comparer, ranks, true, err) : 0;
+	return settle_all(catalog, &comparer, ranks, err);
 }
 
 /*
  * With metadata for each rank, a plain tensor may be a replica or each rank's own. The end of an
  * item holds its CRC or, where there is none, its last values. A small one, such as a generator's
- * state, is compared whole. Ranks 1, 2, 4 and so on differ from rank 0 along each axis of a mesh.
+ * state, is compared whole.
  */
 int dcp_compare_replicas(struct tensor *tensor, struct ckptfs_error *err)
 {
-	size_t rank = tensor->chunks.count - 1;
-	struct chunk *first = tensor->chunks.items, *last = first + rank;
+	struct chunk *first = tensor->chunks.items, *last = first + tensor->chunks.count - 1;
 	struct item a = first->item, b = last->item;
 	uint64_t volume = box_volume(tensor->ndim, tensor->shape);
 	uint64_t len = a.length <= MAX_COMPARED ? a.length : LOCATE_PREFETCH;
 	int same = a.length == b.length;
 
-	if (rank & (rank - 1) || box_volume(tensor->ndim, first->size) != volume ||
+	if (box_volume(tensor->ndim, first->size) != volume ||
 	    box_volume(tensor->ndim, last->size) != volume)
 		return 0;
 	a.offset += a.length - len;

@@ -9,11 +9,7 @@ struct dcp_repeat {
 	const struct value *value;
 	struct item item;
 	unsigned long rank;
-	enum {
-		REPEAT_COMPARE,
-		REPEAT_MUST_MATCH,
-		REPEAT_DEFERRED, /* a step counter, compared only if another one differs */
-	} task;
+	bool must_match;
 };
 
 struct dcp_ranks {

@@ -59,6 +59,14 @@ def test_packed_columns_in_safetensors_items(tmp_path):
     assert run("cat", tmp_path, "w").stdout == bytes(range(32))
 
 
+def test_one_odd_rank_that_differs(tmp_path):
+    import torch
+
+    for rank in range(5):
+        save_as_rank(tmp_path, rank, {"w": torch.full([2], rank == 3)})
+    assert "tensor 'w': it differs among the ranks" in refusal("ls", tmp_path)
+
+
 def test_ranks_that_differ_without_a_crc_to_show_it(tmp_path):
     import torch
     from torch.utils.serialization import config
