@@ -354,6 +354,20 @@ START_TEST(tensors_of_several_blocks_match_the_reference)
 }
 END_TEST
 
+START_TEST(cached_tensors_of_several_strips_match_the_reference)
+{
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+
+	assert_ok(engine_new(NULL, 0, &engine, &err));
+	for (uint64_t seed = 0; seed < 120; seed++) {
+		CLEANUP(sample_free) struct sample sample;
+
+		make_sample(&sample, seed, (int)(1 + seed % 3), 700 * KIB, seed % 2);
+		check_wishes(&sample, engine, seed);
+	}
+}
+END_TEST
+
 static int run_one(struct sample *sample, struct request request, struct tally *tally)
 {
 	CLEANUP(engine_freep) struct engine *engine = NULL;
@@ -505,6 +519,7 @@ UNIT_SUITE(transfer)
 	tcase_add_loop_test(tests, small_tensors_match_the_reference, 0, COUNT_OF(setups));
 	tcase_add_loop_test(tests, tensors_of_several_blocks_match_the_reference, 0,
 			    COUNT_OF(setups));
+	tcase_add_test(tests, cached_tensors_of_several_strips_match_the_reference);
 	tcase_add_test(tests, a_hole_is_an_error_only_where_it_is);
 	tcase_add_test(tests, a_slice_asked_twice_reads_its_own_pages_once);
 	tcase_add_loop_test(tests, rows_that_split_a_byte_are_read_by_range, 0, COUNT_OF(setups));
