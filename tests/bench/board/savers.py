@@ -178,14 +178,15 @@ class Format(NamedTuple):
     needs_values: bool = True
 
 
+# In the order in which they are made: the likeliest to save fastest is first.
 FORMATS = {
+    "fastsafetensors": Format("fastsafetensors", as_fastsafetensors),
     "safetensors": Format("safetensors", as_safetensors),
     "tmpfs": Format("safetensors", as_safetensors),
     "sparse": Format("truncate", as_sparse, "model.safetensors", needs_values=False),
     "flashpack": Format("flashpack", as_flashpack, "model.flashpack"),
     "tensorizer": Format("tensorizer", as_tensorizer, "model.tensors"),
     "torch": Format("torch.save", as_torch, "model.pt"),
-    "fastsafetensors": Format("fastsafetensors", as_fastsafetensors),
     "dcp": Format("dcp.save", as_dcp),
     "pack": Format("ckptfs", as_pack(False), "model.pack"),
     "compressed": Format("ckptfs", as_pack(True), "model.pack"),

@@ -165,7 +165,10 @@ class Session(common.Results):
             return False
         if state == "cold" and case.scene.together:  # its target is a count of bytes
             return False
-        best = case if case.is_ours else got.fastest([case])
+        saves = [
+            c for c in got.runs if (c.scene.model, c.scene.state) == (case.scene.model, "save")
+        ]
+        best = case if case.is_ours else got.fastest(saves if state == "save" else [case])
         return got.seconds(case) <= CLOSE_ENOUGH[state] * got.seconds(best)
 
     def attempt(self, case):
