@@ -141,7 +141,7 @@ def chart(runs):
         top = 46 + 46 * index
         parts.append(f'<text x="190" y="{top + 22}" text-anchor="end">{HEADLINES[v["row"]]}</text>')
         bars = [
-            (v["seconds"], f"ckptfs, {v['value']:.1f}x", "#0969da"),
+            (v["seconds"], f"ckptfs, {v['value']:.3g}x", "#0969da"),
             (v["peer_seconds"], v["peer"], "#afb8c1"),
         ]
         for y, (seconds, label, colour) in zip((top, top + 18), bars, strict=True):
