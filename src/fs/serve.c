@@ -48,7 +48,10 @@ static int open_source(struct fs *fs, struct ckptfs_error *err)
 		return error_no_memory(err);
 	TRY(site_current(fs->root->site, &snapshot, err));
 	if (!snapshot && !S_ISDIR(found.status.st_mode))
-		return error_set(err, ENODATA, "%s: is neither a checkpoint nor a folder", source);
+		return error_set(
+			err, ENODATA,
+			"%s: is neither a checkpoint nor a folder; for an index, mount its folder",
+			source);
 	if (snapshot && !snapshot->catalog && snapshot->error.code != EINPROGRESS &&
 	    !has_children(fs))
 		return error_set(err, snapshot->error.code, "%s", snapshot->error.message);
