@@ -351,7 +351,7 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	if (!known || tensor->chunks.count == known)
 		return 0;
 	if (ndim)
-		return dcp_compare_replicas(tensor, scan->err);
+		return dcp_compare_replicas(scan->ranks, tensor, scan->err);
 	return dcp_note_repeat(scan->ranks, tensor, NULL, &tensor->chunks.items[known].item,
 			       scan->err);
 }

@@ -4,7 +4,6 @@
 
 #include "format/dcp_item.h"
 #include "format/folder.h"
-#include "format/reader.h"
 
 #define MAX_COMPARED (64 * KIB)
 #define ITEMS_AHEAD 256
@@ -35,42 +34,6 @@ int dcp_note_repeat(struct dcp_ranks *ranks, const struct tensor *scalar, const 
 	repeat->must_match = has_suffix(name_of(repeat), "step") && item->length <= MAX_COMPARED &&
 			     ranks->steps++ < STEPS_THAT_MUST_MATCH;
 	return 0;
-}
-
-/* Keeps the last file open, since a rank's items are mostly in one. */
-struct cursor {
-	const struct file *file;
-	int fd;
-};
-
-struct comparer {
-	struct cursor ahead, lowest, own;
-	uint8_t *bytes; /* room for two items */
-};
-
-static void comparer_free(struct comparer *comparer)
-{
-	closep(&comparer->ahead.fd);
-	closep(&comparer->lowest.fd);
-	closep(&comparer->own.fd);
-	free(comparer->bytes);
-}
-
-static int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err)
-{
-	if (cursor->file != item->store->file) {
-		closep(&cursor->fd);
-		cursor->file = item->store->file;
-		cursor->fd = file_open(cursor->file, err);
-	}
-	return cursor->fd;
-}
-
-static int cursor_read(struct cursor *cursor, const struct item *item, void *to,
-		       struct ckptfs_error *err)
-{
-	TRY(cursor_move(cursor, item, err));
-	return file_read(cursor->file, cursor->fd, to, item->length, item->offset, err);
 }
 
 /* Any other item counts as different. That is never wrong, and a truncated one is then reported. */
@@ -116,10 +79,10 @@ static int settle(struct catalog *catalog, struct comparer *comparer,
 	const struct item *lowest = lowest_item(repeat), *own = &repeat->item;
 
 	if (is_worth_reading(repeat)) {
-		TRY(cursor_read(&comparer->lowest, lowest, comparer->bytes, err));
-		TRY(cursor_read(&comparer->own, own, comparer->bytes + own->length, err));
-		if (!memcmp(comparer->bytes, comparer->bytes + own->length, own->length))
-			return 0;
+		int same = items_match(comparer, lowest, own, own->length, err);
+
+		if (same)
+			return MIN(same, 0);
 	}
 	if (repeat->must_match)
 		return error_set(
@@ -131,9 +94,9 @@ static int settle(struct catalog *catalog, struct comparer *comparer,
 }
 
 /* The items are scattered, so the disk is asked for many at once. */
-static int settle_all(struct catalog *catalog, struct comparer *comparer,
-		      const struct dcp_ranks *ranks, struct ckptfs_error *err)
+int dcp_add_own_entries(struct catalog *catalog, struct dcp_ranks *ranks, struct ckptfs_error *err)
 {
+	CLEANUP(cursor_close) struct cursor ahead = { 0 };
 	const struct dcp_repeat *repeats = ranks->repeats.items;
 	size_t count = ranks->repeats.count;
 
@@ -141,27 +104,14 @@ static int settle_all(struct catalog *catalog, struct comparer *comparer,
 		if (i < count && is_worth_reading(&repeats[i])) {
 			const struct item *item = &repeats[i].item;
 
-			TRY(cursor_move(&comparer->ahead, item, err));
-			posix_fadvise(comparer->ahead.fd, (off_t)item->offset, (off_t)item->length,
+			TRY(cursor_move(&ahead, item, err));
+			posix_fadvise(ahead.fd, (off_t)item->offset, (off_t)item->length,
 				      POSIX_FADV_WILLNEED);
 		}
 		if (i >= ITEMS_AHEAD)
-			TRY(settle(catalog, comparer, &repeats[i - ITEMS_AHEAD], err));
+			TRY(settle(catalog, &ranks->comparer, &repeats[i - ITEMS_AHEAD], err));
 	}
 	return 0;
-}
-
-int dcp_add_own_entries(struct catalog *catalog, const struct dcp_ranks *ranks,
-			struct ckptfs_error *err)
-{
-	CLEANUP(comparer_free)
-	struct comparer comparer = {
-		.ahead.fd = -1, .lowest.fd = -1, .own.fd = -1, .bytes = malloc(2 * MAX_COMPARED)
-	};
-
-	if (!comparer.bytes)
-		return error_no_memory(err);
-	return settle_all(catalog, &comparer, ranks, err);
 }
 
 /*
@@ -169,7 +119,7 @@ int dcp_add_own_entries(struct catalog *catalog, const struct dcp_ranks *ranks,
  * item holds its CRC or, where there is none, its last values. A small one, such as a generator's
  * state, is compared whole.
  */
-int dcp_compare_replicas(struct tensor *tensor, struct ckptfs_error *err)
+int dcp_compare_replicas(struct dcp_ranks *ranks, struct tensor *tensor, struct ckptfs_error *err)
 {
 	struct chunk *first = tensor->chunks.items, *last = first + tensor->chunks.count - 1;
 	struct item a = first->item, b = last->item;
@@ -183,7 +133,7 @@ int dcp_compare_replicas(struct tensor *tensor, struct ckptfs_error *err)
 	a.offset += a.length - len;
 	b.offset += a.length - len;
 	if (same)
-		TRY(same = items_match(&a, &b, len, err));
+		TRY(same = items_match(&ranks->comparer, &a, &b, len, err));
 	if (!same)
 		first->item.kind = DCP_DISPUTED;
 	return 0;

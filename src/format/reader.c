@@ -40,16 +40,39 @@ int refuse_content(const struct source *source, const char *expected, struct ckp
 	return error_set(err, EBADMSG, "%s: not %s", source->name, expected);
 }
 
-int items_match(const struct item *a, const struct item *b, uint64_t len, struct ckptfs_error *err)
+void cursor_close(struct cursor *cursor)
+{
+	if (TAKE(cursor->file))
+		closep(&cursor->fd);
+}
+
+int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err)
+{
+	if (cursor->file != item->store->file) {
+		cursor_close(cursor);
+		TRY(cursor->fd = file_open(item->store->file, err));
+		cursor->file = item->store->file;
+	}
+	return cursor->fd;
+}
+
+void comparer_close(struct comparer *comparer)
+{
+	cursor_close(&comparer->a);
+	cursor_close(&comparer->b);
+}
+
+int items_match(struct comparer *comparer, const struct item *a, const struct item *b, uint64_t len,
+		struct ckptfs_error *err)
 {
 	size_t step = MIN(len, 256 * KIB);
 	AUTO_FREE uint8_t *bytes = malloc(2 * step + 1);
-	AUTO_CLOSE int left = -1, right = -1;
+	int left, right;
 
 	if (!bytes)
 		return error_no_memory(err);
-	TRY(left = file_open(a->store->file, err));
-	TRY(right = file_open(b->store->file, err));
+	TRY(left = cursor_move(&comparer->a, a, err));
+	TRY(right = cursor_move(&comparer->b, b, err));
 	for (uint64_t at = 0; at < len; at += step) {
 		size_t part = MIN(step, len - at);
 

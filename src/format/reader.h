@@ -26,8 +26,24 @@ static inline bool tensor_is_like(const struct tensor *tensor, enum ckptfs_dtype
 	       !memcmp(tensor->shape, shape, (size_t)ndim * sizeof(*shape));
 }
 
+/* Keeps the last file open, since a rank's items are mostly in one. Zero is closed. */
+struct cursor {
+	const struct file *file;
+	int fd;
+};
+
+/* Returns a descriptor of the item's file. */
+int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err);
+void cursor_close(struct cursor *cursor);
+
+struct comparer {
+	struct cursor a, b;
+};
+
+void comparer_close(struct comparer *comparer);
 /* 1 if `len` bytes are the same at the start of two items, 0 if not. */
-int items_match(const struct item *a, const struct item *b, uint64_t len, struct ckptfs_error *err);
+int items_match(struct comparer *comparer, const struct item *a, const struct item *b, uint64_t len,
+		struct ckptfs_error *err);
 
 /*
  * Reports a tensor that cannot be read. If it is merely unsupported, the failure is put off:

@@ -65,6 +65,7 @@ int torch_check_disputes(const struct catalog *catalog, struct ckptfs_error *err
 static int copies_match(const struct tensor *tensor, const struct chunk *a, const struct chunk *b,
 			struct ckptfs_error *err)
 {
+	CLEANUP(comparer_close) struct comparer comparer = { 0 };
 	const struct layout *left = a->layout, *right = b->layout;
 	uint64_t reach;
 
@@ -74,7 +75,7 @@ static int copies_match(const struct tensor *tensor, const struct chunk *a, cons
 		return 0;
 	if (a->item.kind && a->item.kind == b->item.kind && a->item.length == b->item.length)
 		return 1;
-	return items_match(&a->item, &b->item, reach, err);
+	return items_match(&comparer, &a->item, &b->item, reach, err);
 }
 
 /* An item's `kind` is the CRC of its storage. `part` is NULL for a plain tensor. */
