@@ -12,16 +12,14 @@ mount.ckptfs - mount model checkpoints through mount(8) and fstab
 
 # DESCRIPTION
 
-Shows a checkpoint, or a tree of them, as files under _dir_, and returns once the mount works. The
-mount is always *ro*, *nosuid* and *nodev*. Its daemon logs to syslog, and unmounts on SIGTERM.
+Shows a checkpoint, or a tree of them, as files under _dir_. The mount is always *ro*, *nosuid* and
+*nodev*. _production.md_ in _share/doc/ckptfs_ covers fstab, systemd and permissions.
 
 *-s* ignores unknown options, *-f* only checks the options, *-v* says what was mounted, *-N* mounts
 in another mount namespace (a path or a process id), and *-n* has no effect.
 
-*mount*(8) looks for this helper only in _/sbin_. Link it there if it was installed elsewhere.
-
-*mount*(8) resolves a _source_ that is a symlink. Where that is a file, as in the Hugging Face
-cache, name its folder or give *assets*, since the assets lie beside the link.
+*mount*(8) looks for this helper only in _/sbin_. It also resolves a _source_ that is a symlink, so
+for a file in the Hugging Face cache, name its folder or give *assets*.
 
 # MOUNT OPTIONS
 
@@ -29,22 +27,19 @@ The shared options of *ckptfs*(1) are written as _key_=_value_. Put a value that
 double quotes. The others are:
 
 *allow_other*
-	Let in other users, who can read what they could read in the source. By default only the
-	mounting user gets in.
+	Let in other users who can read the source.
 
 *run_as*=_user_, *run_as*=_uid_:_gid_
-	Drop root after mounting. A daemon that runs as root does not upload to GPUs for other
-	users, whose processes then read from the mount and upload by themselves.
+	Give up root after mounting.
 
 *keep_gpu*
-	Keep the daemon's CUDA context between loads. They start sooner, and the context goes on
-	using some of the GPU's memory.
+	Keep the daemon's CUDA context between loads.
 
 *auto_unmount*
 	Unmount if the daemon dies.
 
 *nofail*
-	Succeed without mounting if _source_ does not exist.
+	Succeed without mounting if _source_ does not exist. *ckptfs mount* ignores this.
 
 *noexec* works as for any mount, and *remount* is refused. The other options that *mount*(8) takes
 for every filesystem, such as *relatime*, have no effect.
@@ -53,18 +48,6 @@ for every filesystem, such as *relatime*, have no effect.
 
 0 on success, 1 for wrong usage, 2 for a system error, and 32 if the mount failed.
 
-# EXAMPLES
-
-A line for _/etc/fstab_ that mounts on first use (automounting has not been tested):
-
-	/data/checkpoints /mnt/checkpoints ckptfs allow_other,cache=64G,x-systemd.automount 0 0
-
-The systemd unit *ckptfs@*_name_ mounts what _/etc/ckptfs/name.conf_ describes:
-
-	SOURCE=/data/checkpoints++
-MOUNTPOINT=/mnt/checkpoints++
-OPTIONS=allow_other
-
 # SEE ALSO
 
-*ckptfs*(1), *mount*(8), *fstab*(5), *systemd.mount*(5)
+*ckptfs*(1), *mount*(8), *fstab*(5)

@@ -20,4 +20,4 @@ libcore_la_SOURCES += \
 	src/view/view.c \
 	src/view/view.h
 
-EXTRA_DIST += docs/views.md tests/views
+EXTRA_DIST += tests/views
