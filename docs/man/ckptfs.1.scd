@@ -22,13 +22,13 @@ details, starting with _commands.md_ and _mount.md_.
 
 # COMMANDS
 
-*mount* [--foreground] [--options _list_] [--sloppy] [--dry-run] [--keep_gpu] [--allow_other] _source_ _dir_
+*mount* [-f|--foreground] [-o|--options _list_] [-s|--sloppy] [--dry-run] [--keep_gpu] [--allow_other] _source_ _dir_
 	Show the source as read-only files. *mount.ckptfs*(8) describes the options.
 
 *umount* _dir_
 	Undo a mount, even if its daemon has died.
 
-*ls* [--json] [--all] _source_
+*ls* [--json] [-a|--all] _source_
 	List a checkpoint's tensors, or a tree's checkpoints.
 
 *cat* _source_ _name_ [_box_]
@@ -65,7 +65,7 @@ details, starting with _commands.md_ and _mount.md_.
 	Choose entries by their stored names, and then remove a prefix.
 
 *--dtype* _name_, *--keep* _glob_
-	Cast floating-point tensors of 16 bits or more, except those kept.
+	Cast F64, F32, F16 and BF16 tensors to one of these, except those kept.
 
 *--assets* _dir_
 	Take the model's config and tokenizer from this folder.
