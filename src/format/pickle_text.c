@@ -334,6 +334,8 @@ bool pickle_is_json(const struct pickle *pickle, pickle_ref ref)
 	for (size_t i = 0; type == PICKLE_LIST && i < items.count; i++)
 		if (!pickle_is_json(pickle, items.at[i]))
 			return false;
+	if (type == PICKLE_DICT)
+		return !pickle_count(pickle, ref);
 	return type <= PICKLE_FLOAT || type == PICKLE_STRING || type == PICKLE_LIST;
 }
 

@@ -16,7 +16,10 @@ struct allowance allowance_of(const struct pickle *pickle);
 int allowance_spend(struct allowance *allowance, size_t text_len, struct ckptfs_error *err);
 int pickle_check_depth(int depth, struct ckptfs_error *err);
 
-/* Whether a value's text gives all of it when it is read as JSON. Call it after pickle_text(). */
+/*
+ * Whether a value's text gives all of it when it is read as JSON, but for the class of an empty
+ * dict, which flattening keeps for no dict. Call it after pickle_text().
+ */
 bool pickle_is_json(const struct pickle *pickle, pickle_ref ref);
 /* Whether such a text has a part that only describes something, such as an object. */
 bool pickle_text_describes(const char *text, size_t len);

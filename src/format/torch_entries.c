@@ -319,7 +319,8 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 		return add_tensor(flat, ref);
 	if (is_module(pickle, ref))
 		return add_value(flat, ref) ?: add_module(flat, ref, depth);
-	rc = has_entries(flat, content, true, depth);
+	/* DCP drops an empty dict, but an optimizer, for one, cannot be restored without it. */
+	rc = depth && !items.count ? 0 : has_entries(flat, content, true, depth);
 	if (rc <= 0)
 		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
 	for (size_t i = 0; i < items.count; i++) {

@@ -84,7 +84,7 @@ def test_torch_save_gives_the_names_that_dcp_gives(tmp_path):
     torch.save(state, tmp_path / "a.pt")
     dcp.save(state, checkpoint_id=tmp_path / "dcp")
     ours, theirs = manifest(tmp_path / "a.pt"), manifest(tmp_path / "dcp")
-    assert set(ours["values"]) == set(theirs["values"])
+    assert set(ours["values"]) == {*theirs["values"], "none"}  # DCP loses an empty dict
     assert set(ours["tensors"]) == set(theirs["tensors"]) == {"tensors.0.0"}
 
 

@@ -1,13 +1,15 @@
 """The calls that take or give PyTorch's tensors, in one process, beside PyTorch's own results."""
 
 import argparse
+import collections
 import copy
+import shutil
 import warnings
 
 import ckptfs
 import pytest
 from python.helpers import DEVICE, assert_same, raw
-from support import CASES, corpus_case, sha256
+from support import CASES, corpus_case, run, sha256
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 FORMATS = ["torch", "dcp", "pack", "packs"]
@@ -455,3 +457,80 @@ def test_every_kind_of_schedule_resumes(torch, tmp_path, form):
     want, got = plain(job(3)), job(0)
     ckptfs.load_into(got, write(torch, form, want | {"w": torch.ones(1)}, tmp_path / "saved"))
     assert plain(got) == want
+
+
+@pytest.mark.parametrize("form", ["torch", "pack", "packed torch"])
+def test_empty_dicts_are_kept(torch, tmp_path, form):
+    def optimizer(steps):
+        made = torch.optim.SGD([weight := torch.ones(2, requires_grad=True)], 0.1 + steps, steps)
+        weight.grad = torch.ones(2)
+        made.step()
+        return made
+
+    want = {"optim": optimizer(0).state_dict(), "log": [{}, {"a": 1}, {}], "seen": {}}
+    path = write(torch, form.split()[-1], want, tmp_path / "saved")
+    if form == "packed torch":
+        run("pack", path, path := tmp_path / "saved.pack")
+    ckptfs.load_into(got := {"optim": {}, "log": [], "seen": collections.Counter("stale")}, path)
+    assert got == want and got["seen"]["new"] == 0
+    for steps in 0, 1:
+        job = {"optim": optimizer(steps), "log": [], "seen": {}}
+        assert not ckptfs.load_into(job, path).unexpected_keys
+        assert plain(job) == want
+
+    ours, theirs = ({"optim": optimizer(0).state_dict(), "seen": {}} for _ in range(2))
+    ours["optim"]["param_groups"][0]["lr"] = 5
+    torch.distributed.checkpoint.load(ours, storage_reader=ckptfs.dcp.Reader(path))
+    assert ours == theirs
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("collectives", [True, False])
+def test_reader_nests_names_as_they_were_saved(torch, tmp_path, monkeypatch, collectives):
+    from torch.distributed.checkpoint.optimizer import load_sharded_optimizer_state_dict
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+
+    dcp, job = torch.distributed.checkpoint, trained(torch, 1)
+    state = plain(job) | {"optim": get_optimizer_state_dict(job["model"], job["optim"])}
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    path = shutil.copytree(tmp_path / "dcp", tmp_path / "copy")
+    if not collectives:
+        (path / ".metadata").rename(path / "__0.metadata")
+    ours, theirs = ckptfs.dcp.Reader(path), dcp.FileSystemReader(tmp_path / "dcp")
+    for keys in None, "optim", {"model.0.weight", "optim.state.1.bias", "step"}:
+        got, want = (_load_state_dict_from_keys(keys, storage_reader=it) for it in (ours, theirs))
+        assert_same(got, want)
+    assert list(got["optim"]["state"]) == ["1.bias"]
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        got, want = (
+            load_sharded_optimizer_state_dict(state["model"], "optim", it)["optim"]
+            for it in (ours, theirs)
+        )
+    finally:
+        torch.distributed.destroy_process_group()
+    assert got["param_groups"] == want["param_groups"]
+    assert_same(*(it["state"]["0.weight"]["exp_avg"].local_tensor() for it in (got, want)))
+
+
+def test_reader_does_not_guess_how_names_were_nested(torch, tmp_path, mount):
+    from safetensors.torch import save_file
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+
+    def from_keys(keys, path, **options):
+        return _load_state_dict_from_keys(keys, storage_reader=ckptfs.dcp.Reader(path, **options))
+
+    flat = {"a.b.c": torch.ones(2)}
+    paths = [write(torch, form, {"a": {"b.c": torch.ones(2)}}, tmp_path / form) for form in FORMATS]
+    for path in paths[0], mount(paths[1]), *paths[2:]:
+        assert_same(from_keys(None, path), flat)
+        with pytest.raises(torch.distributed.checkpoint.CheckpointException, match="was nested"):
+            from_keys("a", path)
+    assert list(from_keys(None, paths[1], strip="a.")) == ["b.c"]
+    save_file(flat | {"other": torch.ones(1)}, tmp_path / "flat.safetensors")
+    assert_same(from_keys("a.b.c", tmp_path / "flat.safetensors"), flat)

@@ -5,16 +5,18 @@ import collections
 import contextlib
 import copyreg
 import enum
+import errno
 import io
 import pathlib
 import pickle
 import random
+import zipfile
 
 import ckptfs
 import numpy as np
 import pytest
 from ckptfs._plain import load_plain
-from formats.craft import Raw, call, name, opcodes, torch_zip, write
+from formats.craft import Raw, call, name, opcodes, pairs, tensor, torch_zip, write
 from python.helpers import assert_same, python
 from support import refusal, run
 
@@ -281,3 +283,112 @@ def test_an_array_is_filled_only_once(fillings):
     blob = torch_zip(Raw(array))
     with pytest.raises(pickle.UnpicklingError) if fillings > 1 else contextlib.nullcontext():
         assert load_plain(blob).tolist() == [97, 98]
+
+
+def doubled(levels):
+    """A tuple of 2**levels leaves."""
+    return Raw(b")" + b"q\x09h\x09\x86" * levels)
+
+
+def expanded(count):
+    return tensor([count], strides=[0], count=1)
+
+
+GIB = 1 << 30
+LONG_LIST = Raw(b"](" + b"N" * 20_000 + b"e")
+HOLLOW = call("numpy.core.numeric._frombuffer", call("builtins.bytes"), "u1", (GIB, 0))
+CONVERT = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
+QUANTIZED = "torch._utils._rebuild_qtensor"
+STORAGE = Raw(opcodes(("storage", name("torch.QUInt8Storage"), "0", "cpu", 1)) + b"Q")
+AFFINE = (name("torch.per_tensor_affine"), 1, 0)
+SIZED = {
+    "bytearray": call("builtins.bytearray", GIB),
+    "bytearray8": Raw(b"\x96" + GIB.to_bytes(8, "little")),
+    "tensor": call("torch.ByteTensor", GIB),
+    "storage": call("torch.storage.UntypedStorage", GIB),
+    "new": Raw(name("torch.Tensor") + opcodes((GIB,)) + b"\x81"),
+    "indirect": call(
+        "torch._tensor._rebuild_from_type_v2", name("builtins.bytearray"), None, (GIB,), {}
+    ),
+    "resized": built(built(expanded(1), ()), (expanded(1), 0, (GIB,), (1,))),
+    "codec": call("_codecs.encode", call("_codecs.encode", "a", "latin1"), "hex"),
+    "rows": call("builtins.set", expanded(1)),
+    "spliced": Raw(b"]q\0Na" + (call("builtins.slice", 0, 0) + b"h\0s") * 28),
+    "deep key": pairs((Raw(b")" + b"\x85" * 500_000), 1)),
+}
+EXPANDING = {
+    "copies": [Raw(LONG_LIST + b"q\0"), *[call("builtins.list", Raw(b"h\0"))] * 7000],
+    "key": Raw(b"}" + doubled(60) + b"Ns"),
+    "keys": pairs((doubled(60), 1)),
+    "set": call("builtins.set", [doubled(60)]),
+    "members": Raw(b"\x8f(" + doubled(60) + b"\x90"),
+    "frozenset": Raw(b"(" + doubled(60) + b"\x91"),
+    "hollow array": call("builtins.list", HOLLOW),
+    "converted": call(CONVERT, expanded(GIB), name("torch.int8"), "cpu", False),
+    "quantized": call(QUANTIZED, STORAGE, 0, (GIB,), (0,), AFFINE, False, {}),
+}
+
+
+def packed(path, blob):
+    """A pack keeps a blob as it is given, as DCP does."""
+    ckptfs.save({"v": ckptfs.Opaque("what()", blob)}, path)
+    return path
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", SIZED)
+def test_what_no_pickler_writes_is_not_built(tmp_path, case):
+    path = packed(tmp_path / "a.pack", torch_zip(SIZED[case], b"x", version="3\n"))
+    assert ckptfs.load(path)["v"].text == "what()"
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", [*EXPANDING, "zip"])
+def test_a_value_that_expands_is_refused(tmp_path, case):
+    if case == "zip":
+        blob = torch_zip(tensor([1 << 20]), bytes(1 << 20), compression=zipfile.ZIP_DEFLATED)
+    else:
+        blob = torch_zip(EXPANDING[case], b"x", version="3\n")
+    with pytest.raises(OSError, match=r"a\.pack: value 'v': its \w+ expands past") as raised:
+        ckptfs.load(packed(tmp_path / "a.pack", blob))
+    assert raised.value.errno == errno.EFBIG
+
+
+@pytest.mark.torch
+def test_a_torch_file_hides_no_size_in_an_object(tmp_path):
+    state = ckptfs.load(saved(tmp_path, Raw(opcodes({"v": SIZED["bytearray"]}))))
+    assert state["v"].text == f"builtins.bytearray({GIB})"
+    hidden = call("torch.Size", [EXPANDING["keys"]])
+    with pytest.raises(OSError, match=r"a\.pt: value 'v': its pickle expands"):
+        ckptfs.load(saved(tmp_path, Raw(opcodes({"v": hidden}))))
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore")
+def test_all_that_weights_only_takes(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    tagged = torch.ones(2)
+    tagged.note = "kept"
+    tensors = (
+        torch.nn.Parameter(torch.ones(100_000, dtype=torch.uint8), requires_grad=False),
+        torch.ones(1).expand(GIB),
+        torch.ones(2, dtype=torch.uint16),
+        torch.eye(2).to_sparse(),
+        torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.quint8),
+        torch.empty(GIB, device="meta"),
+        torch.nn.Linear(1, 1).state_dict(),
+        tagged,
+    )
+    allowed = (Point(1, {2}), Mode.MIN, argparse.Namespace(w=tagged))
+    row = list(range(10_000))
+    state = {"tensors": tensors, "allowed": allowed, "other": (torch.strided, bytearray)}
+    dcp.save(state | {"shared": ([row] * 10_000,)}, checkpoint_id=tmp_path)
+    with torch.serialization.safe_globals([Point, Mode, argparse.Namespace]):
+        got = ckptfs.load(tmp_path)
+    for key, want in state.items():
+        assert repr(got[key]) == repr(want)
+    assert got["tensors"][-1].note == "kept"
+    assert got["shared"][0][-1] == row
+    assert isinstance(ckptfs.load(tmp_path, select="allowed")["allowed"], ckptfs.Opaque)

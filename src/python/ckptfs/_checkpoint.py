@@ -69,7 +69,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
 
     def value(self, name: str, *, weights_only: bool = True) -> Any:
         """An entry that is not a tensor; an Opaque if rebuilding it would run the file's code."""
-        return read_value(self._handle, self._values[name], weights_only=weights_only)
+        return read_value(self, name, None, weights_only)
 
     def close(self) -> None:
         """Frees the files, threads and buffers, once the loads that are running have ended."""

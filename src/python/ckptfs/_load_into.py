@@ -150,7 +150,8 @@ class Matcher:
         if isinstance(node.get("state"), dict) and isinstance(node.get("param_groups"), list):
             completed = self.complete_optimizer(prefix, node, optimizer)
             # State that is still empty belongs to no parameter here.
-            items = [item for item in completed.items() if item != ("state", {})]
+            stored = prefix + "state" in self.checkpoint._values
+            items = [item for item in completed.items() if stored or item != ("state", {})]
             self.visit_items(prefix, completed, items)
             self.updates.append(functools.partial(node.update, completed))
         else:
@@ -160,8 +161,7 @@ class Matcher:
                 self.updates.append(functools.partial(node.update, added))
 
     def visit_value(self, name: str, like: object) -> Any:
-        index = self.checkpoint._values[name]
-        value = read_value(self.checkpoint._handle, index, like, self.weights_only)
+        value = read_value(self.checkpoint, name, like, self.weights_only)
         self.used_values.append(name)
         if isinstance(value, Opaque):
             self.mismatched[name] = (
@@ -169,6 +169,9 @@ class Matcher:
                 if value.blob
                 else "only a description of the value can be read"
             )
+        elif isinstance(like, dict) and type(value) is dict and not value:
+            self.updates.append(like.clear)  # which keeps its class
+            return like
         return like if name in self.mismatched else value
 
     def visit_stateful(self, name: str, prefix: str, node: Any) -> None:

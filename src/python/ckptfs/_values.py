@@ -5,16 +5,20 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import errno
 import importlib.util
 import io
 import json
-import pickle
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._arrays import instance_of, torch_dtypes
-from ._plain import load_plain
+from ._plain import TooLargeError, load_checked, load_plain, require_weights_only
+
+if TYPE_CHECKING:
+    from ._checkpoint import Checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,32 +31,69 @@ class Opaque:
 
 
 def read_value(
-    handle: _core.Handle, index: int, like: object = None, weights_only: bool = True
+    checkpoint: Checkpoint, name: str, like: object = None, weights_only: bool = True
 ) -> Any:
     """The value, or an Opaque. `like` tells tuples from lists where the stored form cannot."""
-    blob = _core.read_value(handle, index, True)
-    if blob is not None:
-        if weights_only or not importlib.util.find_spec("torch"):
-            with contextlib.suppress(Exception):
-                return load_plain(blob)
-        if importlib.util.find_spec("torch"):
-            import torch
-
-            with contextlib.suppress(*[pickle.UnpicklingError] * weights_only):
-                return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=weights_only)
-    text = (_core.read_value(handle, index, False) or b"").decode(errors="surrogateescape")
-    text = text.removesuffix("\n")
-    if blob is not None:
-        # The text has lost types. Only a NumPy scalar, where NumPy is missing, can do without.
-        with contextlib.suppress(ValueError):
-            if isinstance(number := json.loads(text), int | float):
-                return number
-        return Opaque(text, blob)
-    if _core.format(handle) != "torch":
-        return from_text(text, like)
+    handle, index = checkpoint._handle, checkpoint._values[name]
+    blob, from_torch = _core.read_value(handle, index, True), checkpoint.format == "torch"
+    if blob is None and not from_torch:
+        return from_text(read_text(handle, index), like)
+    if blob is None:
+        try:
+            return json.loads(text := read_text(handle, index))
+        except ValueError:
+            return Opaque(text, whole=False)
+    # The text of every object has a parenthesis.
+    if from_torch and "(" not in read_text(handle, index):
+        try:
+            return load_checked(blob)
+        except Exception:
+            pass
+    try:
+        if (value := from_blob(blob, weights_only)) is not Opaque:
+            return value
+    except TooLargeError as error:
+        raise OSError(errno.EFBIG, f"{checkpoint.path}: value {name!r}: {error}") from None
+    # The text has lost types. Only a NumPy scalar, where NumPy is missing, can do without.
+    text = read_text(handle, index)
     with contextlib.suppress(ValueError):
-        return json.loads(text)
-    return Opaque(text, whole=False)
+        if isinstance(number := json.loads(text), int | float):
+            return number
+    return Opaque(text, blob)
+
+
+def read_text(handle: _core.Handle, index: int) -> str:
+    text = _core.read_value(handle, index, False) or b""
+    return text.decode(errors="surrogateescape").removesuffix("\n")
+
+
+def from_blob(blob: bytes, weights_only: bool) -> Any:
+    """The class Opaque if the value cannot be rebuilt."""
+    if weights_only or not importlib.util.find_spec("torch"):
+        with unless_too_large():
+            return load_plain(blob)
+        with unless_too_large():
+            require_weights_only(blob)
+            return torch_load(blob, weights_only=True)
+        return Opaque
+    return torch_load(blob, weights_only=False)
+
+
+@contextlib.contextmanager
+def unless_too_large() -> Iterator[None]:
+    """Suppresses any other exception."""
+    try:
+        yield
+    except TooLargeError:
+        raise
+    except Exception:
+        pass
+
+
+def torch_load(blob: bytes, weights_only: bool) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(blob), map_location="cpu", weights_only=weights_only)
 
 
 def from_text(text: str, like: object) -> Any:
@@ -83,11 +124,6 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
     return getattr(container, "_make", type(container))(items)
 
 
-def is_rewritten(blob: bytes) -> bool:
-    """Whether the library made it of a part of a torch.save file, by its first member's name."""
-    return blob.startswith(b"ckptfs/", 30)
-
-
 def to_blob(value: object) -> bytes:
     buffer = io.BytesIO()
     sys.modules["torch"].save(value, buffer)
@@ -100,7 +136,7 @@ def stored_forms(name: str, value: object) -> tuple[str | None, bytes | None]:
         if not value.whole:
             raise TypeError(f"value {name!r}: only its description was loaded; leave it out")
         return value.text, value.blob
-    if sys.modules.get("torch"):
+    if sys.modules.get("torch") and (type(value) is not dict or value):
         return None, to_blob(value)
     # JSON is what other programs read, but it has no tuples, sets or bytes.
     with contextlib.suppress(ValueError, SyntaxError):

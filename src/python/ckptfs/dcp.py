@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import os
+import pathlib
+import pickle
 import secrets
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 import torch
@@ -34,8 +38,9 @@ from ._arguments import Options, Path, Progress, WriteOptions, as_callback, enco
 from ._arrays import as_torch, in_values
 from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
+from ._plain import is_rewritten
 from ._save import Pack
-from ._values import Opaque, is_rewritten, read_value, to_blob
+from ._values import Opaque, read_text, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
 
@@ -55,6 +60,72 @@ def _resolves_in_place(planner: LoadPlanner) -> bool:
         kind.resolve_tensor is DefaultLoadPlanner.resolve_tensor
         and kind.commit_tensor is DefaultLoadPlanner.commit_tensor
     )
+
+
+def _dcp_would_drop(checkpoint: Checkpoint, name: str) -> bool:
+    """An empty dict in the metadata makes the planner expect the names of PyTorch 2.3."""
+    if checkpoint.format == "dcp":
+        return False
+    handle, index = checkpoint._handle, checkpoint._values[name]
+    blob = _core.read_value(handle, index, True)
+    return (blob is None or is_rewritten(blob)) and read_text(handle, index) == "{}"
+
+
+class _Inert:
+    """Takes the place of every class and function that DCP's metadata names."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Inert
+
+
+class _KeyPaths(Mapping[str, Any]):
+    """The planner_data: the keys and indices that each name was joined from, read on first use.
+
+    Keys may have dots of their own, so splitting a name would nest a state dict wrongly.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, renamed: bool) -> None:
+        self._path, self._format, self._renamed = checkpoint.path, checkpoint.format, renamed
+        self._tensors = checkpoint._tensors
+
+    @functools.cached_property
+    def _paths(self) -> dict[str, Any]:
+        if self._format == "safetensors":
+            return {name: (name,) for name in self._tensors}
+        if self._format != "dcp" or self._renamed:
+            return {}
+        path = pathlib.Path(self._path)
+        paths: dict[str, Any] = {}
+        folder = path if path.is_dir() else path.parent
+        for file in [*folder.glob(".metadata")] or folder.glob("__[0-9]*.metadata"):
+            saved = _InertUnpickler(io.BytesIO(file.read_bytes())).load().state.get("planner_data")
+            paths |= saved if isinstance(saved, dict) else {}
+        return paths
+
+    def __getitem__(self, name: str) -> Any:
+        if not self._paths:
+            raise ValueError(
+                f"{self._path}: nothing records how {name!r} was nested: that takes DCP's own "
+                ".metadata, outside a mount and without strip"
+            )
+        return self._paths[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
 
 
 class Reader(StorageReader):
@@ -85,8 +156,11 @@ class Reader(StorageReader):
             dtype, shape = as_torch(name, *_core.tensor_info(checkpoint._handle, index)[:2])
             whole = ChunkStorageMetadata(torch.Size((0,) * len(shape)), torch.Size(shape))
             entries[name] = TensorStorageMetadata(TensorProperties(dtype), whole.sizes, [whole])
-        entries |= {name: BytesStorageMetadata() for name in checkpoint.value_names}
-        return Metadata(entries, storage_meta=StorageMeta(self.checkpoint_id))
+        for name in checkpoint.value_names:
+            if not _dcp_would_drop(checkpoint, name):
+                entries[name] = BytesStorageMetadata()
+        paths = _KeyPaths(checkpoint, renamed=bool(self._options.get("strip")))
+        return Metadata(entries, paths, storage_meta=StorageMeta(self.checkpoint_id))
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -144,7 +218,7 @@ def _read_blob(checkpoint: Checkpoint, item: ReadItem, planner: LoadPlanner) -> 
     if blob is not None and not is_rewritten(blob):
         return blob
     like = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
-    value = read_value(checkpoint._handle, index, like)
+    value = read_value(checkpoint, name, like)
     if isinstance(value, Opaque):
         raise ValueError(f"{checkpoint.path}: value {name!r} is not plain data: {value.text:.200}")
     return to_blob(value)
