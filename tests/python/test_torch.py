@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import pickle
 import shutil
 import warnings
 
@@ -534,3 +535,12 @@ def test_reader_does_not_guess_how_names_were_nested(torch, tmp_path, mount):
     assert list(from_keys(None, paths[1], strip="a.")) == ["b.c"]
     save_file(flat | {"other": torch.ones(1)}, tmp_path / "flat.safetensors")
     assert_same(from_keys("a.b.c", tmp_path / "flat.safetensors"), flat)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("dcp_")])
+def test_reader_has_the_saved_planner_data(torch, case):
+    path = corpus_case(case)[0]
+    want = {}
+    for file in path.glob("*.metadata"):
+        want |= pickle.loads(file.read_bytes()).planner_data or {}
+    assert dict(ckptfs.dcp.Reader(path).read_metadata().planner_data) == want

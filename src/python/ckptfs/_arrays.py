@@ -21,7 +21,7 @@ def instance_of(value: object, module: str, name: str) -> bool:
 
 
 def is_torch(value: object) -> bool:
-    return instance_of(value, "torch", "Tensor")
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_dtensor(value: object) -> bool:
@@ -63,10 +63,12 @@ def dtype_code(dtype: Any) -> int:
 
 
 @functools.cache
-def torch_dtypes() -> dict[int, Any]:
+def torch_dtype(code: int) -> Any:
+    """None if PyTorch lacks it."""
     import torch
 
-    return {dtype_code(it): it for it in vars(torch).values() if isinstance(it, torch.dtype)}
+    dtypes = (it for it in [*vars(torch).values()] if type(it) is torch.dtype)
+    return next((it for it in dtypes if dtype_code(it) == code), None)
 
 
 @functools.cache
@@ -84,11 +86,12 @@ def in_values(dims: Dims, dtype: int) -> Dims:
 
 def as_torch(name: str, dtype: int, shape: Dims) -> tuple[Any, Dims]:
     """The dtype and shape that PyTorch gives a stored tensor."""
+    native = torch_dtype(dtype)
     if dtype == F4 and shape and shape[-1] % 2 == 0:
         shape = (*shape[:-1], shape[-1] // 2)
-    elif dtype == F4 or dtype not in torch_dtypes():
+    elif dtype == F4 or native is None:
         raise TypeError(f"tensor {name!r}: PyTorch cannot hold {describe(dtype, shape)}")
-    return torch_dtypes()[dtype], shape
+    return native, shape
 
 
 def describe(dtype: int, shape: Dims) -> str:
@@ -130,10 +133,11 @@ class Allocator:
         return numpy_dtypes()[dtype], shape
 
     def empty(self, name: str, dtype: int, shape: Dims) -> Any:
-        native, shape = self.layout(name, dtype, shape)
-        array = self._empty(shape, dtype=native)
-        # NumPy asks for huge pages itself.
-        if self.framework == "torch" and not self.cuda and array.nbytes > HUGE_PAGE:
+        if self.framework == "numpy":  # it asks for huge pages itself
+            return self._empty(shape, self.layout(name, dtype, shape)[0])
+        native, shape = as_torch(name, dtype, shape)
+        array = self._empty(size=shape, dtype=native)  # PyTorch parses the keyword much faster
+        if not self.cuda and array.nbytes > HUGE_PAGE:
             _core.prefer_huge_pages(array.data_ptr(), array.nbytes)
         return array
 

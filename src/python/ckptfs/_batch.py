@@ -95,9 +95,10 @@ class Batch:
 
     def _add_tensor(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
         address = tensor.data_ptr()
-        if address in self._first_at and self._repeats(address, tensor):
+        if address not in self._first_at:
+            self._first_at[address] = tensor
+        elif self._repeats(address, tensor):
             return
-        self._first_at.setdefault(address, tensor)
         width, cuda = tensor.itemsize, tensor.is_cuda
         strides = None if tensor.is_contiguous() else tuple(s * width for s in tensor.stride())
         # FSDP frees a storage by shrinking it, and the tensor keeps its shape.

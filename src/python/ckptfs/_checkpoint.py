@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _core
 from ._arguments import Dims, Options, Path, encode_options
-from ._arrays import CASTABLE, Allocator, describe, dtype_code, is_array
-from ._batch import Batch, shape_of
+from ._arrays import CASTABLE, Allocator, describe, dtype_code, in_values, is_array
+from ._batch import Batch
 from ._ranks import own_entries
 from ._shards import local_pieces
 from ._values import read_value
@@ -101,9 +101,8 @@ def opened(
 def misfit(dtype: int, shape: Dims, target: Any) -> str | None:
     """Why a stored tensor cannot fill the array, if it cannot."""
     wanted = dtype_code(target.dtype)
-    if shape == shape_of(target) and (
-        dtype == wanted or (dtype in CASTABLE and wanted in CASTABLE)
-    ):
+    converts = dtype == wanted or (dtype in CASTABLE and wanted in CASTABLE)
+    if converts and shape == in_values(target.shape, wanted):
         return None
     return f"{describe(dtype, shape)} does not fit {target.dtype} {list(target.shape)}"
 

@@ -81,7 +81,8 @@ class Matcher:
         self.checkpoint, self.weights_only = checkpoint, weights_only
         self.names: list[str] = []
         self.arrays: list[Any] = []
-        self.used_values: list[str] = []
+        self.unused = checkpoint._tensors.copy()  # the tensors that plan() has found no place for
+        self.used_values: set[str] = set()
         self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state dict
         self.objects: tuple[str, ...] = ()  # the prefixes of all that have a state dict
         self.in_object = False
@@ -162,7 +163,7 @@ class Matcher:
 
     def visit_value(self, name: str, like: object) -> Any:
         value = read_value(self.checkpoint, name, like, self.weights_only)
-        self.used_values.append(name)
+        self.used_values.add(name)
         if isinstance(value, Opaque):
             self.mismatched[name] = (
                 "the value is not plain data; if you trust it, weights_only=False unpickles it"
@@ -251,6 +252,7 @@ class Matcher:
             if index is None:
                 absent.append((name, array))
                 continue
+            self.unused.pop(name, None)
             dtype, shape, _, _ = _core.tensor_info(handle, index)
             if reason := misfit(dtype, shape, array):
                 self.mismatched[name] = reason
@@ -276,31 +278,27 @@ class Matcher:
 
     def left_over(self) -> list[str]:
         """A module that would drop some of its stored tensors is not the one that was saved."""
-        unused = self.checkpoint._tensors.keys() - self.names if self.objects else ()
-        owned = sorted(name for name in unused if name.startswith(self.objects))
+        owned = sorted(name for name in self.unused if name.startswith(self.objects))
         return [f"{name!r} is stored but has no place here" for name in owned]
 
     def unexpected(self) -> list[str]:
-        used = {*self.names, *self.used_values}
-        return [
-            name for name in (*self.checkpoint, *self.checkpoint.value_names) if name not in used
-        ]
+        values = (name for name in self.checkpoint._values if name not in self.used_values)
+        return [*self.unused, *values]
 
 
-def is_own_state(module: Any, state: dict[str, Any]) -> bool:
+def is_own_state(parts: list[Any], state: dict[str, Any]) -> bool:
     """False if hooks made copies or added values, which only load_state_dict() can put back."""
-    own: set[int] = set()
-    for part in module.modules():
-        own.update(map(id, part._parameters.values()), map(id, part._buffers.values()))
+    own = {id(it) for part in parts for it in part._parameters.values()}
+    own.update(id(it) for part in parts for it in part._buffers.values())
     return own.issuperset(map(id, state.values()))
 
 
-def post_hooks(module: Any) -> list[Callable[[], object]]:
+def post_hooks(parts: list[Any]) -> list[Callable[[], object]]:
     """What load_state_dict() would call last, such as to refresh a cache. Children come first."""
     keys = sys.modules["torch.nn.modules.module"]._IncompatibleKeys
     return [
         functools.partial(hook, part, keys([], []))
-        for part in reversed([*module.modules()])
+        for part in reversed(parts)
         for hook in part._load_state_dict_post_hooks.values()
     ]
 
@@ -331,8 +329,8 @@ def load_into(
         batch.start()
         unexpected = matcher.unexpected()
         for module, state in matcher.modules:
-            if is_own_state(module, state):
-                matcher.updates += post_hooks(module)
+            if is_own_state(parts := [*module.modules()], state):
+                matcher.updates += post_hooks(parts)
             else:
                 matcher.updates += [functools.partial(module.load_state_dict, state, strict=False)]
         report = batch.run(as_callback(progress))

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._arrays import instance_of, torch_dtypes
+from ._arrays import instance_of
 from ._plain import TooLargeError, load_checked, load_plain, require_weights_only
 
 if TYPE_CHECKING:
@@ -102,8 +102,9 @@ def from_text(text: str, like: object) -> Any:
         return typed_like(json.loads(text), like)
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text)
-    dtypes = {str(it): it for it in torch_dtypes().values()} if sys.modules.get("torch") else {}
-    return dtypes.get(text, Opaque(text))
+    torch = sys.modules.get("torch")
+    dtypes = [it for it in vars(torch).values() if type(it) is torch.dtype] if torch else []
+    return {str(it): it for it in dtypes}.get(text, Opaque(text))
 
 
 def typed_like(value: Any, like: Any) -> Any:

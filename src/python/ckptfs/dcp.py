@@ -77,6 +77,8 @@ class _Inert:
     def __init__(self, *args: object) -> None:
         pass
 
+    __setitem__ = extend = __init__
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
