@@ -3,8 +3,11 @@
 import argparse
 import collections
 import copy
+import pathlib
 import pickle
+import re
 import shutil
+import sys
 import warnings
 
 import ckptfs
@@ -537,8 +540,10 @@ def test_reader_does_not_guess_how_names_were_nested(torch, tmp_path, mount):
     assert_same(from_keys("a.b.c", tmp_path / "flat.safetensors"), flat)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("dcp_")])
-def test_reader_has_the_saved_planner_data(torch, case):
+# Megatron's metadata needs Megatron to unpickle, and the Hugging Face writer leaves none.
+@pytest.mark.parametrize("case", [it for it in CASES if re.match("dcp_(?!megatron|hf)", it)])
+def test_reader_has_the_saved_planner_data(torch, monkeypatch, case):
+    monkeypatch.setitem(sys.modules, "pathlib._local", pathlib)  # as Python 3.13 names it
     path = corpus_case(case)[0]
     want = {}
     for file in path.glob("*.metadata"):

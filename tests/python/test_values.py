@@ -355,6 +355,21 @@ def test_a_value_that_expands_is_refused(tmp_path, case):
 
 
 @pytest.mark.torch
+def test_a_dcp_value_that_expands_is_read_only_on_request(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    class Copy:
+        def __reduce__(self):
+            return set, (row,)
+
+    row = list(range(1000))
+    dcp.save({"v": tuple(Copy() for _ in range(1000))}, checkpoint_id=tmp_path)
+    with pytest.raises(OSError, match="value 'v': its pickle expands past 256 times"):
+        ckptfs.load(tmp_path)
+    assert ckptfs.load(tmp_path, weights_only=False)["v"] == (set(row),) * 1000
+
+
+@pytest.mark.torch
 def test_a_torch_file_hides_no_size_in_an_object(tmp_path):
     state = ckptfs.load(saved(tmp_path, Raw(opcodes({"v": SIZED["bytearray"]}))))
     assert state["v"].text == f"builtins.bytearray({GIB})"
