@@ -128,16 +128,16 @@ int target_copy(const struct target *target, enum gpu_direction direction, void 
 		uint64_t length, struct ckptfs_error *err)
 {
 	struct gpu_rows rows = { .width = length, .height = 1 };
-	struct gpu_stream *stream;
+	struct gpu_queue *queue;
 	int rc;
 
 	rows.to = direction == GPU_UPLOAD ? target->address + at : (uintptr_t)host;
 	rows.from = direction == GPU_UPLOAD ? (uintptr_t)host : target->address + at;
-	TRY(gpu_stream_take(target->gpu, &stream, err));
-	rc = gpu_stream_copy(stream, direction, &rows, err);
+	TRY(gpu_queue_take(target->gpu, &queue, err));
+	rc = gpu_queue_copy(queue, direction, &rows, err);
 	if (rc == 0)
-		rc = gpu_stream_wait(stream, err);
-	gpu_stream_return(stream);
+		rc = gpu_queue_wait(queue, err);
+	gpu_queue_return(queue);
 	return rc;
 }
 

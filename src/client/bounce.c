@@ -27,7 +27,7 @@ struct bounce {
 	struct gpu *gpu;
 	uint64_t address, size;
 	struct ckptfs_ioc_buffer name;
-	struct gpu_stream *stream;
+	struct gpu_queue *queue;
 	struct link *link;
 	ARRAY(struct part) parts; /* of this filling */
 	size_t target;		  /* the next to take parts of */
@@ -36,7 +36,7 @@ struct bounce {
 
 static void bounce_free(struct bounce *bounce)
 {
-	gpu_stream_return(bounce->stream);
+	gpu_queue_return(bounce->queue);
 	gpu_free(bounce->gpu, bounce->address);
 	link_close(bounce->link);
 	free(bounce->parts.items);
@@ -142,9 +142,9 @@ static int empty_buffer(struct bounce *bounce, struct ckptfs_error *err)
 		struct copy copy;
 
 		describe_copy(bounce, &bounce->load->targets.items[part->target], part, &copy);
-		TRY(dma_copy(bounce->stream, GPU_WITHIN, &copy, err));
+		TRY(dma_copy(bounce->queue, GPU_WITHIN, &copy, err));
 	}
-	return gpu_stream_wait(bounce->stream, err);
+	return gpu_queue_wait(bounce->queue, err);
 }
 
 /* On a device that is nearly full, makes do with less. */
@@ -173,7 +173,7 @@ static int bounce_to(struct ckptfs_load *load, struct gpu *gpu, struct ckptfs_er
 
 	TRY(allocate_buffer(&bounce, err));
 	TRY(gpu_export(gpu, bounce.address, &bounce.name, err));
-	TRY(gpu_stream_take(gpu, &bounce.stream, err));
+	TRY(gpu_queue_take(gpu, &bounce.queue, err));
 	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &bounce.link, err));
 	for (;;) {
 		TRY(take_parts(&bounce, err));

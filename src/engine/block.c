@@ -4,6 +4,8 @@
 #include "sink/host.h"
 
 #define SCATTER_MIN_ROW 512
+/* Copying this much takes longer than a further system call. */
+#define SCATTER_MIN_GAP (4 * KIB)
 
 int block_copies(struct block *block,
 		 int (*visit)(void *arg, const struct request *request, struct copy *copy))
@@ -12,13 +14,25 @@ int block_copies(struct block *block,
 			   block);
 }
 
-/* Whether the copy takes one range of the file, unchanged, to rows of a good size. */
+static uint64_t row_width(const struct copy *copy)
+{
+	return copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
+}
+
+static bool skips_between_rows(const struct copy *copy)
+{
+	return copy->ndim == 2 && copy->dims[0].from >= row_width(copy) + SCATTER_MIN_GAP;
+}
+
+/* Whether the copy takes unchanged rows of a good size, which adjoin in the file or lie far apart.
+ */
 static bool is_scatter(const struct copy *copy)
 {
-	uint64_t width = copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
+	uint64_t width = row_width(copy);
 
 	return conversion_is_copy(copy->how) && copy_has_rows(copy) &&
-	       (copy->ndim < 2 || (width >= SCATTER_MIN_ROW && copy->dims[0].from == width));
+	       (copy->ndim < 2 || (width >= SCATTER_MIN_ROW &&
+				   (copy->dims[0].from == width || skips_between_rows(copy))));
 }
 
 static int survey(void *arg, const struct request *request, struct copy *copy)
@@ -31,7 +45,8 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	block->last = request;
 	block->serves_several |= request != block->first;
 	block->bytes += copy_bytes(copy);
-	block->can_scatter = block->can_scatter && !request->gpu && is_scatter(copy);
+	block->can_scatter = block->can_scatter && is_scatter(copy);
+	block->has_gaps |= skips_between_rows(copy);
 	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
 				copy->ndim < 2 && !copy->length;
 	block->has_rows = block->has_rows && copy_has_rows(copy);

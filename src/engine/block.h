@@ -16,8 +16,9 @@ struct block {
 	const struct request *first, *last; /* that the copies serve, in the order of the store */
 	bool serves_several;
 	struct gpu *gpu; /* one of those that they write to */
-	/* True of every copy: it has rows; one preadv could do it; one cuFileRead could. */
+	/* True of every copy: it has rows; plain reads could do it; one cuFileRead could. */
 	bool has_rows, can_scatter, can_use_cufile;
+	bool has_gaps; /* some copy would take a read for each row */
 	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
 	struct pages cold;
 	bool probed;

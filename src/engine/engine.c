@@ -61,9 +61,9 @@ int engine_new(const struct engine_settings *settings, unsigned flags, struct en
 	pthread_mutex_init(&engine->gpu_lock, NULL);
 	fill_in_defaults(engine);
 	engine->workers = workers_new(engine->settings.threads);
-	/* A worker holds at most two blocks and two staging slots, and a gate adds half as many. */
+	/* A worker holds at most two blocks and a staging slot, and a gate adds half as many. */
 	engine->pool = pool_new(engine->settings.cache,
-				6 * MAX(engine->settings.threads, DEFAULT_THREADS));
+				5 * MAX(engine->settings.threads, DEFAULT_THREADS));
 	engine->gpus = gpus_new(flags & ENGINE_DAEMON);
 	engine->readers = readers_new();
 	if (!engine->workers || !engine->pool || !engine->gpus || !engine->readers)

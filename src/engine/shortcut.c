@@ -7,28 +7,54 @@
 /* What stays in a core's own cache between being read and being copied. */
 #define STRIP (256 * KIB)
 
-static int scatter(void *arg, const struct request *request, struct copy *copy)
+static int read_rows(void *arg, struct copy *copy)
 {
 	struct block *block = arg;
-	uint64_t width = copy_take_row(copy) * copy->to_size, offset = block->base + copy->from;
-	struct copy_dim rows = copy_take_dim(copy, copy->ndim - 1);
+	uint64_t offset = block->base + copy->from, width, at_once;
+	bool cold = pages_bytes(&block->cold);
 	struct iovec parts[IOV_MAX];
+	struct copy_dim rows;
 
-	(void)request;
+	copy_simplify(copy, BY_SOURCE);
+	width = copy_take_row(copy) * copy->to_size;
+	rows = copy_take_dim(copy, copy->ndim - 1);
+	at_once = rows.from == width ? IOV_MAX : 1;
 	if (copy->length) {
 		offset += copy->skip;
 		width = copy->length;
 	}
-	for (uint64_t first = 0; first < rows.count; first += IOV_MAX) {
-		uint64_t count = MIN(rows.count - first, IOV_MAX);
+	for (uint64_t first = 0; first < rows.count; first += at_once) {
+		uint64_t count = MIN(rows.count - first, at_once);
 
 		for (uint64_t i = 0; i < count; i++)
 			parts[i] = (struct iovec){ as_pointer(copy->to + (first + i) * rows.to),
 						   width };
-		TRY(reader_scatter(block->worker->reader, offset + first * width, parts, (int)count,
-				   pages_bytes(&block->cold), block->err));
+		TRY(reader_scatter(block->worker->reader, offset + first * rows.from, parts,
+				   (int)count, cold, block->err));
 	}
 	return 0;
+}
+
+static int scatter(void *arg, const struct request *request, struct copy *copy)
+{
+	struct block *block = arg;
+
+	if (!request->gpu)
+		return read_rows(block, copy);
+	return uploader_fill(&block->worker->uploader, request, copy, read_rows, block, block->err);
+}
+
+static int carry_scattered(struct block *block)
+{
+	TRY(block_copies(block, scatter));
+	return uploader_flush(&block->worker->uploader, block->err);
+}
+
+/* Storage wants few, large requests, which only a whole range for host memory gives it this way. */
+static bool is_worth_scattering(const struct block *block)
+{
+	return !pages_bytes(&block->cold) ||
+	       !(block->gpu || block->has_gaps || block_bypasses_page_cache(block));
 }
 
 /* -EAGAIN if libcufile declines. */
@@ -50,7 +76,6 @@ static int carry_in_strips(struct block *block)
 	struct uploader *uploader = &block->worker->uploader;
 	uint64_t end = block->base + block->size;
 
-	TRY(uploader_next(uploader, block->err));
 	block->slot = pool_borrow(uploader->engine->pool, block_numa_node(block), STRIP);
 	if (!block->slot)
 		return error_no_memory(block->err);
@@ -97,8 +122,8 @@ int shortcut_try(struct block *block)
 	    pool_has_block(transfer->engine->pool, &block->id))
 		return 0;
 	TRY(block_probe(block, &block->pages));
-	if (scatters && !block_bypasses_page_cache(block))
-		return carried(block, block_copies(block, scatter));
+	if (scatters && is_worth_scattering(block))
+		return carried(block, carry_scattered(block));
 	if (uses_cufile) {
 		int rc = block_copies(block, read_to_gpu);
 

@@ -108,8 +108,8 @@ static unsigned count_units(const struct plan *plan, unsigned most)
 }
 
 /*
- * Pinning a thread's two slots takes about as long as reading a block, and the driver pins one at
- * a time. So until slots are pinned, n blocks go fastest on the square root of n threads.
+ * Pinning a thread's slot takes about as long as reading a block, and the driver pins one at a
+ * time. So until slots are pinned, n blocks go fastest on the square root of n threads.
  */
 static unsigned choose_width(const struct run *run, unsigned most)
 {
@@ -122,7 +122,7 @@ static unsigned choose_width(const struct run *run, unsigned most)
 	if (!uploads || run->plan.bytes <= BRIEF_UPLOAD)
 		return count_units(&run->plan, most);
 	units = count_units(&run->plan, most * most);
-	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE / 2);
+	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE);
 	while (width * width < units)
 		width++;
 	return MIN(MIN(width, units), most);

@@ -4,56 +4,60 @@
 #include "sink/host.h"
 
 #define CACHE_LINE 64
+#define LANE_SIZE (SLOT_SIZE / 2)
 
 static struct lane *current(struct uploader *uploader)
 {
-	return &uploader->lanes[uploader->turn % COUNT_OF(uploader->lanes)];
+	return &uploader->lanes[uploader->turn];
 }
 
 static int queue_open(struct lane *lane, struct ckptfs_error *err)
 {
-	return TAKE(lane->open_for) ? gpu_stream_copy(lane->stream, GPU_UPLOAD, &lane->open, err) :
-				      0;
+	return TAKE(lane->open_for) ? gpu_queue_copy(lane->queue, GPU_UPLOAD, &lane->open, err) : 0;
+}
+
+static int start(struct lane *lane, struct ckptfs_error *err)
+{
+	TRY(queue_open(lane, err));
+	return lane->queue ? gpu_queue_flush(lane->queue, err) : 0;
 }
 
 static int wait_for(struct lane *lane, struct ckptfs_error *err)
 {
 	int rc = queue_open(lane, err);
-	int waited = lane->stream ? gpu_stream_wait(lane->stream, rc < 0 ? NULL : err) : 0;
+	int waited = lane->queue ? gpu_queue_wait(lane->queue, rc < 0 ? NULL : err) : 0;
 
 	lane->staged = 0;
-	lane->block_in_flight = false;
 	return rc < 0 ? rc : waited;
-}
-
-static void drop_block(struct uploader *uploader, struct lane *lane)
-{
-	pool_release(uploader->engine->pool, TAKE(lane->block));
 }
 
 int uploader_next(struct uploader *uploader, struct ckptfs_error *err)
 {
-	int rc;
-
-	uploader->turn += !uploader->brief;
-	rc = wait_for(current(uploader), err);
-	drop_block(uploader, current(uploader));
-	return rc;
+	TRY(start(current(uploader), err));
+	uploader->turn ^= !uploader->brief;
+	TRY(wait_for(current(uploader), err));
+	pool_release(uploader->engine->pool, TAKE(current(uploader)->block));
+	return 0;
 }
 
 void uploader_adopt(struct uploader *uploader, struct slot *block)
 {
-	current(uploader)->block = block;
+	uploader->block = block;
 }
 
-static int aim(struct lane *lane, struct gpu *gpu, struct ckptfs_error *err)
+static int aim(struct uploader *uploader, struct gpu *gpu, struct ckptfs_error *err)
 {
-	if (lane->stream && lane->gpu == gpu)
+	struct lane *lane = current(uploader);
+
+	if (lane->queue && lane->gpu == gpu)
 		return 0;
 	TRY(wait_for(lane, err));
-	gpu_stream_return(TAKE(lane->stream));
+	gpu_queue_return(TAKE(lane->queue));
 	lane->gpu = gpu;
-	return gpu_stream_take(gpu, &lane->stream, err);
+	TRY(gpu_queue_take(gpu, &lane->queue, err));
+	if (!uploader->brief)
+		gpu_queue_batch(lane->queue);
+	return 0;
 }
 
 static void pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
@@ -63,14 +67,16 @@ static void pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
 }
 
 struct staging {
-	struct lane *lane;
+	struct uploader *uploader;
 	const struct request *request;
+	int (*fill)(void *arg, struct copy *part);
+	void *arg;
 	struct ckptfs_error *err;
 };
 
 static int queue_row(const struct staging *staging, uint64_t to, uint64_t from, uint64_t width)
 {
-	struct lane *lane = staging->lane;
+	struct lane *lane = current(staging->uploader);
 	struct gpu_rows *open = &lane->open;
 
 	if (lane->open_for != staging->request || open->to + open->width != to ||
@@ -83,32 +89,73 @@ static int queue_row(const struct staging *staging, uint64_t to, uint64_t from, 
 	return 0;
 }
 
+/* Finds room for `bytes` in a lane that leads to the request's GPU, and makes that current. */
+static int reserve(const struct staging *staging, uint64_t bytes, uint64_t *address)
+{
+	struct uploader *uploader = staging->uploader;
+	struct lane *lane = current(uploader);
+
+	if (lane->open_for != staging->request)
+		lane->staged = round_up(lane->staged, CACHE_LINE);
+	if (lane->staged + bytes > LANE_SIZE)
+		TRY(uploader_next(uploader, staging->err));
+	TRY(aim(uploader, staging->request->gpu, staging->err));
+	lane = current(uploader);
+	*address =
+		(uintptr_t)slot_data(uploader->staging) + uploader->turn * LANE_SIZE + lane->staged;
+	lane->staged += bytes;
+	return 0;
+}
+
 /* Packs a part densely into the staging slot, in the destination's order, and uploads that. */
 static int stage(void *arg, const struct copy *part)
 {
 	const struct staging *staging = arg;
-	struct lane *lane = staging->lane;
 	uint64_t bytes = copy_bytes(part), stride = part->to_size;
 	struct copy in, out;
 
-	if (lane->open_for != staging->request)
-		lane->staged = round_up(lane->staged, CACHE_LINE);
-	if (lane->staged + bytes > SLOT_SIZE)
-		TRY(wait_for(lane, staging->err));
 	copy_assign(&in, part);
 	copy_assign(&out, part);
-	in.to = out.from = (uintptr_t)slot_data(lane->staging) + lane->staged;
+	TRY(reserve(staging, bytes, &in.to));
+	out.from = in.to;
 	for (int d = part->ndim - 1; d >= 0; d--) {
 		in.dims[d].to = out.dims[d].from = stride;
 		stride *= part->dims[d].count;
 	}
 	out.from_size = out.to_size = part->length ? part->length : part->to_size;
-	lane->staged += bytes;
-	host_copy(&in);
+	TRY(staging->fill(staging->arg, &in));
 	copy_simplify(&out, BY_DESTINATION);
 	if (out.ndim < 2 && copy_has_rows(&out))
 		return queue_row(staging, out.to, out.from, bytes);
-	return dma_copy(lane->stream, GPU_UPLOAD, &out, staging->err);
+	return dma_copy(current(staging->uploader)->queue, GPU_UPLOAD, &out, staging->err);
+}
+
+int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
+		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err)
+{
+	if (!uploader->staging) {
+		uploader->staging = pool_borrow(uploader->engine->pool, gpu_numa_node(request->gpu),
+						uploader->brief ? IO_ALIGN : SLOT_SIZE);
+		if (!uploader->staging)
+			return error_no_memory(err);
+		pin(uploader, uploader->staging, request->gpu);
+	}
+	copy_simplify(copy, BY_DESTINATION);
+	return copy_split(copy, LANE_SIZE, stage,
+			  &(struct staging){ uploader, request, fill, arg, err });
+}
+
+static int fill_from_memory(void *unused, struct copy *part)
+{
+	(void)unused;
+	host_copy(part);
+	return 0;
+}
+
+int uploader_stage(struct uploader *uploader, const struct request *request, struct copy *copy,
+		   struct ckptfs_error *err)
+{
+	return uploader_fill(uploader, request, copy, fill_from_memory, NULL, err);
 }
 
 /*
@@ -120,45 +167,26 @@ static bool is_worth_pinning(const struct engine *engine, const struct slot *blo
 	return slot_is_pinned(block) || !slot_is_kept(block) || engine->flags & ENGINE_KEEP_GPU;
 }
 
-int uploader_stage(struct uploader *uploader, const struct request *request, struct copy *copy,
-		   struct ckptfs_error *err)
-{
-	struct lane *lane = current(uploader);
-
-	TRY(aim(lane, request->gpu, err));
-	if (!lane->staging) {
-		lane->staging =
-			pool_borrow(uploader->engine->pool, gpu_numa_node(request->gpu), SLOT_SIZE);
-		if (!lane->staging)
-			return error_no_memory(err);
-		pin(uploader, lane->staging, request->gpu);
-	}
-	copy_simplify(copy, BY_DESTINATION);
-	return copy_split(copy, SLOT_SIZE, stage, &(struct staging){ lane, request, err });
-}
-
 int uploader_copy(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  struct ckptfs_error *err)
 {
-	struct lane *lane = current(uploader);
-
 	copy_simplify(copy, BY_DESTINATION);
-	if (!dma_is_efficient(copy) || !is_worth_pinning(uploader->engine, lane->block))
+	if (!dma_is_efficient(copy) || !is_worth_pinning(uploader->engine, uploader->block))
 		return uploader_stage(uploader, request, copy, err);
-	TRY(aim(lane, request->gpu, err));
-	pin(uploader, lane->block, request->gpu);
-	lane->block_in_flight = true;
-	return dma_copy(lane->stream, GPU_UPLOAD, copy, err);
+	TRY(aim(uploader, request->gpu, err));
+	pin(uploader, uploader->block, request->gpu);
+	uploader->block_in_flight = true;
+	return dma_copy(current(uploader)->queue, GPU_UPLOAD, copy, err);
 }
 
+/* Lanes are waited for in turn, so the block's copies in the other lane end before it is let go. */
 int uploader_flush(struct uploader *uploader, struct ckptfs_error *err)
 {
-	struct lane *lane = current(uploader);
-
-	if (!lane->block_in_flight)
-		drop_block(uploader, lane);
-	TRY(queue_open(lane, err));
-	return lane->stream ? gpu_stream_flush(lane->stream, err) : 0;
+	if (uploader->block_in_flight)
+		current(uploader)->block = TAKE(uploader->block);
+	uploader->block_in_flight = false;
+	pool_release(uploader->engine->pool, TAKE(uploader->block));
+	return start(current(uploader), err);
 }
 
 int uploader_finish(struct uploader *uploader, struct ckptfs_error *err)
@@ -166,12 +194,14 @@ int uploader_finish(struct uploader *uploader, struct ckptfs_error *err)
 	int rc = 0;
 
 	for (size_t i = 0; i < COUNT_OF(uploader->lanes); i++) {
-		int waited = uploader_next(uploader, rc < 0 ? NULL : err);
-		struct lane *lane = current(uploader);
+		struct lane *lane = &uploader->lanes[uploader->turn ^= 1];
+		int waited = wait_for(lane, rc < 0 ? NULL : err);
 
-		gpu_stream_return(TAKE(lane->stream));
-		pool_release(uploader->engine->pool, TAKE(lane->staging));
+		gpu_queue_return(TAKE(lane->queue));
+		pool_release(uploader->engine->pool, TAKE(lane->block));
 		rc = rc < 0 ? rc : waited;
 	}
+	pool_release(uploader->engine->pool, TAKE(uploader->block));
+	pool_release(uploader->engine->pool, TAKE(uploader->staging));
 	return rc;
 }

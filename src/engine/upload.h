@@ -1,7 +1,7 @@
 /*
- * One worker's uploads. It has two lanes, so that it reads one block while the last is on the bus.
- * A copy leaves straight from the block's slot if it can; otherwise it is first gathered or
- * converted into the lane's staging slot.
+ * One worker's uploads. It has two lanes, so that it fills one while the other is on the bus. A
+ * copy leaves straight from a block's slot, or is first read, gathered or converted into the lane's
+ * half of the staging slot. So little staging memory stays in the processor's shared cache.
  */
 #pragma once
 
@@ -11,10 +11,8 @@
 
 struct lane {
 	struct gpu *gpu;
-	struct gpu_stream *stream;
+	struct gpu_queue *queue;
 	struct slot *block; /* held until its copies have ended */
-	bool block_in_flight;
-	struct slot *staging;
 	uint64_t staged;
 	/* Staged bytes that are not yet queued, since the request's next ones may join them. */
 	struct gpu_rows open;
@@ -28,9 +26,12 @@ struct uploader {
 	bool brief; /* too little to repay pinning, or a second lane */
 	struct lane lanes[2];
 	unsigned turn;
+	struct slot *staging;
+	struct slot *block; /* adopted, until the next flush */
+	bool block_in_flight;
 };
 
-/* Waits for the older lane and frees its block. Call it before taking the next block. */
+/* Moves to the older lane, once its copies have ended. Call it before taking a block. */
 int uploader_next(struct uploader *uploader, struct ckptfs_error *err);
 /* Hands over the block that the following copies read. */
 void uploader_adopt(struct uploader *uploader, struct slot *block);
@@ -40,7 +41,10 @@ typedef int upload_fn(struct uploader *uploader, const struct request *request, 
 upload_fn uploader_copy;
 /* Always goes through the staging slot, so that the source is free again on return. */
 upload_fn uploader_stage;
-/* Starts all that is queued. */
+/* Likewise from any source: `fill` carries out parts of the copy that are aimed at host memory. */
+int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
+		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err);
+/* Starts all that is queued, and ends the use of the adopted block. */
 int uploader_flush(struct uploader *uploader, struct ckptfs_error *err);
-/* Waits for everything, whatever has failed, and gives back slots and streams. */
+/* Waits for everything, whatever has failed, and gives back slots and queues. */
 int uploader_finish(struct uploader *uploader, struct ckptfs_error *err);

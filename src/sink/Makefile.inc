@@ -12,7 +12,7 @@ libcore_la_SOURCES += \
 	src/sink/driver.h \
 	src/sink/gpu.c \
 	src/sink/gpu_memory.c \
-	src/sink/gpu_stream.c
+	src/sink/gpu_queue.c
 else
 libcore_la_SOURCES += src/sink/gpu_absent.c
 endif

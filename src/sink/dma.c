@@ -16,7 +16,7 @@ bool dma_is_efficient(const struct copy *copy)
 	return width >= WIDE_ROW && copy->dims[0].from >= width;
 }
 
-int dma_copy(struct gpu_stream *stream, enum gpu_direction direction, struct copy *copy,
+int dma_copy(struct gpu_queue *queue, enum gpu_direction direction, struct copy *copy,
 	     struct ckptfs_error *err)
 {
 	struct copy_walk at = { .from = copy->from, .to = copy->to };
@@ -34,7 +34,7 @@ int dma_copy(struct gpu_stream *stream, enum gpu_direction direction, struct cop
 	do {
 		struct gpu_rows rows = { at.to, at.from, width, down.count, down.to, down.from };
 
-		TRY(gpu_stream_copy(stream, direction, &rows, err));
+		TRY(gpu_queue_copy(queue, direction, &rows, err));
 	} while (copy_step(copy, &at));
 	return 0;
 }

@@ -8,5 +8,5 @@
 bool dma_is_efficient(const struct copy *copy);
 
 /* Queues a copy that converts nothing and whose source cells are all apart. Uses the copy up. */
-int dma_copy(struct gpu_stream *stream, enum gpu_direction direction, struct copy *copy,
+int dma_copy(struct gpu_queue *queue, enum gpu_direction direction, struct copy *copy,
 	     struct ckptfs_error *err);

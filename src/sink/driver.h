@@ -27,6 +27,10 @@
 	X(cuStreamCreate)                    \
 	X(cuStreamDestroy)                   \
 	X(cuStreamSynchronize)               \
+	X(cuEventCreate)                     \
+	X(cuEventDestroy)                    \
+	X(cuEventRecord)                     \
+	X(cuEventSynchronize)                \
 	X(cuMemAlloc)                        \
 	X(cuMemFree)                         \
 	X(cuMemGetAddressRange)              \
@@ -75,8 +79,8 @@ struct gpu {
 	CUcontext context;
 	CUuuid uuid;
 	char name[128];
-	pthread_mutex_t lock; /* over the idle streams */
-	SLIST_HEAD(, gpu_stream) idle_streams;
+	pthread_mutex_t lock; /* over making the stream */
+	CUstream stream;      /* from the first queue on */
 	SLIST_ENTRY(gpu) link;
 };
 
@@ -101,4 +105,3 @@ struct gpu {
 
 int gpus_load_driver(struct gpus *gpus, struct ckptfs_error *err);
 void gpus_close_cufile(struct gpus *gpus);
-void gpu_destroy_streams(struct gpu *gpu);

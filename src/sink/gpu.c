@@ -21,7 +21,8 @@ void gpus_close(struct gpus *gpus)
 	gpus_close_cufile(gpus);
 	for (struct gpu *gpu; (gpu = SLIST_FIRST(&gpus->open));) {
 		SLIST_REMOVE_HEAD(&gpus->open, link);
-		gpu_destroy_streams(gpu);
+		if (gpu->stream)
+			ON_GPU(gpu, cuStreamDestroy(gpu->stream));
 		gpus->driver.cuDevicePrimaryCtxRelease(gpu->device);
 		free(gpu);
 	}

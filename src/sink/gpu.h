@@ -9,9 +9,9 @@
 
 #include "base/error.h"
 
-struct gpus;	   /* the devices that one engine has opened */
-struct gpu;	   /* one of them; valid until gpus_close() */
-struct gpu_stream; /* for one thread at a time */
+struct gpus;	  /* the devices that one engine has opened */
+struct gpu;	  /* one of them; valid until gpus_close() */
+struct gpu_queue; /* for one thread at a time */
 
 /* `daemon`: the contexts are ours alone, so make them small and have waiting threads yield. */
 struct gpus *gpus_new(bool daemon);
@@ -71,13 +71,15 @@ struct gpu_rows {
 	uint64_t to_pitch, from_pitch;
 };
 
-int gpu_stream_take(struct gpu *gpu, struct gpu_stream **out, struct ckptfs_error *err);
-/* Waits for the stream, whatever has failed, and gives it back. */
-void gpu_stream_return(struct gpu_stream *stream);
-/* Queues a copy, in no order with the others. Small ones are held back to travel together. */
-int gpu_stream_copy(struct gpu_stream *stream, enum gpu_direction direction,
-		    const struct gpu_rows *rows, struct ckptfs_error *err);
-/* Starts the copies held back. */
-int gpu_stream_flush(struct gpu_stream *stream, struct ckptfs_error *err);
+int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error *err);
+/* Holds small uploads back to travel together, which is slower if their source is not pinned. */
+void gpu_queue_batch(struct gpu_queue *queue);
+/* Waits for its copies, whatever has failed, and frees it. */
+void gpu_queue_return(struct gpu_queue *queue);
+/* Queues a copy, in no order with the others. */
+int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
+		   const struct gpu_rows *rows, struct ckptfs_error *err);
+/* Starts the copies held back. A later wait need not outlast what others queue after this. */
+int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err);
 /* Flushes and waits. Even after a failure, no copy is in flight. */
-int gpu_stream_wait(struct gpu_stream *stream, struct ckptfs_error *err);
+int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err);

@@ -32,11 +32,12 @@ void gpu_unpin(struct gpu *gpu, void *data) { abort(); }
 int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err) { abort(); }
 int gpu_wait_context(const struct gpu_allocation *allocation, struct ckptfs_error *err) { abort(); }
 int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err) { abort(); }
-int gpu_stream_take(struct gpu *gpu, struct gpu_stream **out, struct ckptfs_error *err) { abort(); }
-void gpu_stream_return(struct gpu_stream *stream) {}
-int gpu_stream_copy(struct gpu_stream *stream, enum gpu_direction direction, const struct gpu_rows *rows, struct ckptfs_error *err) { abort(); }
-int gpu_stream_flush(struct gpu_stream *stream, struct ckptfs_error *err) { abort(); }
-int gpu_stream_wait(struct gpu_stream *stream, struct ckptfs_error *err) { abort(); }
+int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error *err) { abort(); }
+void gpu_queue_batch(struct gpu_queue *queue) { abort(); }
+void gpu_queue_return(struct gpu_queue *queue) {}
+int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction, const struct gpu_rows *rows, struct ckptfs_error *err) { abort(); }
+int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
+int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
 int cufile_open(struct gpu *gpu, int fd, struct cufile **out, struct ckptfs_error *err) { abort(); }
 void cufile_close(struct cufile *file) {}
 bool cufile_is_real(const struct cufile *file) { abort(); }

@@ -32,13 +32,13 @@ struct batch {
 	uint64_t bytes, stored; /* of the pieces, and in the file */
 	ARRAY(struct request) requests;
 	struct gpu *gpu;
-	struct gpu_stream *stream;
+	struct gpu_queue *queue;
 };
 
 static void batch_free(struct batch *batch)
 {
-	if (batch->stream)
-		gpu_stream_return(batch->stream);
+	if (batch->queue)
+		gpu_queue_return(batch->queue);
 	if (batch->slot)
 		pool_release(batch->run->engine->pool, batch->slot);
 	free(batch->requests.items);
@@ -70,9 +70,9 @@ static int finish_downloads(struct batch *batch, struct ckptfs_error *err)
 {
 	int rc = 0;
 
-	if (batch->stream) {
-		rc = gpu_stream_wait(batch->stream, err);
-		gpu_stream_return(TAKE(batch->stream));
+	if (batch->queue) {
+		rc = gpu_queue_wait(batch->queue, err);
+		gpu_queue_return(TAKE(batch->queue));
 	}
 	return rc;
 }
@@ -83,10 +83,10 @@ static int download(struct batch *batch, struct gpu *gpu, const struct gpu_rows 
 	if (batch->gpu != gpu) {
 		TRY(finish_downloads(batch, err));
 		pool_pin(batch->run->engine->pool, batch->slot, gpu);
-		TRY(gpu_stream_take(gpu, &batch->stream, err));
+		TRY(gpu_queue_take(gpu, &batch->queue, err));
 		batch->gpu = gpu;
 	}
-	return gpu_stream_copy(batch->stream, GPU_DOWNLOAD, rows, err);
+	return gpu_queue_copy(batch->queue, GPU_DOWNLOAD, rows, err);
 }
 
 /* Copies the batch's share of a piece, or queues that. */

@@ -328,8 +328,9 @@ static int answer_with_report(const struct ckptfs_load *load, int rc)
 	const struct ckptfs_load_report *report = ckptfs_load_report(load);
 
 	return rc    ?:
-		       ANSWER("%" PRIu64 "\t%u\t%s\t%.900s", report->bytes, report->ways,
-			      report->way, report->fallback);
+		       ANSWER("%" PRIu64 "\t%" PRIu64 "\t%u\t%s\t%.900s", report->bytes,
+			      report->page_cache_bytes, report->ways, report->way,
+			      report->fallback);
 }
 
 static int do_wait(void)

@@ -60,7 +60,7 @@ class Double:
 
     def held(self):
         """What the process holds, without the kinds of which it has none."""
-        kinds = ["contexts", "streams", "allocations", "imports", "pins", "in_flight"]
+        kinds = ["contexts", "streams", "events", "allocations", "imports", "pins", "in_flight"]
         return {kind: getattr(self, kind) for kind in kinds if getattr(self, kind)}
 
 
@@ -87,6 +87,7 @@ class Way(enum.IntFlag):
 
 class Report(NamedTuple):
     bytes: int
+    page_cache: int
     ways: Way
     way: str
     fallback: str
@@ -300,8 +301,8 @@ class Load:
 
 
 def _report(text):
-    count, ways, way, fallback = text.split("\t")
-    return Report(int(count), Way(int(ways)), way, fallback)
+    count, page_cache, ways, way, fallback = text.split("\t")
+    return Report(int(count), int(page_cache), Way(int(ways)), way, fallback)
 
 
 def load_whole(client, path, model, **where):

@@ -102,6 +102,17 @@ def test_strips_that_mix_casts_with_unchanged_rows(client, model, packs, reach, 
     Load(client, pieces).verify()
 
 
+@pytest.mark.parametrize("allocator", ["plain", "host"])
+@pytest.mark.parametrize("strides", [None, [4099 * 2, 2]])
+def test_cached_columns_are_read_exactly(client, model, reach, allocator, strides):
+    (model.path / "model.safetensors").read_bytes()
+    client.open(reach(model.path))
+    piece = sliced(model, "wide", (slice(0, 400), slice(1001, 2500)), strides)
+    report = Load(client, [piece], allocator=allocator).verify()
+    if report.ways in (Way.LOCAL, Way.IPC):
+        assert report.page_cache == piece.array.nbytes
+
+
 @pytest.mark.parametrize("through_mount", [False, True])
 def test_corpus(client, mount, through_mount):
     root = mount(CORPUS, "keep_gpu", env=environment()) if through_mount else CORPUS

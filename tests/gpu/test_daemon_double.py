@@ -1,6 +1,7 @@
 """What only the double can arrange or see: failing drivers, several GPUs, stalls and leaks."""
 
 import errno
+import random
 
 import pytest
 from gpu.harness import (
@@ -13,6 +14,7 @@ from gpu.harness import (
     descriptors,
     environment,
     load_whole,
+    random_pieces,
     rank_pieces,
     sliced,
     status,
@@ -122,6 +124,18 @@ def test_one_load_onto_several_gpus_that_each_side_numbers_differently(
                 load.place(rank_pieces(model, device, 3), device=device, allocator=allocator)
             assert not load.verify().fallback
     assert Double(state, daemon.pid).contexts == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_threads_lanes_serve_several_gpus_by_every_way(model, seed):
+    draw = random.Random(seed)
+    with Client(environment(devices=2)) as client:
+        client.open(model.path, threads=1)
+        load = Load(client)
+        for device in 0, 1, 0:
+            load.place(random_pieces(draw, model, 6), device=device)
+        load.place(whole(model), device=seed % 2)
+        load.verify()
 
 
 def test_a_gpu_that_the_daemon_cannot_see(model, serve):

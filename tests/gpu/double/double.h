@@ -33,7 +33,8 @@
 	X(stall_device) /* on this device of the machine, from 0 */         \
 	X(stalled)	/* threads blocked so */                            \
 	X(calls)	/* that could have failed */                        \
-	X(contexts)	/* alive now, as are the next five */               \
+	X(contexts)	/* alive now, as are the next six */                \
+	X(events)                                                           \
 	X(streams)                                                          \
 	X(allocations)                                                      \
 	X(imports)                                                          \

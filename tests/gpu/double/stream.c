@@ -11,6 +11,8 @@ struct side {
 struct copy {
 	struct side to, from;
 	uint64_t width, height;
+	uint64_t number; /* in its stream, from 1 */
+	pthread_t sender;
 	STAILQ_ENTRY(copy) link;
 	uint8_t staged[]; /* a pageable source, which the driver takes before it returns */
 };
@@ -19,7 +21,14 @@ struct CUstream_st {
 	CUcontext context;
 	STAILQ_HEAD(, copy) copies;
 	LIST_ENTRY(CUstream_st) link;
+	uint64_t queued; /* so far */
 	bool is_default;
+};
+
+struct CUevent_st {
+	CUstream stream;
+	uint64_t last; /* the number of the last copy before it */
+	pthread_t recorder;
 };
 
 static LIST_HEAD(, CUstream_st) streams;
@@ -40,18 +49,22 @@ static void count_copy(const struct copy *copy, int change)
 	state->in_flight += change;
 }
 
+static void end_first_copy(CUstream stream, bool lose)
+{
+	struct copy *copy = STAILQ_FIRST(&stream->copies);
+
+	STAILQ_REMOVE_HEAD(&stream->copies, link);
+	if (!lose)
+		copy_rows(&copy->to, &copy->from, copy->width, copy->height);
+	count_copy(copy, -1);
+	free(copy);
+}
+
 /* Copies are lost when the wait fails, so that ignoring the failure gives wrong bytes. */
 static void drain(CUstream stream, bool lose)
 {
-	struct copy *copy;
-
-	while ((copy = STAILQ_FIRST(&stream->copies))) {
-		STAILQ_REMOVE_HEAD(&stream->copies, link);
-		if (!lose)
-			copy_rows(&copy->to, &copy->from, copy->width, copy->height);
-		count_copy(copy, -1);
-		free(copy);
-	}
+	while (!STAILQ_EMPTY(&stream->copies))
+		end_first_copy(stream, lose);
 }
 
 static void drain_context(CUcontext context, bool lose)
@@ -175,6 +188,56 @@ CUresult cuStreamSynchronize(CUstream handle)
 	return result;
 }
 
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+	ENTER_CONTEXT();
+	(void)flags;
+	*event = calloc(1, sizeof(**event));
+	state->events += *event != NULL;
+	return *event ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuEventDestroy(CUevent event)
+{
+	LOCKED(&driver_lock);
+	free(event);
+	state->events--;
+	return enter_context();
+}
+
+CUresult cuEventRecord(CUevent event, CUstream handle)
+{
+	ENTER_CONTEXT();
+	CUstream stream = find_stream(handle);
+
+	*event = (struct CUevent_st){ stream, stream ? stream->queued : 0, pthread_self() };
+	return CUDA_SUCCESS;
+}
+
+static const struct copy *first_before(CUevent event)
+{
+	const struct copy *copy = event->stream ? STAILQ_FIRST(&event->stream->copies) : NULL;
+
+	return copy && copy->number <= event->last ? copy : NULL;
+}
+
+/* Later copies stay queued. A failure loses only those whose sender will hear of it. */
+CUresult cuEventSynchronize(CUevent event)
+{
+	LOCKED(&driver_lock);
+	CUresult result = enter_context();
+
+	if (first_before(event))
+		take_time(event->stream->context->device);
+	if (state->fatal)
+		result = CUDA_ERROR_ILLEGAL_ADDRESS;
+	for (const struct copy *copy; (copy = first_before(event));)
+		end_first_copy(event->stream,
+			       state->fatal ||
+				       (result && pthread_equal(copy->sender, event->recorder)));
+	return result;
+}
+
 /* Its failure loses no copy: they may be other threads', who would never hear of it. */
 CUresult cuCtxSynchronize(void)
 {
@@ -226,6 +289,8 @@ static CUresult queue(CUstream handle, struct copy model, bool late)
 	if (!copy)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	*copy = model;
+	copy->number = ++stream->queued;
+	copy->sender = pthread_self();
 	if (stage) {
 		copy->from = (struct side){ .bytes = copy->staged, .pitch = model.width };
 		copy_rows(&copy->from, &model.from, model.width, model.height);
