@@ -10,6 +10,7 @@ void gate_init(struct gate *gate, unsigned places, struct job *job)
 	sem_init(&gate->places, 0, places);
 	gate->width = places + places / 2;
 	gate->job = job;
+	gate->slow_in_a_row = 0;
 }
 
 struct passage gate_enter(struct gate *gate)
@@ -26,7 +27,10 @@ void gate_leave(struct passage *passage)
 	if (!gate)
 		return;
 	sem_post(&gate->places);
-	if (gate->job && now_ns() - passage->began > SLOW_REQUEST) {
+	/* One slow request may be a thread's first, or have lost its core. */
+	if (now_ns() - passage->began <= SLOW_REQUEST) {
+		gate->slow_in_a_row = 0;
+	} else if (++gate->slow_in_a_row > gate->width) {
 		struct job *job = atomic_exchange(&gate->job, NULL);
 
 		if (job)

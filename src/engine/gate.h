@@ -11,7 +11,8 @@
 
 struct gate {
 	sem_t places;
-	unsigned width;		   /* the threads that its job should have, spares included */
+	unsigned width; /* the threads that its job should have, spares included */
+	atomic_uint slow_in_a_row;
 	_Atomic(struct job *) job; /* if set, it is widened once storage proves slow */
 };
 

@@ -180,6 +180,29 @@ START_TEST(slow_storage_brings_spare_threads_that_wait_at_the_gate)
 }
 END_TEST
 
+static bool pass_slowly_once(struct job *job)
+{
+	struct crowd *crowd = (struct crowd *)job;
+
+	if (crowd->passages++ == 0) {
+		THROUGH_GATE(&crowd->gate);
+		usleep(6000);
+	}
+	return true;
+}
+
+START_TEST(one_slow_request_brings_none)
+{
+	struct workers *workers = workers_new(4);
+	struct crowd crowd = { .job = { .work = pass_slowly_once, .width = 4 } };
+
+	gate_init(&crowd.gate, 4, &crowd.job);
+	job_run(workers, &crowd.job);
+	ck_assert_uint_eq(crowd.job.width, 4);
+	workers_free(workers);
+}
+END_TEST
+
 UNIT_SUITE(pool)
 {
 	tcase_add_test(tests, a_checkpoint_larger_than_the_cache_does_not_thrash);
@@ -188,4 +211,5 @@ UNIT_SUITE(pool)
 	tcase_add_test(tests, spares_of_another_node_make_way);
 	tcase_add_test(tests, a_stuck_job_leaves_the_next_its_share_of_threads);
 	tcase_add_test(tests, slow_storage_brings_spare_threads_that_wait_at_the_gate);
+	tcase_add_test(tests, one_slow_request_brings_none);
 }
