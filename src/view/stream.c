@@ -13,6 +13,8 @@
 /* How far reads may overtake one another, and how many may pass before a gap has to be filled. */
 #define MAX_GAP (16 * MIB)
 #define MAX_READS_WITH_GAP 32
+/* Threads that fault in a mapping side by side send hundreds of these at once. */
+#define SMALL_READ (128 * KIB)
 
 struct window {
 	struct job job; /* first, so that a job is its window */
@@ -222,10 +224,11 @@ static void plan_read(struct view_stream *stream, uint64_t offset, uint64_t end,
 	read_ahead(stream, reach);
 }
 
-/* The answer to one read: parts of windows, and parts read on the spot into a slot of its own. */
+/* The answer to one read: parts of windows, and parts read on the spot into a buffer of its own. */
 struct answer {
 	struct view_stream *stream;
 	uint64_t offset, at;
+	uint8_t *small; /* the buffer, for a small read */
 	struct slot *slot;
 	struct iovec parts[MAX_PARTS];
 	int count;
@@ -251,11 +254,11 @@ static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *
 
 	if (answer->at >= end)
 		return 0;
-	if (!answer->slot)
+	if (!answer->small && !answer->slot)
 		answer->slot = pool_borrow(stream->engine->pool, -1, end - answer->offset);
-	if (!answer->slot)
+	if (!answer->small && !answer->slot)
 		return error_no_memory(err);
-	to = slot_data(answer->slot) + (answer->at - answer->offset);
+	to = (answer->small ?: slot_data(answer->slot)) + (answer->at - answer->offset);
 	if (!keep)
 		keep = tangle_keep(stream->engine, view_tangle(stream->view, answer->at));
 	TRY(view_read(stream->view, stream->engine, keep, to, answer->at, end - answer->at, err));
@@ -268,8 +271,12 @@ int view_stream_read(struct view_stream *stream, uint64_t offset, uint64_t lengt
 		     struct ckptfs_error *err)
 {
 	CLEANUP(let_go) struct windows met = { 0 }, spent = { 0 };
+	uint8_t small[SMALL_READ];
 	CLEANUP(answer_free)
-	struct answer answer = { .stream = stream, .offset = offset, .at = offset };
+	struct answer answer = { .stream = stream,
+				 .offset = offset,
+				 .at = offset,
+				 .small = length <= SMALL_READ ? small : NULL };
 	const struct view *view = stream->view;
 	uint64_t size = view_size(view), end = offset + MIN(length, size - MIN(offset, size));
 
