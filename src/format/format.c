@@ -49,13 +49,10 @@ static int survey_file(const char *path, struct survey *survey, struct ckptfs_er
 
 static int survey_folder(const char *path, struct survey *survey, struct ckptfs_error *err)
 {
-	CLEANUP(listing_free) struct listing folder = { 0 };
+	CLEANUP(listing_free) struct listing folder = { .path = path };
 
-	TRY(listing_read(&folder, path, err));
 	for (size_t i = 0; i < COUNT_OF(formats); i++) {
-		int found = formats[i]->probe_folder ?
-				    formats[i]->probe_folder(&folder, &survey->members, err) :
-				    0;
+		int found = formats[i]->probe_folder(&folder, &survey->members, err);
 
 		if (found > 0) {
 			survey->format = formats[i];
@@ -63,6 +60,10 @@ static int survey_folder(const char *path, struct survey *survey, struct ckptfs_
 		}
 		survey_free(survey);
 		TRY(found);
+		/* A mount is known without its listing, for which the daemon would size each view.
+		 */
+		if (formats[i] == &format_mount)
+			TRY(listing_read(&folder, path, err));
 	}
 	return 0;
 }
