@@ -34,7 +34,7 @@ class Figures:
         if line["kind"] == "machine":
             self.machine, self.rows = line, line["rows"]
         elif line["kind"] == "ceiling":
-            self.ceilings[line["name"]] = line["speed"]
+            self.ceilings[line["name"]] = max(line["speed"], self.ceilings.get(line["name"], 0))
         elif "scene" not in line:
             self.others.append(line)
         elif line["kind"] == "run":
@@ -64,7 +64,7 @@ class Figures:
         return sorted(peers, key=self.seconds)[0]
 
     def ceiling(self, name):
-        """The probe's speed, unless a contender's median from the same disk was better."""
+        """The best probe's speed, unless a contender's median from the same disk was better."""
         state, key = SEEN_IN.get(name, (None, None))
         seen = [
             statistics.median(run[key] / run["seconds"] for run in runs)

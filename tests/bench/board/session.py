@@ -34,8 +34,8 @@ class Session(common.Results):
     def time_left(self):
         return self.args.budget - (time.monotonic() - self.began)
 
-    def note_ceiling(self, name, speed):
-        self.write("ceiling", name=name, speed=speed)
+    def note_ceiling(self, name, speed, **where):
+        self.write("ceiling", name=name, speed=speed, **where)
         self.say(f"{name} ceiling: {speed / 1e9:.2f} GB/s")
 
     def note_failure(self, case, reason):
@@ -182,10 +182,11 @@ class Session(common.Results):
             self.note_failure(case, " ".join(str(error).split())[-400:] or repr(error))
 
     def measure_disk(self, name, measure, folder):
-        if name in self.figures.ceilings or self.time_left() < 10:
+        """Disks drift, so each file that we read is probed just before its loads."""
+        if (name == "write" and name in self.figures.ceilings) or self.time_left() < 10:
             return
         self.await_leavers()
-        self.note_ceiling(name, measure(folder, 0.02 if self.args.tiny else 3))
+        self.note_ceiling(name, measure(folder, 0.02 if self.args.tiny else 3), folder=folder.name)
 
     def run_file(self, cases, wanted_ceilings, timed_saves):
         """Runs the cases that share one model in one format. Repeats take turns."""
@@ -197,7 +198,8 @@ class Session(common.Results):
             elif state == "save" and "write" in wanted_ceilings:
                 self.measure_disk("write", ceilings.write_speed, self.folders["disk"])
             on_disk = cases[0].format != "sparse" and folder.exists()
-            if state == "cold" and "read" in wanted_ceilings and on_disk:
+            ours = any(case.is_ours for case in group)
+            if state == "cold" and "read" in wanted_ceilings and on_disk and ours:
                 self.measure_disk("read", ceilings.read_speed, folder)
             for turn, case in itertools.product(range(turns), group):
                 if self.deserves_run(case, turn):
