@@ -10,6 +10,7 @@
 
 /* The kernel's own bound is 256 pages, which is more than a slot where pages have 64 KiB. */
 #define MAX_READ ((unsigned)SLOT_SIZE)
+#define MAX_BACKGROUND 256 /* read-ahead requests in flight, of all readers together */
 
 struct fs {
 	const struct mount_config *config;

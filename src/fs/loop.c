@@ -4,7 +4,7 @@
 
 /* libfuse starts a thread whenever none is free, so loads that block theirs hold nothing up. */
 #define MAX_THREADS 16384
-#define MAX_IDLE_THREADS 64
+#define MAX_IDLE_THREADS MAX_BACKGROUND /* or each burst of read-ahead would start them anew */
 /* Boxes can be named without end, and the kernel forgets them only when memory runs short. */
 #define MAX_BOXES 65536
 #define WAKE_SIGNAL SIGUSR1

@@ -3,8 +3,6 @@
 
 #include "fs/lookup.h"
 
-#define MAX_BACKGROUND 256 /* read-ahead requests in flight, of all readers together */
-
 /* What a program is told of a failure. If that cannot carry the reason, the log gets it. */
 static int errno_for(int rc, const struct ckptfs_error *err, bool log)
 {
