@@ -6,6 +6,8 @@
 #define MIN_AVERAGE_COPY (16 * KIB)
 /* What stays in a core's own cache between being read and being copied. */
 #define STRIP (256 * KIB)
+/* What stays in the shared cache until it is uploaded, with two in use by each thread. */
+#define HALF (SLOT_SIZE / 2)
 
 static int read_rows(void *arg, struct copy *copy)
 {
@@ -67,36 +69,47 @@ static int read_to_gpu(void *arg, const struct request *request, struct copy *co
 	return rc == 0 ? -EAGAIN : MIN(rc, 0);
 }
 
+/* Carries a range of the block through the start of its slot. */
+static int carry_part(const struct block *block, uint64_t base, uint64_t size, upload_fn *upload)
+{
+	struct block part = { .worker = block->worker,
+			      .unit = block->unit,
+			      .base = base,
+			      .size = MIN(size, block->base + block->size - base),
+			      .err = block->err,
+			      .probed = true,
+			      .slot = block->slot };
+
+	block_survey(&part);
+	if (!part.copies)
+		return 0;
+	TRY(block_fill(&part, &part.pages, &(struct pages){ 0 }));
+	return block_deliver(&part, upload);
+}
+
 /*
  * Bytes that the processor has to touch anyway, to cast, gather or check them, come from the page
- * cache a strip at a time, each into the same place. So they cross the memory bus once, not thrice.
+ * cache in parts of `step` bytes. So they cross the memory bus once, not thrice.
  */
-static int carry_in_strips(struct block *block)
+static int carry_in_parts(struct block *block, uint64_t step)
 {
 	struct uploader *uploader = &block->worker->uploader;
 	uint64_t end = block->base + block->size;
+	/* The next strip overwrites this one, so no upload may leave from it. */
+	upload_fn *upload = step < HALF ? uploader_stage : uploader_copy;
 
-	block->slot = pool_borrow(uploader->engine->pool, block_numa_node(block), STRIP);
-	if (!block->slot)
-		return error_no_memory(block->err);
-	uploader_adopt(uploader, block->slot);
-	for (uint64_t at = block->base; at < end; at += STRIP) {
-		struct block strip = { .worker = block->worker,
-				       .unit = block->unit,
-				       .base = at,
-				       .size = MIN(STRIP, end - at),
-				       .err = block->err,
-				       .probed = true,
-				       .slot = block->slot };
-
-		block_survey(&strip);
-		if (!strip.copies)
-			continue;
-		TRY(block_fill(&strip, &strip.pages, &(struct pages){ 0 }));
-		/* The next strip overwrites this one, so no upload may leave from it. */
-		TRY(block_deliver(&strip, uploader_stage));
+	for (uint64_t half = block->base; half < end; half += HALF) {
+		TRY(uploader_next(uploader, block->err));
+		block->slot = pool_borrow(uploader->engine->pool, block_numa_node(block),
+					  step < HALF || uploader->brief ? STRIP : SLOT_SIZE);
+		if (!block->slot)
+			return error_no_memory(block->err);
+		uploader_adopt(uploader, block->slot);
+		for (uint64_t at = half; at < MIN(half + HALF, end); at += step)
+			TRY(carry_part(block, at, step, upload));
+		TRY(uploader_flush(uploader, block->err));
 	}
-	return uploader_flush(uploader, block->err);
+	return 0;
 }
 
 static int carried(const struct block *block, int rc)
@@ -113,11 +126,10 @@ int shortcut_try(struct block *block)
 	bool uses_cufile = !codec && block->can_use_cufile &&
 			   transfer->engine->settings.io == IO_GDS &&
 			   !transfer->catalog->mount_generation;
-	bool goes_in_strips = !(codec && codec->compressed) && block->has_rows &&
-			      block->untouched < block->bytes / 2;
+	bool goes_in_parts = !(codec && codec->compressed) && block->has_rows;
 
 	if (transfer->discard || transfer->keep == KEEP_HELD ||
-	    !(scatters || uses_cufile || goes_in_strips) ||
+	    !(scatters || uses_cufile || goes_in_parts) ||
 	    (block->copies > 2 && block->bytes / block->copies < MIN_AVERAGE_COPY) ||
 	    pool_has_block(transfer->engine->pool, &block->id))
 		return 0;
@@ -129,8 +141,9 @@ int shortcut_try(struct block *block)
 
 		return rc == -EAGAIN ? 0 : carried(block, rc);
 	}
-	if (!goes_in_strips || pages_bytes(&block->cold) ||
+	if (!goes_in_parts || pages_bytes(&block->cold) ||
 	    (transfer->keep && block_gives_little(block, &block->pages)))
 		return 0;
-	return carried(block, carry_in_strips(block));
+	return carried(block,
+		       carry_in_parts(block, block->untouched < block->bytes / 2 ? STRIP : HALF));
 }

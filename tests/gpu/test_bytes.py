@@ -88,6 +88,8 @@ def test_casts(client, model, reach, allocator):
 def test_packs(client, model, packs, reach, kind):
     client.open(reach(packs[kind]))
     Load(client, whole(model) + random_pieces(random.Random(kind), model, 12)).verify()
+    packs[kind].read_bytes()  # from the page cache, blocks go in halves
+    Load(client, whole(model)).verify()
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "plain", "tiled"])
