@@ -170,8 +170,8 @@ int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err)
 	rc = gpu_queue_flush(queue, err);
 	if (rc == 0)
 		rc = check_copy(queue, ON_GPU(queue->gpu, cuEventSynchronize(queue->end)), err);
-	/* Either the context is dead, and copies with it, or a second way of waiting works. */
-	if (rc < 0)
+	/* Either the context is dead, and copies with it, or another way of waiting works. */
+	if (rc < 0 && ON_GPU(queue->gpu, cuStreamSynchronize(queue->gpu->stream)))
 		ON_GPU(queue->gpu, cuCtxSynchronize());
 	queue->busy = queue->unmarked = false;
 	return rc;

@@ -44,6 +44,7 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/ioctls.py \
 	tests/gpu/models.py \
 	tests/gpu/test_bytes.py \
+	tests/gpu/test_changes_double.py \
 	tests/gpu/test_cufile.py \
 	tests/gpu/test_cufile_double.py \
 	tests/gpu/test_daemon_double.py \
