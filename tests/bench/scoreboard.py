@@ -117,9 +117,9 @@ def measure(args, models, cases):
             layers=args.layers,
             rows=args.rows,
         )
-        if "pcie" in found:
-            session.note_ceiling("PCIe", found["pcie"])
-        else:
+        for name, speed in found.get("links", {}).items():
+            session.note_ceiling(name, speed)
+        if "links" not in found:
             cases = [case for case in cases if not case.needs_gpu]
         judged = {case for row in args.rows for goal in ROWS.get(row, []) for case in goal.cases}
         session.run(cases, schedule.ceilings_for(args.rows, cases), judged)

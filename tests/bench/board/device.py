@@ -38,21 +38,24 @@ def warm_up():
 
 
 def describe():
-    """The device's name and, for a GPU, the best upload from pinned memory in bytes a second."""
+    """The device's name and, for a GPU, the best uploads from pinned memory in bytes a second."""
     if not is_gpu():
         return {"device": "cpu"}
     source = torch.ones(1 << 28, dtype=torch.uint8, pin_memory=True)
     target = torch.empty_like(source, device=name())
 
-    def speed():
+    def speed(size):
+        pairs = list(zip(target.split(size), source.split(size), strict=True))
         synchronize()
         start = time.perf_counter()
-        for _ in range(4):
-            target.copy_(source, non_blocking=True)
+        for to, piece in 4 * pairs:
+            to.copy_(piece, non_blocking=True)
         synchronize()
         return 4 * source.nbytes / (time.perf_counter() - start)
 
-    return {"device": torch.cuda.get_device_name(), "pcie": max(speed() for _ in range(5))}
+    sizes = {"PCIe": source.nbytes, "PCIe in 2 MiB copies": 2 << 20}
+    links = {what: max(speed(size) for _ in range(5)) for what, size in sizes.items()}
+    return {"device": torch.cuda.get_device_name(), "links": links}
 
 
 @functools.cache
