@@ -4,7 +4,6 @@
  * device. Each filling costs about 3 ms, and several buffers at once only get in one another's way
  * in the driver, so there is one, sized to the load.
  */
-#include "client/link.h"
 #include "client/load.h"
 #include "sink/dma.h"
 
@@ -38,7 +37,6 @@ static void bounce_free(struct bounce *bounce)
 {
 	gpu_queue_return(bounce->queue);
 	gpu_free(bounce->gpu, bounce->address);
-	link_close(bounce->link);
 	free(bounce->parts.items);
 }
 
@@ -167,14 +165,14 @@ static int allocate_buffer(struct bounce *bounce, struct ckptfs_error *err)
 	}
 }
 
-static int bounce_to(struct ckptfs_load *load, struct gpu *gpu, struct ckptfs_error *err)
+static int bounce_to(struct ckptfs_load *load, struct link *link, struct gpu *gpu,
+		     struct ckptfs_error *err)
 {
-	CLEANUP(bounce_free) struct bounce bounce = { .load = load, .gpu = gpu };
+	CLEANUP(bounce_free) struct bounce bounce = { .load = load, .link = link, .gpu = gpu };
 
 	TRY(allocate_buffer(&bounce, err));
 	TRY(gpu_export(gpu, bounce.address, &bounce.name, err));
 	TRY(gpu_queue_take(gpu, &bounce.queue, err));
-	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &bounce.link, err));
 	for (;;) {
 		TRY(take_parts(&bounce, err));
 		if (!bounce.parts.count)
@@ -199,9 +197,9 @@ static struct gpu *next_gpu(const struct ckptfs_load *load, int after)
 	return next;
 }
 
-int load_by_bounce(struct ckptfs_load *load, struct ckptfs_error *err)
+int load_by_bounce(struct ckptfs_load *load, struct link *link, struct ckptfs_error *err)
 {
 	for (struct gpu *gpu = next_gpu(load, -1); gpu; gpu = next_gpu(load, gpu_ordinal(gpu)))
-		TRY(bounce_to(load, gpu, err));
+		TRY(bounce_to(load, link, gpu, err));
 	return 0;
 }

@@ -1,6 +1,5 @@
 /* Has a mount's daemon write straight into the caller's allocations. */
 #include "base/table.h"
-#include "client/link.h"
 #include "client/load.h"
 
 struct export
@@ -30,13 +29,11 @@ static int name_buffer(struct table *exports, struct arena *arena, const struct 
 	return 0;
 }
 
-int load_by_ipc(struct ckptfs_load *load, bool release, struct ckptfs_error *err)
+int load_by_ipc(struct ckptfs_load *load, struct link *link, bool release, struct ckptfs_error *err)
 {
-	CLEANUP(link_closep) struct link *link = NULL;
 	CLEANUP(table_free) struct table exports = { 0 };
 	CLEANUP(arena_free) struct arena arena = { 0 };
 
-	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &link, err));
 	for (size_t i = 0; i < load->targets.count; i++) {
 		const struct target *target = &load->targets.items[i];
 		struct ckptfs_ioc_buffer buffer;

@@ -154,6 +154,14 @@ int link_run(struct link *link, uint32_t flags, struct ckptfs_error *err)
 	return 0;
 }
 
+bool link_needs_context(const struct link *link)
+{
+	struct ckptfs_ioc_version version = { 0 };
+
+	return !ioctl(link->fd, CKPTFS_IOC_VERSION, &version) &&
+	       !(version.features & CKPTFS_IOC_GPU_AT_HAND);
+}
+
 /* If this fails, the daemon lets go by itself within seconds. */
 void link_release_gpu(const struct catalog *catalog)
 {

@@ -15,6 +15,8 @@ struct link {
 
 int link_open(const struct catalog *catalog, struct progress *progress, struct tally *tally,
 	      struct link **out, struct ckptfs_error *err);
+/* Whether the daemon would make a GPU context just for this load. */
+bool link_needs_context(const struct link *link);
 void link_close(struct link *link);
 DEFINE_CLEANUP(struct link, link_close)
 

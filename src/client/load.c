@@ -3,8 +3,10 @@
 
 #include <stdio.h>
 
-#include "client/link.h"
 #include "plan/plan.h"
+
+/* A context takes the daemon a tenth of a second. Reading this much from a mount takes less. */
+#define SMALL_LOAD (64 * MIB)
 
 int ckptfs_load_new(struct ckptfs *ckpt, struct ckptfs_load **out, struct ckptfs_error *err)
 {
@@ -217,26 +219,58 @@ static unsigned ways_chosen(const struct ckptfs_load *load)
 	return ways;
 }
 
-static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
+/* Counts whole rows of each tensor's first dimension, since a read may not be able to skip any. */
+static bool is_small(const struct ckptfs_load *load)
 {
-	unsigned ways = ways_chosen(load);
-	bool bounces = ways & CKPTFS_WAY_BOUNCE;
-	int rc = 0;
+	uint64_t bytes = 0;
 
-	if (ways & CKPTFS_WAY_IPC)
-		rc = load_by_ipc(load, !bounces && !load->expect_more, err);
-	if (bounces && rc == 0)
-		rc = load_by_bounce(load, err);
-	if (rc < 0 || (bounces && !load->expect_more))
-		link_release_gpu(load->ckpt->catalog);
-	if (rc != -ENODEV)
-		return rc;
-	load->fallback = *err;
+	for (size_t i = 0; i < load->targets.count && bytes <= SMALL_LOAD; i++) {
+		const struct request *request = &load->targets.items[i].request;
+		const struct tensor *tensor = request->tensor;
+		uint64_t whole = tensor_bytes(tensor);
+
+		if (!(load->targets.items[i].way & (CKPTFS_WAY_IPC | CKPTFS_WAY_BOUNCE)))
+			continue;
+		bytes += request->size && tensor->ndim ?
+				 whole / (uint64_t)tensor->shape[0] * (uint64_t)request->size[0] :
+				 whole;
+	}
+	return bytes <= SMALL_LOAD;
+}
+
+static void do_without_daemon(struct ckptfs_load *load)
+{
 	load->task.progress.done = 0;
 	load->tally.delivered = 0;
 	for (size_t i = 0; i < load->targets.count; i++)
 		if (load->targets.items[i].way)
 			load->targets.items[i].way = CKPTFS_WAY_LOCAL;
+}
+
+static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
+{
+	CLEANUP(link_closep) struct link *link = NULL;
+	unsigned ways = ways_chosen(load);
+	bool bounces = ways & CKPTFS_WAY_BOUNCE;
+	int rc = 0;
+
+	if (!bounces && !(ways & CKPTFS_WAY_IPC))
+		return 0;
+	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &link, err));
+	if (!load->expect_more && is_small(load) && link_needs_context(link)) {
+		do_without_daemon(load);
+		return 0;
+	}
+	if (ways & CKPTFS_WAY_IPC)
+		rc = load_by_ipc(load, link, !bounces && !load->expect_more, err);
+	if (bounces && rc == 0)
+		rc = load_by_bounce(load, link, err);
+	if (rc < 0 || (bounces && !load->expect_more))
+		link_release_gpu(load->ckpt->catalog);
+	if (rc != -ENODEV)
+		return rc;
+	load->fallback = *err;
+	do_without_daemon(load);
 	return 0;
 }
 

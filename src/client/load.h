@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/checkpoint.h"
+#include "client/link.h"
 
 /* One request of the user's. */
 struct target {
@@ -37,5 +38,6 @@ struct ckptfs_load {
  * These have the mount's daemon fill the targets whose way they are. -ENODEV if it cannot. With
  * `release`, a success also lets it give back its GPU memory.
  */
-int load_by_ipc(struct ckptfs_load *load, bool release, struct ckptfs_error *err);
-int load_by_bounce(struct ckptfs_load *load, struct ckptfs_error *err);
+int load_by_ipc(struct ckptfs_load *load, struct link *link, bool release,
+		struct ckptfs_error *err);
+int load_by_bounce(struct ckptfs_load *load, struct link *link, struct ckptfs_error *err);

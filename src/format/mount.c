@@ -181,11 +181,13 @@ static int read_index(struct catalog *catalog, const struct catalog_file *data, 
 	struct source source = source_of_file(&data->file, fd);
 	struct index index = { .catalog = catalog, .store = &data->store };
 	AUTO_FREE uint8_t *bytes = NULL;
+	uint8_t first[IO_ALIGN]; /* all of a small index, in one request */
 	struct mount_header header;
 	int rc;
 
-	TRY(source_read(&source, &header, sizeof(header), 0, err));
-	if (header.version != MOUNT_DATA_VERSION || header.body < sizeof(header) ||
+	TRY(source_read(&source, first, sizeof(first), 0, err));
+	memcpy(&header, first, sizeof(header));
+	if (header.version != MOUNT_DATA_VERSION || header.body < sizeof(first) ||
 	    header.body > source.size)
 		return error_set(
 			err, ENOTSUP,
@@ -194,7 +196,9 @@ static int read_index(struct catalog *catalog, const struct catalog_file *data, 
 	bytes = malloc(header.body);
 	if (!bytes)
 		return error_no_memory(err);
-	TRY(source_read(&source, bytes, header.body, 0, err));
+	memcpy(bytes, first, sizeof(first));
+	TRY(source_read(&source, bytes + sizeof(first), header.body - sizeof(first), sizeof(first),
+			err));
 	catalog->mount_generation = header.generation;
 	index.body = header.body;
 	index.at = bytes + sizeof(header);

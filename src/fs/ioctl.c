@@ -208,11 +208,15 @@ static int ioctl_evict(struct caller *caller, struct ckptfs_error *err)
 
 static struct ckptfs_ioc_version ioctl_version(const struct caller *caller)
 {
+	struct engine *engine = caller->fs->engine;
+	bool at_hand = engine->flags & ENGINE_KEEP_GPU || gpus_count(engine->gpus);
+
 	return (struct ckptfs_ioc_version){
 		.signature = CKPTFS_IOC_SIGNATURE,
 		.abi = CKPTFS_IOC_ABI,
 		.features = (need_checkpoint(caller, NULL) ? 0 : CKPTFS_IOC_IS_CHECKPOINT) |
-			    (may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD),
+			    (may_upload(caller, NULL) ? 0 : CKPTFS_IOC_CAN_UPLOAD) |
+			    (at_hand ? CKPTFS_IOC_GPU_AT_HAND : 0),
 		.generation = caller->catalog ? caller->catalog->generation : 0,
 	};
 }

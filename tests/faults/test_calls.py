@@ -52,6 +52,7 @@ def test_the_daemon(jobs, tmp_path, kind, from_the_start):
     armed, point = tmp_path / "armed", tmp_path / "mount"
     point.mkdir()
     command = [CKPTFS, "mount", "-f", path, point, "-oio=direct"]
+    command += ["-okeep_gpu"] * (kind == "dcp")  # so that the daemon uploads
     with Client() as client:
         attempt = Attempt(client, pieces, ["plain"])
         for env in sweep(tmp_path, environment(), call=",".join(CALLS), armed=armed):
@@ -111,7 +112,9 @@ def test_cuda_calls(jobs, tmp_path, mount, where, switch):
 @pytest.mark.parametrize("where", ["path", "daemon"])
 def test_cuda_calls_of_a_load_large_enough_to_pin(tmp_path, mount, where, switch):
     (tmp_path / "large").mkdir()
-    model = Model(tmp_path / "large/model", {"w": ("F32", (2304, 1024))}).save_safetensors()
+    model = Model(
+        tmp_path / "large/model", {"w": ("F32", (2304, 1024))}, ballast=True
+    ).save_safetensors()
     path = sweep_cuda(
         model.path, whole(model), tmp_path, mount, where, switch, ["plain"], threads=1
     )

@@ -39,7 +39,7 @@ def load_all(jobs, env=None, reach=lambda path: path, options=(), **popen):
 
 def load_all_mounted(jobs, mount, *options, **popen):
     root = jobs["pack"][0].parent
-    point = mount(root, *options, **popen)
+    point = mount(root, "keep_gpu", *options, **popen)
     load_all(jobs, reach=lambda path: point / path.relative_to(root))
     return status(point)["paths"]
 
@@ -66,7 +66,7 @@ def test_no_memory_may_be_locked(jobs, mount, tmp_path):
     load_all_mounted(jobs, mount, "io=direct", **popen)
 
     # Only a load of more than a few blocks tries to pin them.
-    model = Model(tmp_path / "large", {"w": ("F32", (4096, 1024))}).save_safetensors()
+    model = Model(tmp_path / "large", {"w": ("F32", (4096, 1024))}, ballast=True).save_safetensors()
     point = mount(model.path, "io=direct", **popen)
     load_all({"large": (point, whole(model))})
     assert "unpinned" in status(point)["paths"]
@@ -79,7 +79,7 @@ def test_more_shards_than_descriptors(tmp_path, mount):
         model = Model(source, {f"t{shard}": ("F32", (2000,))}, shard)
         pieces += whole(model.save_safetensors(f"model-{shard}.safetensors"))
     popen = dict(env=environment(), **limited(resource.RLIMIT_NOFILE, 40))
-    point = mount(source, "io=direct", **popen)
+    point = mount(source, "io=direct", "keep_gpu", **popen)
     with Client(**popen) as client:
         attempt = Attempt(client, pieces, ["plain", "host"])
         attempt.succeed(source, io="direct")
@@ -102,11 +102,12 @@ def test_a_failing_disk_is_named_and_not_remembered(jobs, mount, tmp_path, kind)
     path, pieces = jobs[kind]
     armed = tmp_path / "armed"
     env = faulty(environment(), call="read", at=1, onward=1, armed=armed, path=path)
-    point = mount(path, "io=direct", env=env)
-    run("ls", point)
+    points = [mount(path, "io=direct", *more, env=env) for more in ([], ["keep_gpu"])]
+    for point in points:
+        run("ls", point)
     with Client(env) as client:
         attempt = Attempt(client, pieces, ["plain"])
-        for source in [path, point]:
+        for source in [path, *points]:
             failure = attempt.survive(existing(armed), source)
             assert failure.errno == errno.EIO and path.name in failure.strerror
             attempt.succeed(source)

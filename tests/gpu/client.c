@@ -317,6 +317,12 @@ static int do_cancel(void)
 	return 0;
 }
 
+static int do_expect_more(void)
+{
+	ckptfs_load_expect_more(loads[number()]);
+	return 0;
+}
+
 static int cancel_midway(void *arg, uint64_t done, uint64_t total)
 {
 	(void)arg;
@@ -387,8 +393,8 @@ static int dispatch(const char *verb)
 	} verbs[] = {
 		VERB(alloc),  VERB(free),	  VERB(put),	VERB(queue),  VERB(get),
 		VERB(export), VERB(free_memory),  VERB(open),	VERB(close),  VERB(new),
-		VERB(add),    VERB(after_stream), VERB(start),	VERB(cancel), VERB(wait),
-		VERB(run),    VERB(writer),	  VERB(source), VERB(finish),
+		VERB(add),    VERB(after_stream), VERB(start),	VERB(cancel), VERB(expect_more),
+		VERB(wait),   VERB(run),	  VERB(writer), VERB(source), VERB(finish),
 	};
 
 	for (size_t i = 0; i < COUNT_OF(verbs); i++)

@@ -4,6 +4,7 @@ and *_real.py need that one, and are not collected with the other.
 """
 
 import contextlib
+import copy
 import itertools
 import shutil
 
@@ -39,6 +40,14 @@ def model(store):
     made = Model(store / "model", shapes)
     made.arrays["tall"] = finite(made.arrays["tall"])
     made.arrays["experts"] = made.arrays["experts"] & 0xBFFF
+    return made.save_safetensors()
+
+
+@pytest.fixture(scope="session")
+def large(store, model):
+    """The same with ballast, for a daemon that has to make a context."""
+    made = copy.copy(model)
+    made.path, made.ballast = store / "large", True
     return made.save_safetensors()
 
 
@@ -107,14 +116,14 @@ def slow(store, tmp_path):
 
 @pytest.fixture
 def serve(store, model, tmp_path):
-    """serve(*options, env=...) mounts the store, and returns the daemon and the model's folder."""
+    """serve(*options, env=...) mounts the store, and returns the daemon and a model's folder."""
     numbers = itertools.count()
     with contextlib.ExitStack() as stack:
 
-        def make(*options, env=None, **popen):
+        def make(*options, env=None, of=model, **popen):
             point = tmp_path / f"mount{next(numbers)}"
             daemon = mounted(store, point, *options, env=env or environment(), **popen)
-            return stack.enter_context(daemon), point / model.path.name
+            return stack.enter_context(daemon), point / of.path.name
 
         yield make
 

@@ -232,8 +232,11 @@ class Piece(NamedTuple):
     dtype: str = ""
 
 
+BALLAST = Piece("ballast", np.zeros((2, 1), "u1"), (slice(0, 2), slice(0, 1)))
+
+
 def whole(model):
-    return [Piece(name, array) for name, array in model.arrays.items()]
+    return [Piece(name, array) for name, array in model.arrays.items()] + [BALLAST] * model.ballast
 
 
 def sliced(model, name, box, strides=None):

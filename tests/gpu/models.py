@@ -10,12 +10,15 @@ import numpy as np
 # Floats are held as unsigned integers of their size, so that NaNs compare equal.
 HELD_AS = {"U8": "u1", "BF16": "u2", "F16": "u2", "F32": "u4", "F64": "u8", "I64": "u8"}
 
+# A hole in the file. A load that takes a column of it is too large to do without a mount's daemon.
+BALLAST_SHAPE = (2, (32 << 20) + 1)
+
 
 class Model:
-    def __init__(self, path, shapes, seed=0):
+    def __init__(self, path, shapes, seed=0, ballast=False):
         """`shapes` maps each name to a dtype and a shape."""
         random = np.random.default_rng(seed)
-        self.path = path
+        self.path, self.ballast = path, ballast
         self.dtypes = {name: dtype for name, (dtype, _) in shapes.items()}
         self.arrays = {}
         for name, (dtype, shape) in shapes.items():
@@ -25,7 +28,7 @@ class Model:
 
     @property
     def nbytes(self):
-        return sum(array.nbytes for array in self.arrays.values())
+        return sum(array.nbytes for array in self.arrays.values()) + 2 * self.ballast
 
     def save_safetensors(self, file_name="model.safetensors"):
         """The path is a folder, as it is in a mount."""
@@ -34,11 +37,15 @@ class Model:
             offsets = [at, at + array.nbytes]
             header[name] = dict(dtype=self.dtypes[name], shape=array.shape, data_offsets=offsets)
             at += array.nbytes
+        hole = self.ballast * math.prod(BALLAST_SHAPE)
+        if hole:
+            header["ballast"] = dict(dtype="U8", shape=BALLAST_SHAPE, data_offsets=[at, at + hole])
         text = json.dumps(header).encode()
         self.path.mkdir(exist_ok=True)
         with (self.path / file_name).open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             file.writelines(array.tobytes() for array in self.arrays.values())
+            file.truncate(file.tell() + hole)
         return self
 
     def save_torch(self, orders):

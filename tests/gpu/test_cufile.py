@@ -22,7 +22,7 @@ def test_whole_tensors_go_through_cufile(client, model, allocator):
 
 
 def test_the_daemon_uses_it_for_imported_memory(client, model, serve, tmp_path):
-    client.open(serve("io=gds", env=cufile_environment(), cwd=tmp_path)[1])
+    client.open(serve("io=gds", "keep_gpu", env=cufile_environment(), cwd=tmp_path)[1])
     load = Load(client, whole(model))
     for _ in range(2):
         assert load.verify().ways == Way.IPC | Way.CUFILE

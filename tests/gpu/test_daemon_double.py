@@ -5,6 +5,7 @@ import random
 
 import pytest
 from gpu.harness import (
+    BALLAST,
     Client,
     Double,
     Load,
@@ -24,14 +25,31 @@ from support import wait_until
 
 
 @pytest.mark.parametrize("allocator", ["plain", "vmm"])
-def test_the_context_is_gone_when_a_load_returns(client, model, serve, state, allocator):
-    daemon, folder = serve(env=environment(state))
+def test_the_context_is_gone_when_a_load_returns(client, large, serve, state, allocator):
+    daemon, folder = serve(of=large, env=environment(state))
     for made in [1, 2]:
         client.open(folder)
-        Load(client, whole(model), allocator=allocator).run()
+        Load(client, whole(large), allocator=allocator).run()
         gpu = Double(state, daemon.pid)
         assert (gpu.held(), gpu.contexts_made) == ({}, made)
     client.reset()
+
+
+@pytest.mark.parametrize("allocator", ["plain", "vmm"])
+def test_a_small_load_makes_no_context(client, large, serve, allocator):
+    _, folder = serve(of=large)
+    client.open(folder)
+    small = Load(client, whole(large)[:-1], allocator=allocator)
+    report = small.verify()
+    assert (report.ways, report.fallback) == (Way.MOUNT_READ, "")
+    assert status(folder)["uploaded_bytes"] == 0
+
+    # One of a series does, and the last gives it back however small it is.
+    first = Load(client, whole(large)[:1], 1)
+    client("expect_more", 1)
+    assert first.verify().ways == Way.IPC
+    assert small.run().ways == (Way.IPC if allocator == "plain" else Way.BOUNCE)
+    assert status(folder)["open_gpus"] == 0
 
 
 def test_keep_gpu_keeps_the_context_but_no_import(client, model, serve, state):
@@ -63,10 +81,10 @@ def test_the_library_gives_back_all_that_it_took(model, reach, state, allocator)
     ],
     ids=str,
 )
-def test_fallbacks(model, serve, in_daemon, in_client, cause, allocator):
-    _, folder = serve(env=environment(**in_daemon))
+def test_fallbacks(large, serve, in_daemon, in_client, cause, allocator):
+    _, folder = serve(of=large, env=environment(**in_daemon))
     with Client(environment(**in_client)) as client:
-        report = load_whole(client, folder, model, allocator=allocator)
+        report = load_whole(client, folder, large, allocator=allocator)
     assert report.ways == Way.MOUNT_READ
     assert cause in report.fallback
 
@@ -88,17 +106,17 @@ def test_a_context_that_dies_midway(client, model, serve, state):
     client.reset()
 
 
-def test_refused_pinning(model, serve):
-    _, folder = serve(env=environment(no_pin=1))
+def test_refused_pinning(large, serve):
+    _, folder = serve(of=large, env=environment(no_pin=1))
     with Client(environment(no_pin=1)) as client:
-        assert load_whole(client, folder, model).ways == Way.IPC | Way.UNPINNED
-        assert load_whole(client, model.path, model).ways == Way.LOCAL | Way.UNPINNED
+        assert load_whole(client, folder, large).ways == Way.IPC | Way.UNPINNED
+        assert load_whole(client, large.path, large).ways == Way.LOCAL | Way.UNPINNED
 
 
 @pytest.mark.parametrize("allocator", ["plain", "vmm"])
 def test_a_pitch_past_the_devices_limit(model, serve, allocator):
     env = environment(max_pitch=4096)
-    _, folder = serve(env=env)
+    _, folder = serve("keep_gpu", env=env)
     with Client(env) as client:
         for path in [model.path, folder]:
             client.open(path)
@@ -138,28 +156,28 @@ def test_one_threads_lanes_serve_several_gpus_by_every_way(model, seed):
         load.verify()
 
 
-def test_a_gpu_that_the_daemon_cannot_see(model, serve):
-    _, folder = serve(env=visible("0"))
+def test_a_gpu_that_the_daemon_cannot_see(large, serve):
+    _, folder = serve(of=large, env=visible("0"))
     with Client(visible("1,0")) as client:
-        report = load_whole(client, folder, model, device=0)
+        report = load_whole(client, folder, large, device=0)
         assert report.ways == Way.MOUNT_READ and "UUID" in report.fallback
-        assert load_whole(client, folder, model, device=1).ways == Way.IPC
+        assert load_whole(client, folder, large, device=1).ways == Way.IPC
 
 
-def test_stalled_loads_starve_nobody(model, serve, state):
+def test_stalled_loads_starve_nobody(large, serve, state):
     env = environment(state, devices=2, stall=1, stall_device=1)
-    daemon, folder = serve("io=direct", "threads=2", "cache=8M", env=env)
+    daemon, folder = serve("io=direct", "threads=2", "cache=8M", of=large, env=env)
     with Client(environment(devices=2)) as stuck, Client(environment(devices=2)) as free:
         stuck.open(folder)
-        loads = [Load(stuck, whole(model), number, device=1) for number in range(12)]
+        loads = [Load(stuck, whole(large), number, device=1) for number in range(12)]
         for load in loads:
             load.start()
         gpu = Double(state, daemon.pid)
         try:
             wait_until(lambda: gpu.stalled >= len(loads))
-            assert load_whole(free, folder, model).ways == Way.IPC
+            assert load_whole(free, folder, large).ways == Way.IPC
             assert "wide" in [file.name for file in (folder / "tensors").iterdir()]
-            assert (folder / "tensors" / "wide").read_bytes() == model.arrays["wide"].tobytes()
+            assert (folder / "tensors" / "wide").read_bytes() == large.arrays["wide"].tobytes()
             assert status(folder)["running_loads"] == len(loads)
         finally:
             gpu.stall = 0
@@ -168,12 +186,12 @@ def test_stalled_loads_starve_nobody(model, serve, state):
             load.check()
 
 
-def test_a_hundred_clients_killed_with_copies_in_flight(model, serve, state):
-    daemon, folder = serve("io=direct", "cache=8M", env=environment(state, devices=2))
-    pieces = [sliced(model, "wide", (slice(None), slice(0, 100)))]
+def test_a_hundred_clients_killed_with_copies_in_flight(large, serve, state):
+    daemon, folder = serve("io=direct", "cache=8M", of=large, env=environment(state, devices=2))
+    pieces = [sliced(large, "wide", (slice(None), slice(0, 100))), BALLAST]
     with Client(environment(devices=2)) as survivor:
         survivor.open(folder)
-        bystander = Load(survivor, [*pieces, Piece("conv", model.arrays["conv"])], device=1)
+        bystander = Load(survivor, [*pieces, Piece("conv", large.arrays["conv"])], device=1)
         bystander.verify()
         gpu = Double(state, daemon.pid)
         counts = []

@@ -14,8 +14,8 @@ def taken_by_a_load(client, model, folder):
     return taken
 
 
-def test_gone_when_a_load_returns(client, model, serve):
-    assert taken_by_a_load(client, model, serve()[1]) < 8 * MIB
+def test_gone_when_a_load_returns(client, large, serve):
+    assert taken_by_a_load(client, large, serve(of=large)[1]) < 8 * MIB
 
 
 def test_kept_with_keep_gpu(client, model, serve):

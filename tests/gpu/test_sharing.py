@@ -124,20 +124,20 @@ def test_killed_clients_leak_nothing_and_disturb_nobody(client, model, serve, sl
     assert (after["slots_in_use"], after["running_loads"], after["queued_requests"]) == (0, 0, 0)
 
 
-def test_a_killed_daemon_is_an_error(client, model, store, slow, tmp_path):
+def test_a_killed_daemon_is_an_error(client, large, store, slow, tmp_path):
     options = [f"-o{option}" for option in slow.mount_options]
     point = tmp_path / "mount"
     point.mkdir()
     with subprocess.Popen([CKPTFS, "mount", "-f", store, point, *options], env=slow.env) as daemon:
         try:
             wait_until(lambda: os.path.ismount(point))
-            client.open(point / model.path.name)
-            load = Load(client, whole(model))
+            client.open(point / large.path.name)
+            load = Load(client, whole(large))
             slow.begin()
             load.start()
             wait_for_uploads(point)
             daemon.kill()
-            with pytest.raises(Refused, match=model.path.name):
+            with pytest.raises(Refused, match=large.path.name):
                 load.wait()
             daemon.wait()
             load.buffers[0].check_guards()
@@ -145,12 +145,12 @@ def test_a_killed_daemon_is_an_error(client, model, store, slow, tmp_path):
             daemon.kill()
             client.reset()
             subprocess.run([CKPTFS, "umount", point], check=True)
-    load_whole(client, model.path, model)
+    load_whole(client, large.path, large)
 
 
-def test_a_daemon_without_a_gpu(client, model, serve):
-    _, folder = serve(env={**environment(), "CUDA_VISIBLE_DEVICES": ""})
+def test_a_daemon_without_a_gpu(client, large, serve):
+    _, folder = serve(of=large, env={**environment(), "CUDA_VISIBLE_DEVICES": ""})
     for allocator in ["plain", "vmm"]:
-        report = load_whole(client, folder, model, allocator=allocator)
+        report = load_whole(client, folder, large, allocator=allocator)
         assert report.ways == Way.MOUNT_READ
         assert "NO_DEVICE" in report.fallback

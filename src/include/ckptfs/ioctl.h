@@ -97,6 +97,7 @@ struct ckptfs_ioc_progress {
 #define CKPTFS_IOC_SIGNATURE 0x736674706b63ULL /* "ckptfs" */
 #define CKPTFS_IOC_IS_CHECKPOINT 1U	       /* the handle is a checkpoint's directory */
 #define CKPTFS_IOC_CAN_UPLOAD 2U	       /* the daemon will try uploads for this caller */
+#define CKPTFS_IOC_GPU_AT_HAND 4U /* it has a GPU context, or keeps the one that it makes */
 
 /* On any handle. */
 struct ckptfs_ioc_version {
