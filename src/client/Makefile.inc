@@ -6,4 +6,5 @@ libcore_la_SOURCES += \
 	src/client/link.c \
 	src/client/link.h \
 	src/client/load.c \
-	src/client/load.h
+	src/client/load.h \
+	src/client/route.c

@@ -34,6 +34,11 @@ struct ckptfs_load {
 	char way[256];
 };
 
+/* Fills every target. The caller holds the engine's GPUs. */
+int load_route(struct ckptfs_load *load, struct ckptfs_error *err);
+/* The set of the targets' ways. */
+unsigned load_ways(const struct ckptfs_load *load);
+
 /*
  * These have the mount's daemon fill the targets whose way they are. -ENODEV if it cannot. With
  * `release`, a success also lets it give back its GPU memory.

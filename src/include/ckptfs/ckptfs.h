@@ -188,7 +188,7 @@ struct ckptfs_load_report {
 	double seconds;
 	unsigned ways;	      /* a set of enum ckptfs_way */
 	const char *way;      /* the same in words */
-	const char *fallback; /* why the daemon did not upload, or "" */
+	const char *fallback; /* why the daemon could not upload, or "" */
 };
 
 /* A list of requests that run as one plan. Only ckptfs_load_cancel() may overlap other calls. */
