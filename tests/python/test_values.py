@@ -28,6 +28,10 @@ Point = collections.namedtuple("Point", "x y")
 class Mode(enum.Enum):
     MIN = "min"
 
+    def __reduce_ex__(self, protocol):
+        """Python 3.11.2 would pickle it through getattr, which torch.load refuses too."""
+        return Mode, (self.value,)
+
 
 class Node:
     class Inner(list):
