@@ -1,20 +1,14 @@
 #include "cli/visit.h"
 
-#include <ckptfs/ioctl.h>
-#include <linux/magic.h>
-#include <sys/vfs.h>
-
 #include "format/format.h"
+#include "format/mount.h"
 
 bool ask_mount(const char *path, unsigned long command, void *answer)
 {
 	AUTO_CLOSE int fd = file_open_path(path);
 	struct ckptfs_ioc_version version = { 0 };
-	struct statfs filesystem;
 
-	return fd >= 0 && !fstatfs(fd, &filesystem) && filesystem.f_type == FUSE_SUPER_MAGIC &&
-	       !ioctl(fd, CKPTFS_IOC_VERSION, &version) &&
-	       version.signature == CKPTFS_IOC_SIGNATURE && !ioctl(fd, command, answer);
+	return fd >= 0 && mount_identify(fd, &version) > 0 && !ioctl(fd, command, answer);
 }
 
 static int visit(void *arg, const char *path, struct ckptfs_error *err)

@@ -14,21 +14,15 @@ int block_copies(struct block *block,
 			   block);
 }
 
-static uint64_t row_width(const struct copy *copy)
-{
-	return copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
-}
-
 static bool skips_between_rows(const struct copy *copy)
 {
-	return copy->ndim == 2 && copy->dims[0].from >= row_width(copy) + SCATTER_MIN_GAP;
+	return copy->ndim == 2 && copy->dims[0].from >= copy_row_width(copy) + SCATTER_MIN_GAP;
 }
 
-/* Whether the copy takes unchanged rows of a good size, which adjoin in the file or lie far apart.
- */
+/* Whether it takes unchanged rows of a good size, which adjoin in the file or lie far apart. */
 static bool is_scatter(const struct copy *copy)
 {
-	uint64_t width = row_width(copy);
+	uint64_t width = copy_row_width(copy);
 
 	return conversion_is_copy(copy->how) && copy_has_rows(copy) &&
 	       (copy->ndim < 2 || (width >= SCATTER_MIN_ROW &&
@@ -38,6 +32,7 @@ static bool is_scatter(const struct copy *copy)
 static int survey(void *arg, const struct request *request, struct copy *copy)
 {
 	struct block *block = arg;
+	bool scatters = is_scatter(copy);
 
 	copy_mark_pages(copy, &block->pages);
 	if (!block->copies++)
@@ -45,9 +40,9 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	block->last = request;
 	block->serves_several |= request != block->first;
 	block->bytes += copy_bytes(copy);
-	block->can_scatter = block->can_scatter && is_scatter(copy);
+	block->can_scatter &= scatters;
 	block->has_gaps |= skips_between_rows(copy);
-	block->can_use_cufile = block->can_use_cufile && request->gpu && is_scatter(copy) &&
+	block->can_use_cufile = block->can_use_cufile && request->gpu && scatters &&
 				copy->ndim < 2 && !copy->length;
 	block->has_rows = block->has_rows && copy_has_rows(copy);
 	if (request->gpu) {

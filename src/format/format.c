@@ -60,8 +60,7 @@ static int survey_folder(const char *path, struct survey *survey, struct ckptfs_
 		}
 		survey_free(survey);
 		TRY(found);
-		/* A mount is known without its listing, for which the daemon would size each view.
-		 */
+		/* A mount is known without a listing, which makes its daemon size each view. */
 		if (formats[i] == &format_mount)
 			TRY(listing_read(&folder, path, err));
 	}

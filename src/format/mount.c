@@ -1,7 +1,6 @@
 /* A checkpoint's directory in a ckptfs mount, seen from a client. mount.h has the layout. */
 #include "format/mount.h"
 
-#include <ckptfs/ioctl.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -238,18 +237,26 @@ static int mount_scan(struct catalog *catalog, const struct string_list *members
 	return read_index(catalog, data, fd, err);
 }
 
+int mount_identify(int fd, struct ckptfs_ioc_version *version)
+{
+	struct statfs filesystem;
+
+	if (fstatfs(fd, &filesystem))
+		return -errno;
+	return filesystem.f_type == FUSE_SUPER_MAGIC && !ioctl(fd, CKPTFS_IOC_VERSION, version) &&
+	       version->signature == CKPTFS_IOC_SIGNATURE;
+}
+
 static int mount_probe(const struct listing *folder, struct string_list *members,
 		       struct ckptfs_error *err)
 {
 	AUTO_CLOSE int fd = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	struct ckptfs_ioc_version version = { 0 };
-	struct statfs filesystem;
+	int is_ours = fd < 0 ? -errno : mount_identify(fd, &version);
 
-	if (fd < 0 || fstatfs(fd, &filesystem))
-		return error_set(err, errno, "%s: %m", folder->path);
-	if (filesystem.f_type != FUSE_SUPER_MAGIC || ioctl(fd, CKPTFS_IOC_VERSION, &version) ||
-	    version.signature != CKPTFS_IOC_SIGNATURE ||
-	    !(version.features & CKPTFS_IOC_IS_CHECKPOINT))
+	if (is_ours < 0)
+		return error_set(err, -is_ours, "%s: %s", folder->path, strerror(-is_ours));
+	if (!is_ours || !(version.features & CKPTFS_IOC_IS_CHECKPOINT))
 		return 0;
 	/* The views are parts of this checkpoint, though safetensors/ looks like another. */
 	static const char *const views[] = { "tensors", "chunks", "values",	"blobs",

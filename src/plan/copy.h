@@ -43,6 +43,12 @@ uint64_t copy_bytes(const struct copy *copy);
 uint64_t copy_source_span(const struct copy *copy);
 /* Whether the cells of the last dimension touch on both sides. */
 bool copy_has_rows(const struct copy *copy);
+/* The bytes that a copy of two dimensions writes for each step along the first; else 0. */
+static inline uint64_t copy_row_width(const struct copy *copy)
+{
+	return copy->ndim == 2 ? copy->dims[1].count * copy->to_size : 0;
+}
+
 /* Removes the last dimension if it forms rows, and returns the cells in a row, else 1. */
 uint64_t copy_take_row(struct copy *copy);
 /* Removes a dimension and returns it; one of a single cell if `d` is negative. */

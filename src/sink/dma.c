@@ -5,15 +5,12 @@
 
 bool dma_is_efficient(const struct copy *copy)
 {
-	uint64_t width;
+	uint64_t width = copy_row_width(copy);
 
 	if (!conversion_is_copy(copy->how) || copy->length || !copy_has_rows(copy) ||
 	    copy->ndim > 2)
 		return false;
-	if (copy->ndim < 2)
-		return true;
-	width = copy->dims[1].count * copy->to_size;
-	return width >= WIDE_ROW && copy->dims[0].from >= width;
+	return copy->ndim < 2 || (width >= WIDE_ROW && copy->dims[0].from >= width);
 }
 
 int dma_copy(struct gpu_queue *queue, enum gpu_direction direction, struct copy *copy,

@@ -71,8 +71,7 @@ static CUresult copy_row(struct gpu_queue *queue, enum gpu_direction direction, 
 	if (direction == GPU_UPLOAD)
 		return ON_GPU(gpu, cuMemcpyHtoDAsync(to, as_pointer(from), size, gpu->stream));
 	if (direction == GPU_DOWNLOAD)
-		return ON_GPU(gpu,
-			      cuMemcpyDtoHAsync(as_pointer(to), from, size, queue->gpu->stream));
+		return ON_GPU(gpu, cuMemcpyDtoHAsync(as_pointer(to), from, size, gpu->stream));
 	return ON_GPU(gpu, cuMemcpyDtoDAsync(to, from, size, gpu->stream));
 }
 

@@ -228,7 +228,7 @@ static void plan_read(struct view_stream *stream, uint64_t offset, uint64_t end,
 struct answer {
 	struct view_stream *stream;
 	uint64_t offset, at;
-	uint8_t *small; /* the buffer, for a small read */
+	uint8_t *buffer; /* on the stack for a small read, else in `slot` once it is needed */
 	struct slot *slot;
 	struct iovec parts[MAX_PARTS];
 	int count;
@@ -254,11 +254,13 @@ static int read_up_to(struct answer *answer, uint64_t end, struct ckptfs_error *
 
 	if (answer->at >= end)
 		return 0;
-	if (!answer->small && !answer->slot)
+	if (!answer->buffer) {
 		answer->slot = pool_borrow(stream->engine->pool, -1, end - answer->offset);
-	if (!answer->small && !answer->slot)
-		return error_no_memory(err);
-	to = (answer->small ?: slot_data(answer->slot)) + (answer->at - answer->offset);
+		if (!answer->slot)
+			return error_no_memory(err);
+		answer->buffer = slot_data(answer->slot);
+	}
+	to = answer->buffer + (answer->at - answer->offset);
 	if (!keep)
 		keep = tangle_keep(stream->engine, view_tangle(stream->view, answer->at));
 	TRY(view_read(stream->view, stream->engine, keep, to, answer->at, end - answer->at, err));
@@ -276,7 +278,7 @@ int view_stream_read(struct view_stream *stream, uint64_t offset, uint64_t lengt
 	struct answer answer = { .stream = stream,
 				 .offset = offset,
 				 .at = offset,
-				 .small = length <= SMALL_READ ? small : NULL };
+				 .buffer = length <= SMALL_READ ? small : NULL };
 	const struct view *view = stream->view;
 	uint64_t size = view_size(view), end = offset + MIN(length, size - MIN(offset, size));
 
