@@ -34,10 +34,16 @@ EXTRA_DIST = CHANGELOG.md src/libckptfs.map tests/conftest.py tests/support.py t
 
 include tests/unit/Makefile.inc
 include src/base/Makefile.inc
+include src/store/Makefile.inc
 include src/catalog/Makefile.inc
+include src/parse/Makefile.inc
 include src/format/Makefile.inc
+include src/format/dcp/Makefile.inc
 include src/format/pack/Makefile.inc
+include src/format/safetensors/Makefile.inc
+include src/format/torch/Makefile.inc
 include src/plan/Makefile.inc
+include src/gpu/Makefile.inc
 include src/sink/Makefile.inc
 include src/engine/Makefile.inc
 include src/write/Makefile.inc

@@ -11,8 +11,6 @@ libcore_la_SOURCES += \
 	src/base/dtype.h \
 	src/base/error.c \
 	src/base/error.h \
-	src/base/file.c \
-	src/base/file.h \
 	src/base/memory.c \
 	src/base/memory.h \
 	src/base/options.c \

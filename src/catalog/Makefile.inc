@@ -7,6 +7,4 @@ libcore_la_SOURCES += \
 	src/catalog/chunk_index.h \
 	src/catalog/seal.c \
 	src/catalog/select.c \
-	src/catalog/select.h \
-	src/catalog/store.c \
-	src/catalog/store.h
+	src/catalog/select.h

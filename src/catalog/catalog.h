@@ -10,7 +10,7 @@
 #include "base/box.h"
 #include "base/convert.h"
 #include "base/table.h"
-#include "catalog/store.h"
+#include "store/store.h"
 
 /* Cell i of a chunk lies in `store` at offset + sum(i[d] * strides[d]), with no alignment. */
 struct layout {

@@ -1,9 +1,9 @@
 /* ckptfs warm and evict: fill or empty a mount's cache, or on a plain path the page cache. */
 #include <ckptfs/ioctl.h>
 
-#include "base/file.h"
 #include "cli/page_cache.h"
 #include "cli/visit.h"
+#include "store/file.h"
 
 struct order {
 	const char *path;

@@ -7,7 +7,7 @@
 #include "cli/cli.h"
 #include "cli/print.h"
 #include "format/format.h"
-#include "format/torch_blob.h"
+#include "format/torch/blob.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/view.h"

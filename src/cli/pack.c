@@ -1,7 +1,7 @@
 /* ckptfs pack: write any checkpoint as a pack. */
 #include "cli/split.h"
 #include "format/format.h"
-#include "format/pickle_text.h"
+#include "format/torch/text.h"
 #include "view/view.h"
 #include "write/writer.h"
 

@@ -5,6 +5,7 @@ libcore_la_SOURCES += \
 	src/engine/engine.h \
 	src/engine/gate.c \
 	src/engine/gate.h \
+	src/engine/ipc.c \
 	src/engine/locate.c \
 	src/engine/locate.h \
 	src/engine/pool.c \
@@ -13,7 +14,6 @@ libcore_la_SOURCES += \
 	src/engine/reader.h \
 	src/engine/readers.c \
 	src/engine/readers.h \
-	src/engine/remote.c \
 	src/engine/residency.c \
 	src/engine/residency.h \
 	src/engine/ring.c \

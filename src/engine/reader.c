@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "base/memory.h"
-#include "sink/cufile.h"
+#include "gpu/cufile.h"
 
 /* The largest gap that costs less to read than a further request does. */
 #define COLD_GAP (64 * KIB)

@@ -3,7 +3,7 @@
 
 #include <liburing.h>
 
-#include "catalog/store.h"
+#include "store/store.h"
 
 struct ring {
 	enum { RING_UNTRIED, RING_READY, RING_REFUSED } state;

@@ -1,7 +1,7 @@
 #include "format/config.h"
 
 #include "base/buf.h"
-#include "format/json.h"
+#include "parse/json.h"
 
 #define CONFIG_NAME "config.json"
 #define MAX_GRAIN (64 * KIB)

@@ -5,9 +5,9 @@
 #include <stdio.h>
 
 #include "format/folder.h"
-#include "format/json.h"
 #include "format/overwrite.h"
 #include "format/reader.h"
+#include "parse/json.h"
 
 struct listed {
 	const char *name;

@@ -20,7 +20,7 @@
 
 #include <ckptfs/ioctl.h>
 
-#include "catalog/store.h"
+#include "store/store.h"
 
 #define MOUNT_DATA_NAME ".data"
 #define MOUNT_DATA_VERSION 1

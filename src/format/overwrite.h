@@ -5,7 +5,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
-#include "format/pickle.h"
+#include "parse/pickle.h"
 
 /* -EINPROGRESS if that has begun. `files` is one metadata file and then the data files it names. */
 int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, size_t count,

@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 #include "format/folder.h"
-#include "format/safetensors_folder.h"
+#include "format/safetensors/folder.h"
 
 /* A folder with more files than this is shown without a look into each. */
 #define MAX_PROBES 4096

@@ -1,7 +1,7 @@
 /* Stores are read in blocks, each into a slot, and a set of pages says which parts of it. */
 #pragma once
 
-#include "catalog/store.h"
+#include "store/store.h"
 
 #define SLOT_SIZE (4 * MIB)
 /* A cell belongs to the block in which it starts, so a slot also holds the next block's head. */

@@ -1,8 +1,8 @@
 /* Carries out a copy to or on a GPU as rows with a pitch, which needs no kernel. */
 #pragma once
 
+#include "gpu/gpu.h"
 #include "plan/copy.h"
-#include "sink/gpu.h"
 
 /* Whether the copy engine can take it at full speed. Needs BY_DESTINATION order. */
 bool dma_is_efficient(const struct copy *copy);

@@ -1,7 +1,7 @@
 /* A bare pickle, read and written as text and as a blob. */
-#include "format/dtensor.h"
-#include "format/pickle_text.h"
-#include "format/torch_blob.h"
+#include "format/torch/blob.h"
+#include "format/torch/dtensor.h"
+#include "format/torch/text.h"
 #include "fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

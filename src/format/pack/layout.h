@@ -1,7 +1,7 @@
 /* The bytes of a pack, as docs/pack-format.md specifies them, for the reader and the writer. */
 #pragma once
 
-#include "catalog/store.h"
+#include "store/store.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the stored form");
 

@@ -1,6 +1,6 @@
 /* Opening a checkpoint, and describing what it holds. */
 #include "core.h"
-#include "format/zstd_item.h"
+#include "format/dcp/zstd_item.h"
 
 int to_checkpoint(PyObject *object, void *out)
 {

@@ -1,0 +1,176 @@
+#include "format/dcp/item.h"
+
+#include "format/dcp/zstd_item.h"
+#include "format/reader.h"
+#include "format/torch/file.h"
+#include "format/torch/text.h"
+
+/* All that precedes a tensor's bytes: usually, and with members at the widest alignment of a zip.
+ */
+#define USUAL_FRONT (96 * KIB)
+#define LARGEST_FRONT (512 * KIB)
+
+static int read_front(struct torch_file *file, const struct source *frame, size_t size,
+		      struct ckptfs_error *err)
+{
+	AUTO_FREE void *bytes = malloc(size);
+	struct source front;
+	int rc;
+
+	if (!bytes)
+		return error_no_memory(err);
+	TRY(zstd_read_front(frame, bytes, &size, err));
+	if (!size)
+		return error_set(err, ENOTSUP, "%s: safetensors items with zstd are not supported",
+				 frame->name);
+	front = source_of_memory(frame->name, bytes, size);
+	rc = torch_file_read_front(file, &front, err);
+	file->source = file->zip.source = frame; /* only its name is needed from here on */
+	return rc;
+}
+
+static int read_compressed(struct torch_file *file, const struct source *frame,
+			   struct ckptfs_error *err)
+{
+	int rc = read_front(file, frame, USUAL_FRONT, err);
+
+	if (rc != -EBADMSG)
+		return rc;
+	torch_file_free(file);
+	*file = (struct torch_file){ 0 };
+	return read_front(file, frame, LARGEST_FRONT, err);
+}
+
+static int find_bytes(const struct tensor *tensor, const struct chunk *chunk,
+		      const struct source *item, struct torch_tensor *stored,
+		      struct torch_extent *extent, struct ckptfs_error *err)
+{
+	CLEANUP(torch_file_free) struct torch_file file = { 0 };
+
+	TRY(chunk->item.kind == DCP_ZSTD ? read_compressed(&file, item, err) :
+					   torch_file_read(&file, item, err));
+	if (!torch_is_tensor(&file.pickle, file.pickle.root))
+		return error_set(err, EBADMSG,
+				 "%s: the stored item disagrees with the metadata: it is no tensor",
+				 item->name);
+	TRY(error_prefix(err, torch_tensor_decode(&file.pickle, file.pickle.root, stored, err),
+			 "%s", item->name));
+	if (stored->dtype != tensor->stored || stored->ndim != tensor->ndim ||
+	    memcmp(stored->shape, chunk->size, (size_t)tensor->ndim * sizeof(int64_t)) != 0)
+		return error_set(err, EBADMSG,
+				 "%s: the stored item disagrees with the metadata in %s",
+				 item->name, stored->dtype != tensor->stored ? "dtype" : "shape");
+	return torch_file_locate(&file, stored, extent, err);
+}
+
+int dcp_locate(const struct catalog *catalog, const struct tensor *tensor, struct chunk *chunk,
+	       const struct source *item, struct ckptfs_error *err)
+{
+	const struct store *store = chunk->item.store;
+	struct torch_tensor stored;
+	struct torch_extent extent = { 0 };
+	int rc = find_bytes(tensor, chunk, item, &stored, &extent, err);
+
+	if (rc < 0)
+		return blame_entry(err, rc, item->name, "tensor", tensor->name);
+	if (chunk->item.kind == DCP_ZSTD)
+		store = zstd_store_new(catalog->state, &chunk->item, extent.offset + extent.room);
+	else
+		extent.offset += chunk->item.offset;
+	if (!store)
+		return error_no_memory(err);
+	return chunk_place(tensor, chunk, store, extent.offset, extent.room, stored.strides,
+			   extent.fixups, err);
+}
+
+/* Points `*zip` at `content` if it is compressed. */
+static int decompress(const struct source **zip, struct source *content, struct ckptfs_error *err)
+{
+	uint8_t head[4];
+	size_t len = MIN(sizeof(head), (*zip)->size);
+
+	TRY(source_read(*zip, head, len, 0, err));
+	if (!zstd_is_frame(head, len))
+		return 0;
+	TRY(zstd_source_open(content, *zip, err));
+	*zip = content;
+	return 0;
+}
+
+int format_render_blob(const struct source *blob, struct buf *text, struct ckptfs_error *err)
+{
+	CLEANUP(zstd_source_close) struct source content = { 0 };
+	CLEANUP(torch_file_free) struct torch_file file = { 0 };
+	struct allowance allowance;
+
+	TRY(decompress(&blob, &content, err));
+	TRY(torch_file_read(&file, blob, err));
+	allowance = allowance_of(&file.pickle);
+	return pickle_text(&file.pickle, file.pickle.root, &allowance, text, err);
+}
+
+struct open_item {
+	const struct item *item;
+	int fd;
+};
+
+static int read_item(const struct source *source, void *to, size_t len, uint64_t offset,
+		     struct ckptfs_error *err)
+{
+	const struct open_item *open = source->data;
+
+	return file_read(open->item->store->file, open->fd, to, len, open->item->offset + offset,
+			 err);
+}
+
+static int verify_item(const struct item *item, struct ckptfs_error *err)
+{
+	AUTO_CLOSE int fd = file_open(item->store->file, err);
+	struct open_item open = { item, fd };
+	const struct source stored = { item->store->file->path, item->length, read_item, &open,
+				       -1 };
+	const struct source *source = &stored;
+	CLEANUP(zstd_source_close) struct source content = { 0 };
+	CLEANUP(zip_free) struct zip zip = { 0 };
+
+	TRY(fd);
+	TRY(decompress(&source, &content, err));
+	TRY(zip_read(&zip, source, err));
+	for (size_t i = 0; i < zip.count; i++)
+		TRY(zip_verify(&zip, &zip.members[i], err));
+	return 0;
+}
+
+static int verify_entry(const char *kind, const char *name, const struct tensor *stored,
+			void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
+			struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < stored->chunks.count; i++) {
+		const struct item *item = &stored->chunks.items[i].item;
+		struct ckptfs_error fault;
+		int rc = item->kind == DCP_SAFETENSORS ? 0 : verify_item(item, &fault);
+
+		if (is_bad_content(blame_entry(&fault, rc, item->store->file->path, kind, name)))
+			damaged(arg, &fault);
+		else if (rc < 0)
+			return error_set(err, -rc, "%s", fault.message);
+	}
+	return 0;
+}
+
+int dcp_verify(const struct catalog *catalog,
+	       void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
+	       struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+
+		TRY(verify_entry("tensor", tensor->name, tensor, damaged, arg, err));
+	}
+	for (size_t i = 0; i < catalog->values.count; i++) {
+		const struct value *value = catalog->values.items[i];
+
+		TRY(verify_entry("value", value->name, value->blob.stored, damaged, arg, err));
+	}
+	return 0;
+}

@@ -1,0 +1,14 @@
+libcore_la_SOURCES += \
+	src/format/torch/blob.c \
+	src/format/torch/blob.h \
+	src/format/torch/dtensor.c \
+	src/format/torch/dtensor.h \
+	src/format/torch/entries.c \
+	src/format/torch/entries.h \
+	src/format/torch/file.c \
+	src/format/torch/file.h \
+	src/format/torch/tensor.c \
+	src/format/torch/tensor.h \
+	src/format/torch/text.c \
+	src/format/torch/text.h \
+	src/format/torch/torch.c

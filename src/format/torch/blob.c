@@ -1,0 +1,312 @@
+/* Where it has the choice, it writes only the opcodes that torch.load takes with weights_only. */
+#include "format/torch/blob.h"
+
+#include <endian.h>
+#include <libdeflate.h>
+
+#include "parse/pickle_opcodes.h"
+
+#define MAX_BLOB_DEPTH 1000 /* Python's own pickler stops sooner */
+
+/* The folder in the zip, by which these blobs are told from PyTorch's, in Python too. */
+#define FOLDER "ckptfs/"
+#define FIRST_NAME_AT 30
+
+static void put_number(struct buf *out, uint64_t number, size_t size)
+{
+	buf_add(out, &(uint64_t){ htole64(number) }, size);
+}
+
+/* An opcode, and an operand of `size` bytes. */
+static void put(struct blob_writer *w, enum opcode opcode, uint64_t operand, size_t size)
+{
+	put_number(&w->out, opcode, 1);
+	put_number(&w->out, operand, size);
+}
+
+static void put_op(struct blob_writer *w, enum opcode opcode)
+{
+	put(w, opcode, 0, 0);
+}
+
+static void put_counted(struct blob_writer *w, enum opcode opcode, const void *data, size_t len)
+{
+	put(w, opcode, len, opcode == OP_LONG1 ? 1 : 4);
+	buf_add(&w->out, data, len);
+}
+
+static void put_global(struct blob_writer *w, const char *module, const char *name)
+{
+	buf_printf(&w->out, "%c%s\n%s\n", OP_GLOBAL, module, name);
+}
+
+/* Protocol 2 spells bytes as the UTF-8 of their Latin-1 reading. */
+static void put_bytes(struct blob_writer *w, const uint8_t *bytes, size_t len)
+{
+	size_t spelled = len;
+	uint8_t *to;
+
+	for (size_t i = 0; i < len; i++)
+		spelled += bytes[i] >> 7;
+	put_global(w, "_codecs", "encode");
+	put(w, OP_BINUNICODE, spelled, 4);
+	to = (uint8_t *)buf_extend(&w->out, spelled);
+	for (size_t i = 0; to && i < len; i++) {
+		if (bytes[i] >> 7)
+			*to++ = 0xc0 | bytes[i] >> 6;
+		*to++ = bytes[i] >> 7 ? bytes[i] & 0xbf : bytes[i];
+	}
+	put_counted(w, OP_BINUNICODE, "latin1", strlen("latin1"));
+	put_op(w, OP_TUPLE2);
+	put_op(w, OP_REDUCE);
+}
+
+static bool is_remembered(const struct blob_writer *w, pickle_ref ref)
+{
+	return w->entries[ref / 2] > w->earlier_entries;
+}
+
+static void recall(struct blob_writer *w, pickle_ref ref)
+{
+	put(w, OP_LONG_BINGET, w->entries[ref / 2] - w->earlier_entries, 4);
+}
+
+/* For what was just made. False if a cycle through its parts made it first: that one counts. */
+static bool remember(struct blob_writer *w, pickle_ref ref)
+{
+	if (is_remembered(w, ref)) {
+		put_op(w, OP_POP);
+		recall(w, ref);
+		return false;
+	}
+	w->entries[ref / 2] = ++w->entry_count;
+	put(w, OP_LONG_BINPUT, w->entry_count - w->earlier_entries, 4);
+	return true;
+}
+
+static int write_value(struct blob_writer *w, pickle_ref ref, int depth);
+
+static int write_items(struct blob_writer *w, pickle_ref ref, enum opcode closing, int depth)
+{
+	struct pickle_items items =
+		(closing == OP_SETITEMS ? pickle_pairs : pickle_items)(w->pickle, ref);
+
+	put_op(w, OP_MARK);
+	for (size_t i = 0; i < items.count; i++)
+		TRY(write_value(w, items.at[i], depth + 1));
+	put_op(w, closing);
+	return 0;
+}
+
+/* Adds the items of `content` to what was just made. */
+static int write_content(struct blob_writer *w, pickle_ref content, int depth)
+{
+	enum pickle_type type = pickle_type(w->pickle, content);
+
+	if (!pickle_count(w->pickle, content))
+		return 0;
+	return write_items(w, content,
+			   type == PICKLE_DICT ? OP_SETITEMS :
+			   type == PICKLE_SET  ? OP_ADDITEMS :
+						 OP_APPENDS,
+			   depth);
+}
+
+/* `object` is `ref` or its origin. */
+static int write_object(struct blob_writer *w, pickle_ref ref, pickle_ref object, int depth)
+{
+	const pickle_ref *parts = pickle_body(w->pickle, object);
+	enum opcode opcode = pickle_count(w->pickle, object);
+
+	TRY(write_value(w, parts[PICKLE_CLASS], depth + 1));
+	if (opcode == OP_NEWOBJ_EX) {
+		TRY(write_value(w, pickle_item(w->pickle, parts[PICKLE_ARGS], 0), depth + 1));
+		TRY(write_value(w, pickle_item(w->pickle, parts[PICKLE_ARGS], 1), depth + 1));
+	} else {
+		TRY(write_value(w, parts[PICKLE_ARGS], depth + 1));
+	}
+	put_op(w, opcode);
+	if (!remember(w, ref))
+		return 0;
+	TRY(write_content(w, parts[PICKLE_CONTENT], depth));
+	if (parts[PICKLE_STATE]) {
+		TRY(write_value(w, parts[PICKLE_STATE], depth + 1));
+		put_op(w, OP_BUILD);
+	}
+	return 0;
+}
+
+/* A tuple, or what a class makes of one. */
+static int write_tuple(struct blob_writer *w, pickle_ref ref, const char *module, const char *name,
+		       int depth)
+{
+	if (module)
+		put_global(w, module, name);
+	TRY(write_items(w, ref, OP_TUPLE, depth));
+	if (module) {
+		put_op(w, OP_TUPLE1);
+		put_op(w, OP_REDUCE);
+	}
+	return 0;
+}
+
+static int write_global(struct blob_writer *w, pickle_ref ref)
+{
+	const char *joined = pickle_global(w->pickle, ref);
+	const char *module = pickle_string(w->pickle, pickle_body(w->pickle, ref)[1]);
+
+	if (strlen(joined) >= MAX_GLOBAL_PART ||
+	    strnlen(module, MAX_GLOBAL_PART) >= strlen(joined) || strchr(joined, '\n'))
+		return error_set(w->err, ENOTSUP, "a class in it has a malformed name");
+	put_global(w, module, joined + strlen(module) + 1);
+	return 0;
+}
+
+/* What is whole before anything can refer to it. */
+static int write_finished(struct blob_writer *w, pickle_ref ref, int depth)
+{
+	const void *body = pickle_body(w->pickle, ref);
+	size_t count = pickle_count(w->pickle, ref);
+	bool is_size = w->pickle->heap[ref / 2] & PICKLE_IS_SIZE;
+
+	switch (pickle_type(w->pickle, ref)) {
+	case PICKLE_BIG_INT:
+		put_counted(w, count <= UINT8_MAX ? OP_LONG1 : OP_LONG4, body, count);
+		return 0;
+	case PICKLE_STRING:
+		put_counted(w, OP_BINUNICODE, body, count);
+		return 0;
+	case PICKLE_BYTES:
+		put_bytes(w, body, count);
+		return 0;
+	case PICKLE_TUPLE:
+		return write_tuple(w, ref, is_size ? "torch" : NULL, "Size", depth);
+	case PICKLE_SET:
+		return write_tuple(w, ref, "builtins", "set", depth);
+	case PICKLE_GLOBAL:
+		return write_global(w, ref);
+	default:
+		return error_set(w->err, ENOTSUP, "it holds a tensor or a string past the limit");
+	}
+}
+
+/* False if it is no number, truth value or None. */
+static bool put_simple(struct blob_writer *w, pickle_ref ref)
+{
+	enum pickle_type type = pickle_type(w->pickle, ref);
+	int64_t bits;
+
+	if (pickle_int(w->pickle, ref, &bits)) {
+		if (bits == (int32_t)bits)
+			put(w, OP_BININT, (uint64_t)bits, 4);
+		else
+			put_counted(w, OP_LONG1, &(uint64_t){ htole64((uint64_t)bits) }, 8);
+	} else if (type == PICKLE_FLOAT) {
+		memcpy(&bits, pickle_body(w->pickle, ref), sizeof(bits));
+		put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)bits), 8);
+	} else if (type == PICKLE_BOOL) {
+		put_op(w, pickle_is_true(w->pickle, ref) ? OP_NEWTRUE : OP_NEWFALSE);
+	} else if (type <= PICKLE_NONE) {
+		put_op(w, OP_NONE);
+	}
+	return type <= PICKLE_FLOAT;
+}
+
+static int write_value(struct blob_writer *w, pickle_ref ref, int depth)
+{
+	enum pickle_type type = pickle_type(w->pickle, ref);
+	pickle_ref object = type == PICKLE_OBJECT ? ref : pickle_origin(w->pickle, ref);
+
+	TRY(allowance_spend(&w->allowance, w->out.len - w->paid, w->err));
+	w->paid = w->out.len;
+	if (put_simple(w, ref))
+		return 0;
+	if (is_remembered(w, ref)) {
+		recall(w, ref);
+		return 0;
+	}
+	if (depth > MAX_BLOB_DEPTH)
+		return error_set(w->err, EFBIG, "it nests deeper than %d levels", MAX_BLOB_DEPTH);
+	if (object)
+		return write_object(w, ref, object, depth);
+	if (type == PICKLE_LIST || type == PICKLE_DICT) {
+		put_op(w, type == PICKLE_LIST ? OP_EMPTY_LIST : OP_EMPTY_DICT);
+		remember(w, ref);
+		return write_content(w, ref, depth);
+	}
+	TRY(write_finished(w, ref, depth));
+	remember(w, ref);
+	return 0;
+}
+
+/* Appends a stored member to a zip, and its record to the zip's directory. */
+static void add_member(struct buf *zip, struct buf *directory, const char *name, const char *data,
+		       size_t len)
+{
+	uint32_t crc = libdeflate_crc32(0, data, len);
+	size_t offset = zip->len;
+
+	buf_puts(zip, "PK\3\4");
+	buf_add(directory, "PK\1\2\0\0", 6);
+	for (int i = 0; i < 2; i++) {
+		struct buf *out = i ? directory : zip;
+
+		buf_add(out, (char[10]){ 0 }, 10); /* version, flags, method and time */
+		put_number(out, crc, 4);
+		put_number(out, len, 4);
+		put_number(out, len, 4);
+		put_number(out, strlen(name), 4); /* and no extra field */
+	}
+	buf_add(directory, (char[10]){ 0 }, 10); /* comment, disk and attributes */
+	put_number(directory, offset, 4);
+	buf_puts(directory, name);
+	buf_puts(zip, name);
+	buf_add(zip, data, len);
+}
+
+static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf directory = { 0 };
+	size_t offset;
+
+	TRY(buf_check(pickle, err));
+	if (pickle->len > MAX_PICKLE_SIZE)
+		return error_set(err, EFBIG, "its pickle is past the limit of 2 GiB");
+	add_member(zip, &directory, FOLDER "data.pkl", pickle->data, pickle->len);
+	add_member(zip, &directory, FOLDER "version", "3\n", 2);
+	TRY(buf_check(&directory, err));
+	offset = zip->len;
+	buf_add(zip, directory.data, directory.len);
+	buf_add(zip, "PK\5\6\0\0\0\0\2\0\2\0", 12); /* one disk, two members */
+	put_number(zip, directory.len, 4);
+	put_number(zip, offset, 6); /* and no comment */
+	return buf_check(zip, err);
+}
+
+int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)
+{
+	if (!w->entries)
+		w->entries = calloc(w->pickle->heap_words, sizeof(*w->entries));
+	if (!w->entries || w->entry_count > UINT32_MAX - w->pickle->heap_words)
+		return error_no_memory(w->err);
+	w->earlier_entries = w->entry_count;
+	w->out.len = w->paid = 0;
+	/* The protocol decides how the names of classes are looked up. */
+	put(w, OP_PROTO, MAX(w->pickle->protocol, 2), 1);
+	TRY(write_value(w, ref, 0));
+	put_op(w, OP_STOP);
+	TRY(allowance_spend(&w->allowance, w->out.len - w->paid, w->err));
+	return write_zip(&w->out, blob, w->err);
+}
+
+void blob_writer_free(struct blob_writer *w)
+{
+	buf_free(&w->out);
+	free(w->entries);
+}
+
+bool blob_is_rewritten(const struct buf *blob)
+{
+	return blob->len > FIRST_NAME_AT &&
+	       !strncmp(blob->data + FIRST_NAME_AT, FOLDER, strlen(FOLDER));
+}

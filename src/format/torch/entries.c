@@ -1,0 +1,373 @@
+#include "format/torch/entries.h"
+
+#include "format/reader.h"
+#include "format/torch/blob.h"
+#include "format/torch/dtensor.h"
+#include "format/torch/file.h"
+#include "format/torch/text.h"
+
+/* An entry's place in the catalog is charged to the allowance as this many more bytes of name. */
+#define ENTRY_COST 64
+
+struct flattener {
+	struct catalog *catalog;
+	const struct shard *shard;
+	const struct torch_file *file;
+	const struct pickle *pickle;
+	const char *where;
+	bool merge;
+	struct allowance allowance;
+	struct buf name, text;
+	struct blob_writer blobs;
+	struct ckptfs_error *err;
+};
+
+static void flattener_free(struct flattener *flat)
+{
+	buf_free(&flat->name);
+	buf_free(&flat->text);
+	blob_writer_free(&flat->blobs);
+}
+
+static int blame(const struct flattener *flat, int rc, const char *kind)
+{
+	return blame_entry(flat->err, rc, flat->where, kind, flat->name.data);
+}
+
+/*
+ * A tensor on which the ranks disagree may be a shard, and nothing says of what. The catalog's
+ * state is a list of them, since the options may yet leave them out.
+ */
+struct dispute {
+	const struct tensor *tensor;
+	const char *where, *why;
+	struct dispute *next;
+};
+
+static int note_dispute(const struct flattener *flat, const struct tensor *tensor, const char *why)
+{
+	struct dispute dispute = { tensor, flat->shard->file->file.path, why,
+				   flat->catalog->state };
+
+	flat->catalog->state = arena_copy(&flat->catalog->arena, &dispute, sizeof(dispute));
+	return flat->catalog->state ? 0 : error_no_memory(flat->err);
+}
+
+int torch_check_disputes(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	for (const struct dispute *at = catalog->state; at; at = at->next)
+		if (catalog_tensor(catalog, at->tensor->name, at->tensor->name_len) == at->tensor)
+			return refuse_disputed(at->where, at->tensor, at->why, err);
+	return 0;
+}
+
+/* 1 if two ranks' copies of a plain tensor are the same. Views may share a storage and differ. */
+static int copies_match(const struct tensor *tensor, const struct chunk *a, const struct chunk *b,
+			struct ckptfs_error *err)
+{
+	CLEANUP(comparer_close) struct comparer comparer = { 0 };
+	const struct layout *left = a->layout, *right = b->layout;
+	uint64_t reach;
+
+	if (left->fixups != right->fixups ||
+	    memcmp(left->strides, right->strides, (size_t)tensor->ndim * sizeof(int64_t)) != 0 ||
+	    strides_reach(tensor->stored, tensor->ndim, a->size, left->strides, &reach) < 0)
+		return 0;
+	if (a->item.kind && a->item.kind == b->item.kind && a->item.length == b->item.length)
+		return 1;
+	return items_match(&comparer, &a->item, &b->item, reach, err);
+}
+
+/* An item's `kind` is the CRC of its storage. `part` is NULL for a plain tensor. */
+static int add_chunk(const struct flattener *flat, const struct torch_tensor *stored,
+		     const struct dtensor *part)
+{
+	const struct store *store = &flat->shard->file->store;
+	const int64_t *shape = part ? part->shape : stored->shape;
+	struct tensor *tensor =
+		flat->merge ? catalog_tensor(flat->catalog, flat->name.data, flat->name.len) : NULL;
+	struct torch_extent extent;
+	struct chunk *chunk;
+	struct item item;
+	int same;
+
+	if (!tensor)
+		TRY(catalog_add_tensor(flat->catalog, flat->where, flat->name.data, flat->name.len,
+				       stored->dtype, stored->ndim, shape, &tensor, flat->err));
+	else if (!tensor_is_like(tensor, stored->dtype, stored->ndim, shape))
+		return note_dispute(flat, tensor, "the ranks disagree on its dtype or shape");
+	TRY(blame(flat, torch_file_locate(flat->file, stored, &extent, flat->err), "tensor"));
+	item = (struct item){ store, extent.offset, extent.room, extent.crc };
+	TRY(catalog_add_chunk(flat->catalog, tensor, part ? part->start : NULL,
+			      part ? part->size : NULL, &item, &chunk, flat->err));
+	if (!chunk)
+		return 0;
+	TRY(chunk_place(tensor, chunk, store, extent.offset, extent.room, stored->strides,
+			extent.fixups, flat->err));
+	if (part || tensor->chunks.count == 1)
+		return 0;
+	TRY(same = copies_match(tensor, tensor->chunks.items, chunk, flat->err));
+	return same ? 0 : note_dispute(flat, tensor, RANKS_DIFFER);
+}
+
+static int add_tensor(const struct flattener *flat, pickle_ref ref)
+{
+	bool is_part = torch_is_dtensor(flat->pickle, ref);
+	struct torch_tensor stored;
+	struct ckptfs_error fault;
+	struct dtensor part;
+
+	if ((is_part ? dtensor_decode(flat->pickle, ref, &part, &stored, &fault) :
+		       torch_tensor_decode(flat->pickle, ref, &stored, &fault)) < 0)
+		return unsupported_add(flat->catalog, flat->where, flat->name.data, flat->name.len,
+				       &fault, flat->err);
+	return add_chunk(flat, &stored, is_part ? &part : NULL);
+}
+
+static int keep(const struct flattener *flat, const struct buf *from, struct bytes *to)
+{
+	to->literal = arena_copy(&flat->catalog->arena, from->data, from->len);
+	to->size = from->len;
+	return to->literal ? 0 : error_no_memory(flat->err);
+}
+
+/* A value may lack its blob only if its text shows that it is a mere description. */
+static int write_blob(struct flattener *flat, pickle_ref ref, struct buf *blob)
+{
+	bool described = pickle_text_describes(flat->text.data, flat->text.len);
+	int rc;
+
+	if (pickle_is_json(flat->pickle, ref) || (described && flat->pickle->drops_calls))
+		return 0;
+	rc = blob_write(&flat->blobs, ref, blob);
+	if (!described || !is_bad_content(rc))
+		return blame(flat, rc, "value");
+	blob->len = 0;
+	return 0;
+}
+
+static bool holds(const struct bytes *kept, const struct buf *bytes)
+{
+	return kept->size == bytes->len &&
+	       (!bytes->len || !memcmp(kept->literal, bytes->data, bytes->len));
+}
+
+/* Of model_world_size_W_rank_R.pt. */
+static unsigned long rank_of(const struct shard *shard)
+{
+	return strtoul(strrchr(file_name(&shard->file->file), '_') + 1, NULL, 10);
+}
+
+static int add_value(struct flattener *flat, pickle_ref ref)
+{
+	struct value *value =
+		flat->merge ? catalog_value(flat->catalog, flat->name.data, flat->name.len) : NULL;
+	CLEANUP(buf_free) struct buf name = { 0 }, blob = { 0 };
+
+	flat->text.len = 0;
+	TRY(blame(flat, pickle_text(flat->pickle, ref, &flat->allowance, &flat->text, flat->err),
+		  "value"));
+	TRY(write_blob(flat, ref, &blob));
+	if (value && holds(&value->text, &flat->text) && holds(&value->blob, &blob))
+		return 0;
+	buf_add(&name, flat->name.data, flat->name.len);
+	TRY(value ? name_after_rank(&name, rank_of(flat->shard), flat->err) :
+		    buf_check(&name, flat->err));
+	TRY(catalog_add_value(flat->catalog, flat->where, name.data, name.len, &value, flat->err));
+	TRY(keep(flat, &flat->text, &value->text));
+	return blob.len ? keep(flat, &blob, &value->blob) : 0;
+}
+
+static bool is_module(const struct pickle *pickle, pickle_ref ref)
+{
+	return pickle_type(pickle, ref) == PICKLE_OBJECT &&
+	       pickle_type(pickle, pickle_field(pickle, ref, "_parameters")) == PICKLE_DICT &&
+	       pickle_type(pickle, pickle_field(pickle, ref, "_modules")) == PICKLE_DICT;
+}
+
+/* A subclass of dict or list keeps its items apart from its attributes. */
+static pickle_ref content_of(const struct pickle *pickle, pickle_ref ref)
+{
+	return pickle_part(pickle, ref, PICKLE_CONTENT) ?: ref;
+}
+
+/*
+ * 1 if a container has a tensor or module inside, or if `dicts_count` and it is a dict or reaches
+ * one through lists alone. Any other is one value. This gives the names that DCP gives.
+ */
+static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count, int depth)
+{
+	const struct pickle *pickle = flat->pickle;
+	enum pickle_type type = pickle_type(pickle, ref);
+	struct pickle_items items =
+		(type == PICKLE_DICT ? pickle_pairs : pickle_items)(pickle, ref);
+	int found = 0;
+
+	if (type != PICKLE_DICT && type != PICKLE_LIST && type != PICKLE_TUPLE)
+		return 0;
+	TRY(pickle_check_depth(depth, flat->err));
+	TRY(allowance_spend(&flat->allowance, items.count, flat->err));
+	if (type == PICKLE_DICT && dicts_count)
+		return 1;
+	for (size_t i = 0; i < items.count && !found; i++)
+		found = torch_is_tensor(pickle, items.at[i]) || is_module(pickle, items.at[i]) ?
+				1 :
+				has_entries(flat, content_of(pickle, items.at[i]),
+					    dicts_count && type == PICKLE_LIST, depth + 1);
+	return found;
+}
+
+/* Appends a key as Python's str() gives it, which is how DCP names it. */
+static int add_key(struct flattener *flat, pickle_ref key, int depth)
+{
+	const struct pickle *pickle = flat->pickle;
+	enum pickle_type type = pickle_type(pickle, key);
+	struct pickle_items items = pickle_items(pickle, key);
+	struct buf *name = &flat->name;
+
+	TRY(pickle_check_depth(depth, flat->err));
+	if (type == PICKLE_STRING) {
+		buf_puts(name, depth ? "'" : "");
+		buf_add(name, pickle_string(pickle, key), pickle_count(pickle, key));
+		buf_puts(name, depth ? "'" : "");
+	} else if (type == PICKLE_NONE || type == PICKLE_BOOL) {
+		buf_puts(name, type == PICKLE_NONE	   ? "None" :
+			       pickle_is_true(pickle, key) ? "True" :
+							     "False");
+	} else if (type == PICKLE_TUPLE) {
+		buf_puts(name, "(");
+		for (size_t i = 0; i < items.count; i++) {
+			size_t before = name->len;
+
+			buf_puts(name, i ? ", " : "");
+			TRY(add_key(flat, items.at[i], depth + 1));
+			TRY(allowance_spend(&flat->allowance, name->len - before, flat->err));
+		}
+		buf_puts(name, items.count == 1 ? ",)" : ")");
+	} else {
+		return pickle_text(pickle, key, &flat->allowance, name, flat->err);
+	}
+	return 0;
+}
+
+/* An item goes by its index in a list, and under a tensor for a key, as in optimizer.state. */
+static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
+{
+	if (!key || torch_is_tensor(flat->pickle, key))
+		buf_printf(&flat->name, "%zu", index);
+	else
+		TRY(add_key(flat, key, 0));
+	TRY(buf_check(&flat->name, flat->err));
+	return allowance_spend(&flat->allowance, ENTRY_COST + flat->name.len, flat->err);
+}
+
+/* 1 unless the module keeps that name out of its state dict. */
+static int is_persistent(struct flattener *flat, pickle_ref module, pickle_ref key)
+{
+	const struct pickle *pickle = flat->pickle;
+	struct pickle_items names =
+		pickle_items(pickle, pickle_field(pickle, module, "_non_persistent_buffers_set"));
+	const char *name = pickle_string(pickle, key) ?: "";
+
+	TRY(allowance_spend(&flat->allowance, names.count * (1 + strlen(name) / 64), flat->err));
+	for (size_t i = 0; i < names.count; i++)
+		if (pickle_string_is(pickle, names.at[i], name))
+			return 0;
+	return 1;
+}
+
+/* Lists the parameters and buffers of a pickled nn.Module under the names of its state dict. */
+static int add_module(struct flattener *flat, pickle_ref ref, int depth)
+{
+	static const char *const fields[] = { "_parameters", "_buffers", "_modules" };
+	const struct pickle *pickle = flat->pickle;
+	size_t len = flat->name.len;
+
+	TRY(blame(flat, pickle_check_depth(depth, flat->err), "value"));
+	for (size_t f = 0; f < COUNT_OF(fields); f++) {
+		struct pickle_items pairs =
+			pickle_pairs(pickle, pickle_field(pickle, ref, fields[f]));
+
+		for (size_t i = 0; i < pairs.count; i += 2) {
+			int listed = f == 1 ? is_persistent(flat, ref, pairs.at[i]) : 1;
+
+			TRY(blame(flat, listed, "value"));
+			if (!listed)
+				continue;
+			flat->name.len = len;
+			buf_puts(&flat->name, depth ? "." : "");
+			TRY(blame(flat, extend_name(flat, pairs.at[i], 0), "value"));
+			if (torch_is_tensor(pickle, pairs.at[i + 1]))
+				TRY(add_tensor(flat, pairs.at[i + 1]));
+			else if (is_module(pickle, pairs.at[i + 1]))
+				TRY(add_module(flat, pairs.at[i + 1], depth + 1));
+		}
+	}
+	return 0;
+}
+
+static int flatten(struct flattener *flat, pickle_ref ref, int depth)
+{
+	const struct pickle *pickle = flat->pickle;
+	pickle_ref content = content_of(pickle, ref);
+	bool is_dict = pickle_type(pickle, content) == PICKLE_DICT;
+	struct pickle_items items = (is_dict ? pickle_pairs : pickle_items)(pickle, content);
+	size_t len = flat->name.len;
+	int rc;
+
+	if (torch_is_tensor(pickle, ref))
+		return add_tensor(flat, ref);
+	if (is_module(pickle, ref))
+		return add_value(flat, ref) ?: add_module(flat, ref, depth);
+	/* DCP drops an empty dict, but an optimizer, for one, cannot be restored without it. */
+	rc = depth && !items.count ? 0 : has_entries(flat, content, true, depth);
+	if (rc <= 0)
+		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
+	for (size_t i = 0; i < items.count; i++) {
+		pickle_ref key = is_dict ? items.at[i++] : 0;
+
+		flat->name.len = len;
+		buf_puts(&flat->name, depth ? "." : "");
+		rc = extend_name(flat, key, is_dict ? i / 2 : i);
+		TRY(blame(flat, rc, "value"));
+		if (depth || shard_claim(flat->shard, flat->name.data, flat->name.len))
+			TRY(flatten(flat, items.at[i], depth + 1));
+	}
+	return 0;
+}
+
+static int add_entries(struct catalog *catalog, const struct shard *shard, bool merge,
+		       struct ckptfs_error *err)
+{
+	struct source source = source_of_file(&shard->file->file, shard->fd);
+	CLEANUP(torch_file_free) struct torch_file file = { 0 };
+	CLEANUP(flattener_free)
+	struct flattener flat = { .catalog = catalog,
+				  .shard = shard,
+				  .file = &file,
+				  .pickle = &file.pickle,
+				  .where = source.name,
+				  .merge = merge,
+				  .err = err };
+
+	TRY(torch_file_read(&file, &source, err));
+	torch_file_prefetch(&file);
+	flat.allowance = allowance_of(&file.pickle);
+	flat.blobs = (struct blob_writer){ .pickle = &file.pickle,
+					   .allowance = flat.allowance,
+					   .err = err };
+	buf_puts(&flat.name, "");
+	TRY(buf_check(&flat.name, err));
+	return flatten(&flat, file.pickle.root, 0);
+}
+
+int torch_add_entries(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err)
+{
+	return add_entries(catalog, shard, false, err);
+}
+
+int torch_merge_entries(struct catalog *catalog, const struct shard *shard,
+			struct ckptfs_error *err)
+{
+	return add_entries(catalog, shard, true, err);
+}

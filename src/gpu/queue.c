@@ -1,0 +1,177 @@
+/*
+ * Queues of copies. All of a device's queues feed one stream, so that the link takes the oldest
+ * copy first: by then its bytes have left the cache of the core that wrote them, from which DMA
+ * reads at less than half its speed. An event marks where each queue's copies end.
+ */
+#include "gpu/driver.h"
+
+#define SMALL_COPY (256 * KIB) /* below this, the call costs about as much as the copy */
+#define MAX_HELD 256
+
+struct gpu_queue {
+	struct gpu *gpu;
+	CUevent end;
+	bool batches;
+	bool busy;     /* since the last wait */
+	bool unmarked; /* it has copies that `end` does not cover */
+	/* Small uploads that wait for company. */
+	size_t held;
+	CUdeviceptr to[MAX_HELD], from[MAX_HELD];
+	size_t sizes[MAX_HELD];
+};
+
+static CUresult need_stream(struct gpu *gpu)
+{
+	LOCKED(&gpu->lock);
+	return gpu->stream ? CUDA_SUCCESS :
+			     ON_GPU(gpu, cuStreamCreate(&gpu->stream, CU_STREAM_NON_BLOCKING));
+}
+
+int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error *err)
+{
+	AUTO_FREE struct gpu_queue *queue = calloc(1, sizeof(*queue));
+
+	if (!queue)
+		return error_no_memory(err);
+	queue->gpu = gpu;
+	TRY(driver_check(gpu->driver, need_stream(gpu), "create a stream", err));
+	TRY(driver_check(gpu->driver,
+			 ON_GPU(gpu, cuEventCreate(&queue->end, CU_EVENT_DISABLE_TIMING)),
+			 "create an event", err));
+	*out = TAKE(queue);
+	return 0;
+}
+
+void gpu_queue_batch(struct gpu_queue *queue)
+{
+	queue->batches = true;
+}
+
+void gpu_queue_return(struct gpu_queue *queue)
+{
+	if (!queue)
+		return;
+	gpu_queue_wait(queue, NULL);
+	ON_GPU(queue->gpu, cuEventDestroy(queue->end));
+	free(queue);
+}
+
+static int check_copy(struct gpu_queue *queue, CUresult result, struct ckptfs_error *err)
+{
+	if (result)
+		queue->gpu->gpus->failed = true;
+	return driver_check(queue->gpu->driver, result, "copy", err);
+}
+
+static CUresult copy_row(struct gpu_queue *queue, enum gpu_direction direction, uint64_t to,
+			 uint64_t from, size_t size)
+{
+	struct gpu *gpu = queue->gpu;
+
+	if (direction == GPU_UPLOAD)
+		return ON_GPU(gpu, cuMemcpyHtoDAsync(to, as_pointer(from), size, gpu->stream));
+	if (direction == GPU_DOWNLOAD)
+		return ON_GPU(gpu, cuMemcpyDtoHAsync(as_pointer(to), from, size, gpu->stream));
+	return ON_GPU(gpu, cuMemcpyDtoDAsync(to, from, size, gpu->stream));
+}
+
+static CUresult copy_pitched(struct gpu_queue *queue, enum gpu_direction direction,
+			     const struct gpu_rows *rows)
+{
+	CUDA_MEMCPY2D copy = {
+		.srcMemoryType =
+			direction == GPU_UPLOAD ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE,
+		.srcHost = as_pointer(rows->from),
+		.srcDevice = rows->from,
+		.srcPitch = rows->from_pitch,
+		.dstMemoryType =
+			direction == GPU_DOWNLOAD ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE,
+		.dstHost = as_pointer(rows->to),
+		.dstDevice = rows->to,
+		.dstPitch = rows->to_pitch,
+		.WidthInBytes = rows->width,
+		.Height = rows->height,
+	};
+
+	return ON_GPU(queue->gpu, cuMemcpy2DAsync(&copy, queue->gpu->stream));
+}
+
+static int send_held(struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	CUresult result = CUDA_SUCCESS;
+	size_t count = queue->held;
+
+	queue->held = 0;
+#if HAVE_BATCH_COPY
+	if (count > 2 && queue->gpu->driver->cuMemcpyBatchAsync) {
+		CUmemcpyAttributes attributes = { .srcAccessOrder =
+							  CU_MEMCPY_SRC_ACCESS_ORDER_STREAM };
+
+		result = ON_GPU(queue->gpu, cuMemcpyBatchAsync(queue->to, queue->from, queue->sizes,
+							       count, &attributes, &(size_t){ 0 },
+							       1, queue->gpu->stream));
+		return check_copy(queue, result, err);
+	}
+#endif
+	for (size_t i = 0; i < count && !result; i++)
+		result = copy_row(queue, GPU_UPLOAD, queue->to[i], queue->from[i], queue->sizes[i]);
+	return check_copy(queue, result, err);
+}
+
+int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
+		   const struct gpu_rows *rows, struct ckptfs_error *err)
+{
+	queue->busy = queue->unmarked = true;
+	if (rows->height > 1 &&
+	    MAX(rows->to_pitch, rows->from_pitch) <= (uint64_t)queue->gpu->max_pitch) {
+		CUresult result = copy_pitched(queue, direction, rows);
+
+		/* Within a device, the driver may refuse a pitch that it did not choose. */
+		if (direction != GPU_WITHIN || result != CUDA_ERROR_INVALID_VALUE)
+			return check_copy(queue, result, err);
+	}
+	for (uint64_t y = 0; y < rows->height; y++) {
+		uint64_t to = rows->to + y * rows->to_pitch,
+			 from = rows->from + y * rows->from_pitch;
+
+		if (!queue->batches || direction != GPU_UPLOAD || rows->width >= SMALL_COPY) {
+			TRY(check_copy(queue, copy_row(queue, direction, to, from, rows->width),
+				       err));
+			continue;
+		}
+		if (queue->held == MAX_HELD)
+			TRY(send_held(queue, err));
+		/* Neighbours are not merged: one copy may not span two allocations. */
+		queue->to[queue->held] = to;
+		queue->from[queue->held] = from;
+		queue->sizes[queue->held++] = rows->width;
+	}
+	return 0;
+}
+
+int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	struct gpu *gpu = queue->gpu;
+
+	TRY(send_held(queue, err));
+	if (queue->unmarked)
+		TRY(check_copy(queue, ON_GPU(gpu, cuEventRecord(queue->end, gpu->stream)), err));
+	queue->unmarked = false;
+	return 0;
+}
+
+int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	int rc;
+
+	if (!queue->busy)
+		return 0;
+	rc = gpu_queue_flush(queue, err);
+	if (rc == 0)
+		rc = check_copy(queue, ON_GPU(queue->gpu, cuEventSynchronize(queue->end)), err);
+	/* Either the context is dead, and copies with it, or another way of waiting works. */
+	if (rc < 0 && ON_GPU(queue->gpu, cuStreamSynchronize(queue->gpu->stream)))
+		ON_GPU(queue->gpu, cuCtxSynchronize());
+	queue->busy = queue->unmarked = false;
+	return rc;
+}

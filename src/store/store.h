@@ -1,0 +1,55 @@
+/*
+ * A store is an address space that holds tensor bytes. A plain one is just a file. A coded one
+ * lies behind checksums or compression, and its format supplies the function that decodes it.
+ */
+#pragma once
+
+#include "store/file.h"
+
+#define IO_ALIGN ((uint64_t)4096) /* what O_DIRECT needs of offsets, lengths and buffers */
+#define FETCH_SCRATCH_SIZE (4 * MIB + 512 * KIB)
+
+struct span {
+	uint64_t offset, length;
+	uint8_t *data;
+};
+
+/* The engine's way of reading the store's file, lent to a decoder for one call. */
+struct fetcher {
+	/*
+	 * Fills the spans, which ascend and are aligned to IO_ALIGN in offset, length and address.
+	 * The last may run past the end of the file.
+	 */
+	int (*read)(struct fetcher *fetcher, const struct span *spans, size_t count,
+		    struct ckptfs_error *err);
+	/* Whether the page cache holds all of an aligned range, so that small reads are cheap. */
+	bool (*is_cached)(struct fetcher *fetcher, uint64_t offset, uint64_t length);
+	uint8_t *scratch; /* FETCH_SCRATCH_SIZE bytes, aligned to IO_ALIGN */
+};
+
+struct store;
+
+struct store_codec {
+	uint32_t grain;	 /* decodes multiples of this: a power of two from 4 to 64 KiB */
+	bool sequential; /* cheap only front to back, so one thread takes all of a plan's part */
+	bool compressed; /* decoded bytes are worth caching even when the file is */
+	/*
+	 * Fills the spans with checked and decoded bytes. They ascend, lie within 4 MiB of one
+	 * another, and are aligned to the grain in offset and length and to IO_ALIGN in address.
+	 * The last may run past the end of the store. Many threads call this at once.
+	 */
+	int (*decode)(const struct store *store, struct fetcher *fetcher, const struct span *spans,
+		      size_t count, struct ckptfs_error *err);
+};
+
+struct store {
+	const struct file *file;
+	const struct store_codec *codec; /* NULL for a plain store */
+	void *state;			 /* the codec's */
+	uint64_t size;
+	uint64_t key; /* names these bytes in the cache, across reopenings */
+};
+
+/* `part` tells apart the coded stores of one file. */
+void store_init(struct store *store, const struct file *file, const struct store_codec *codec,
+		uint64_t part, uint64_t size);
