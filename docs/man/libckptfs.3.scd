@@ -16,8 +16,8 @@ The header gives each function's contract and the error codes, and _library.md_ 
 _share/doc/ckptfs_ has an example. The CUDA driver is loaded only when a load needs it.
 
 Open a checkpoint
-	*ckptfs_open*(), *ckptfs_close*(), *ckptfs_format*(), *ckptfs_options_new*(),
-	*ckptfs_options_set*(), *ckptfs_options_free*()
+	*ckptfs_open*(), *ckptfs_open_files*(), *ckptfs_close*(), *ckptfs_format*(),
+	*ckptfs_options_new*(), *ckptfs_options_set*(), *ckptfs_options_free*()
 
 Look at tensors
 	*ckptfs_tensor_count*(), *ckptfs_tensor_find*(), *ckptfs_tensor_info*(),
@@ -25,6 +25,9 @@ Look at tensors
 
 Read the entries that are not tensors
 	*ckptfs_value_count*(), *ckptfs_value_name*(), *ckptfs_value_find*(), *ckptfs_value_read*()
+
+Read the model's config, tokenizer and other files
+	*ckptfs_asset_count*(), *ckptfs_asset_name*(), *ckptfs_asset_read*()
 
 Prepare a load
 	*ckptfs_load_new*(), *ckptfs_load_add*(), *ckptfs_shard*(), *ckptfs_load_after_stream*(),

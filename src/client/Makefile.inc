@@ -1,4 +1,5 @@
 libcore_la_SOURCES += \
+	src/client/assets.c \
 	src/client/bounce.c \
 	src/client/checkpoint.c \
 	src/client/checkpoint.h \

@@ -15,13 +15,19 @@ struct process_engine {
 int ckptfs_open(const char *path, const struct ckptfs_options *options, struct ckptfs **out,
 		struct ckptfs_error *err)
 {
+	return ckptfs_open_files(&path, 1, options, out, err);
+}
+
+int ckptfs_open_files(const char *const *paths, size_t count, const struct ckptfs_options *options,
+		      struct ckptfs **out, struct ckptfs_error *err)
+{
 	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = calloc(1, sizeof(*ckpt));
 
 	if (!ckpt)
 		return error_no_memory(err);
 	if (options)
 		ckpt->settings = options->engine;
-	TRY(format_open(path, options, NULL, &ckpt->catalog, err));
+	TRY(format_open_files(paths, count, options, &ckpt->catalog, err));
 	*out = TAKE(ckpt);
 	return 0;
 }

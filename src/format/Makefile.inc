@@ -8,6 +8,8 @@ libcore_la_SOURCES += \
 	src/format/format.h \
 	src/format/index.c \
 	src/format/index.h \
+	src/format/list.c \
+	src/format/list.h \
 	src/format/mount.c \
 	src/format/mount.h \
 	src/format/overwrite.c \

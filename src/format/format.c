@@ -3,6 +3,7 @@
 #include "format/config.h"
 #include "format/folder.h"
 #include "format/index.h"
+#include "format/list.h"
 #include "format/reader.h"
 
 /* In order of precedence. */
@@ -171,6 +172,20 @@ static int add_assets(struct catalog *catalog, const struct format *format, bool
 	return format_add_nearby_assets(catalog, is_folder, err);
 }
 
+/* What follows the scan. */
+static int finish(struct catalog *catalog, const struct format *format, bool is_folder,
+		  const struct ckptfs_options *options, struct ckptfs_error *err)
+{
+	/* The files were recorded one by one; this shows that they all stood at one moment. */
+	if (format != &format_mount)
+		TRY(catalog_check(catalog, err));
+	TRY(add_assets(catalog, format, is_folder, options, err));
+	TRY(config_follow_dtype(catalog, options, err));
+	TRY(catalog_seal(catalog, options, err));
+	TRY(unsupported_check(catalog, err));
+	return format->check_selected ? format->check_selected(catalog, err) : 0;
+}
+
 int format_open(const char *path, const struct ckptfs_options *options,
 		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err)
 {
@@ -192,15 +207,50 @@ int format_open(const char *path, const struct ckptfs_options *options,
 	TRY(catalog_new(absolute, guard, &catalog, err));
 	catalog->format = survey.format->name;
 	TRY(survey.format->scan(catalog, is_folder ? &survey.members : NULL, err));
-	/* The files were recorded one by one; this shows that they all stood at one moment. */
-	if (survey.format != &format_mount)
-		TRY(catalog_check(catalog, err));
-	TRY(add_assets(catalog, survey.format, is_folder, options, err));
-	TRY(config_follow_dtype(catalog, options, err));
-	TRY(catalog_seal(catalog, options, err));
-	TRY(unsupported_check(catalog, err));
-	if (survey.format->check_selected)
-		TRY(survey.format->check_selected(catalog, err));
+	TRY(finish(catalog, survey.format, is_folder, options, err));
+	*out = TAKE(catalog);
+	return 0;
+}
+
+/* Adds the absolute path of a file, which must be of `*format` if that is known already. */
+static int add_listed(const char *path, struct string_list *paths, const struct format **format,
+		      struct ckptfs_error *err)
+{
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	AUTO_FREE char *absolute = absolute_path(path, false);
+
+	if (!absolute)
+		return error_set(err, errno, "%s: %m", path);
+	TRY(survey_file(absolute, &survey, err));
+	if (!survey.format)
+		return refuse_path(absolute, S_IFREG, err);
+	if (!survey.format->read_shard || (*format && *format != survey.format))
+		return error_set(err, EINVAL,
+				 "%s: a list must be all safetensors or all torch.save files",
+				 absolute);
+	*format = survey.format;
+	return names_add(paths, absolute, err);
+}
+
+int format_open_files(const char *const *paths, size_t count, const struct ckptfs_options *options,
+		      struct catalog **out, struct ckptfs_error *err)
+{
+	CLEANUP(string_list_free) struct string_list files = { 0 }, repeating = { 0 };
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	const struct format *format = NULL;
+
+	if (count == 1)
+		return format_open(paths[0], options, NULL, out, err);
+	for (size_t i = 0; i < count; i++)
+		TRY(add_listed(paths[i], &files, &format, err));
+	if (!format)
+		return error_set(err, EINVAL, "the list of files is empty");
+	TRY(catalog_new(files.items[0], NULL, &catalog, err));
+	catalog->format = format->name;
+	TRY(list_scan(catalog, format, &files, &repeating, err));
+	TRY(finish(catalog, format, false, options, err));
+	for (size_t i = 0; i < repeating.count; i++)
+		TRY(list_check_repeats(catalog, format, repeating.items[i], err));
 	*out = TAKE(catalog);
 	return 0;
 }

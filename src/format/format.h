@@ -16,6 +16,8 @@ struct listing {
 	struct string_list names;
 };
 
+struct shard;
+
 struct format {
 	const char *name;
 	/* Whether a file with these leading bytes is one. NULL if no single file is. */
@@ -26,6 +28,9 @@ struct format {
 	/* Fills the catalog from catalog->path. `members` is NULL for a single file. */
 	int (*scan)(struct catalog *catalog, const struct string_list *members,
 		    struct ckptfs_error *err);
+	/* Adds what one of several files holds. NULL if its files cannot be listed by hand. */
+	int (*read_shard)(struct catalog *catalog, const struct shard *shard,
+			  struct ckptfs_error *err);
 	/* Refuses what select and exclude could have left out but did not. May be NULL. */
 	int (*check_selected)(const struct catalog *catalog, struct ckptfs_error *err);
 	/*
@@ -52,6 +57,9 @@ void survey_free(struct survey *survey);
  */
 int format_open(const char *path, const struct ckptfs_options *options,
 		const struct file_guard *guard, struct catalog **out, struct ckptfs_error *err);
+/* The same for several files of one format. The catalog has the first one's path and assets. */
+int format_open_files(const char *const *paths, size_t count, const struct ckptfs_options *options,
+		      struct catalog **out, struct ckptfs_error *err);
 
 /* Whether a name is that of an index or of DCP's metadata. Only format_open() takes those. */
 bool format_is_description(const char *name);

@@ -187,6 +187,10 @@ bool shard_claim(const struct shard *shard, const char *name, size_t len)
 	struct listed *entry =
 		shard->index ? table_get(&shard->index->entry_names, name, len) : NULL;
 
+	if (shard->repeats && catalog_tensor(shard->repeats->catalog, name, len)) {
+		shard->repeats->found = true;
+		return false;
+	}
 	if (entry && entry->file == shard->listed_as)
 		entry->claimed = true;
 	return !entry || entry->file == shard->listed_as;

@@ -3,12 +3,19 @@
 
 #include "format/format.h"
 
+/* Notes that a shard has a tensor whose name is taken already. */
+struct repeats {
+	const struct catalog *catalog;
+	bool found;
+};
+
 /* One shard that is being read. */
 struct shard {
 	struct catalog_file *file;
 	int fd;
 	struct shard_index *index; /* NULL if there is none */
 	const char *listed_as;
+	struct repeats *repeats; /* NULL if a repeated name is a fault */
 };
 
 typedef int (*shard_reader)(struct catalog *catalog, const struct shard *shard,
@@ -25,5 +32,5 @@ int index_probe(const struct listing *folder, const char *suffix, struct string_
 int shards_scan(struct catalog *catalog, const struct string_list *members, shard_reader read,
 		struct ckptfs_error *err);
 
-/* Whether this shard's entry of that name counts: false if the index names another file for it. */
+/* Whether this shard's entry of that name counts: false if another file supplies it. */
 bool shard_claim(const struct shard *shard, const char *name, size_t len);

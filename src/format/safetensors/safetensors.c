@@ -149,5 +149,6 @@ const struct format format_safetensors = {
 	.probe_file = safetensors_probe,
 	.probe_folder = safetensors_probe_folder,
 	.scan = scan,
+	.read_shard = read_shard,
 	.check_selected = check_last_parts,
 };

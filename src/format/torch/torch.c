@@ -127,6 +127,7 @@ const struct format format_torch = {
 	.probe_file = torch_file_probe,
 	.probe_folder = probe_folder,
 	.scan = scan,
+	.read_shard = torch_add_entries,
 	.check_selected = torch_check_disputes,
 	.verify = verify,
 };

@@ -100,6 +100,12 @@ struct ckptfs;
 /* `path` may be plain or lie in a mount. `options` may be NULL, and may be freed afterwards. */
 int ckptfs_open(const char *path, const struct ckptfs_options *options, struct ckptfs **out,
 		struct ckptfs_error *err);
+/*
+ * Opens safetensors files, or torch.save files, as one checkpoint with the first one's assets. A
+ * tensor that several hold must be the same in each, or excluded. One path is as ckptfs_open().
+ */
+int ckptfs_open_files(const char *const *paths, size_t count, const struct ckptfs_options *options,
+		      struct ckptfs **out, struct ckptfs_error *err);
 /* Free the checkpoint's loads first. */
 void ckptfs_close(struct ckptfs *ckpt);
 
@@ -147,6 +153,20 @@ int64_t ckptfs_value_find(const struct ckptfs *ckpt, const char *name, size_t na
 /* `*data` has a NUL after its `*len` bytes. The caller frees it with free(). */
 int ckptfs_value_read(struct ckptfs *ckpt, size_t value, enum ckptfs_value_form form, char **data,
 		      size_t *len, struct ckptfs_error *err);
+
+/*
+ * Assets are the model's other files: its config, tokenizer, templates and code. A name is a path
+ * that stays inside the model's folder. This one holds the safetensors headers' `__metadata__` as
+ * a JSON object, if that says more than {"format": "pt"}.
+ */
+#define CKPTFS_METADATA_ASSET "__metadata__.safetensors.json"
+
+size_t ckptfs_asset_count(const struct ckptfs *ckpt);
+/* NULL for an index out of range. */
+const char *ckptfs_asset_name(const struct ckptfs *ckpt, size_t asset);
+/* -ENOENT if there is none. `*data` has a NUL after its `*len` bytes; free() it. */
+int ckptfs_asset_read(struct ckptfs *ckpt, const char *name, char **data, size_t *len,
+		      struct ckptfs_error *err);
 
 /* ---- Loads ---- */
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import operator
 import os
-from collections.abc import Iterator, KeysView, Mapping
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _core
@@ -21,15 +22,39 @@ if TYPE_CHECKING:
     import numpy.typing
     import torch
 
+METADATA_ASSET = "__metadata__.safetensors.json"
+
+
+class Assets(Mapping[str, bytes]):
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle, self._names = handle, _core.asset_names(handle)
+        self._names.pop(METADATA_ASSET, None)
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._names:
+            raise KeyError(name)
+        return _core.read_asset(self._handle, name.encode(errors="surrogateescape"))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
 
 class Checkpoint(Mapping[str, "LazyTensor"]):
     """Maps tensors' names to lazy tensors. Threads and forked children may share it."""
 
-    def __init__(self, path: Path, **options: Unpack[Options]) -> None:
-        self.path, rank = os.fsdecode(path), options.get("rank")
+    def __init__(self, path: Path | Iterable[Path], **options: Unpack[Options]) -> None:
+        given = [path] if isinstance(path, str | bytes | os.PathLike) else path
+        paths, rank = tuple(map(os.fsencode, given)), options.get("rank")
         if rank is not None and (type(rank) is not int or rank < 0):
             raise ValueError(f"rank: {rank!r} is not an int of 0 or more")
-        handle = _core.open(os.fsencode(path), encode_options({**options, "rank": None}))
+        handle = _core.open(paths, encode_options({**options, "rank": None}))
+        self.path = os.fsdecode(paths[0])
         self._open: _core.Handle | None = handle
         self.format = _core.format(handle)
         self._list_entries(rank)
@@ -71,6 +96,18 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         """An entry that is not a tensor; an Opaque if rebuilding it would run the file's code."""
         return read_value(self, name, None, weights_only)
 
+    @property
+    def assets(self) -> Mapping[str, bytes]:
+        """The model's other files by their paths in its folder. Each is read when asked for."""
+        return Assets(self._handle)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `__metadata__` of its safetensors files. It always has a "format"."""
+        if METADATA_ASSET not in _core.asset_names(self._handle):
+            return {"format": "pt"}
+        return dict(json.loads(_core.read_asset(self._handle, METADATA_ASSET.encode())))
+
     def close(self) -> None:
         """Frees the files, threads and buffers, once the loads that are running have ended."""
         self._open = None
@@ -82,8 +119,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         self.close()
 
 
-def open(path: Path, **options: Unpack[Options]) -> Checkpoint:
-    """Opens a checkpoint of any format, on a plain path or in a mount. Reads no tensor data."""
+def open(path: Path | Iterable[Path], **options: Unpack[Options]) -> Checkpoint:
+    """Opens a checkpoint of any format, or a list of files as one. Reads no tensor data."""
     return Checkpoint(path, **options)
 
 

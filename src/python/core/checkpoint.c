@@ -19,14 +19,22 @@ static void close_capsule(PyObject *capsule)
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
+	AUTO_FREE const char **paths = NULL;
 	struct ckptfs_error err;
 	struct ckptfs *ckpt;
-	const char *path;
-	PyObject *capsule;
+	PyObject *given, *capsule;
+	Py_ssize_t count;
 
-	if (!PyArg_ParseTuple(args, "yO&", &path, to_options, &options))
+	if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &given, to_options, &options))
 		return NULL;
-	if (WITHOUT_GIL(ckptfs_open(path, options, &ckpt, &err)) < 0)
+	count = PyTuple_Size(given);
+	paths = calloc((size_t)count + 1, sizeof(*paths));
+	if (!paths)
+		return PyErr_NoMemory();
+	for (Py_ssize_t i = 0; i < count; i++)
+		if (!PyArg_Parse(PyTuple_GetItem(given, i), "y", &paths[i]))
+			return NULL;
+	if (WITHOUT_GIL(ckptfs_open_files(paths, (size_t)count, options, &ckpt, &err)) < 0)
 		return raise_error(&err);
 	capsule = PyCapsule_New(ckpt, CHECKPOINT_CAPSULE, close_capsule);
 	if (!capsule)
@@ -80,6 +88,34 @@ static PyObject *tensor_names(PyObject *Py_UNUSED(module), PyObject *capsule)
 static PyObject *value_names(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
 	return index_names(capsule, ckptfs_value_name);
+}
+
+static const char *asset_name(const struct ckptfs *ckpt, size_t asset, size_t *len)
+{
+	const char *name = ckptfs_asset_name(ckpt, asset);
+
+	*len = name ? strlen(name) : 0;
+	return name;
+}
+
+static PyObject *asset_names(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	return index_names(capsule, asset_name);
+}
+
+static PyObject *read_asset(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	AUTO_FREE char *data = NULL;
+	struct ckptfs_error err;
+	struct ckptfs *ckpt;
+	const char *name;
+	size_t len;
+
+	if (!PyArg_ParseTuple(args, "O&y", to_checkpoint, &ckpt, &name))
+		return NULL;
+	if (WITHOUT_GIL(ckptfs_asset_read(ckpt, name, &data, &len, &err)) < 0)
+		return raise_error(&err);
+	return PyBytes_FromStringAndSize(data, (Py_ssize_t)len);
 }
 
 static PyObject *tensor_info(PyObject *Py_UNUSED(module), PyObject *args)
@@ -138,6 +174,8 @@ PyMethodDef checkpoint_functions[] = {
 	{ "format", format, METH_O, NULL },
 	{ "tensor_names", tensor_names, METH_O, NULL },
 	{ "value_names", value_names, METH_O, NULL },
+	{ "asset_names", asset_names, METH_O, NULL },
+	{ "read_asset", read_asset, METH_VARARGS, NULL },
 	{ "tensor_info", tensor_info, METH_VARARGS, NULL },
 	{ "read_value", read_value, METH_VARARGS, NULL },
 	{ 0 },
