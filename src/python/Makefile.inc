@@ -7,6 +7,7 @@ python_modules = \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
+	src/python/ckptfs/_overlap.py \
 	src/python/ckptfs/_plain.py \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_save.py \

@@ -47,13 +47,29 @@ def plain_types() -> frozenset[type]:
     return frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def holds_its_values(tensor: Any) -> bool:
-    """Whether the memory at a PyTorch tensor's address is simply its elements."""
+def has_own_memory(tensor: Any) -> bool:
+    """False for a PyTorch tensor that wraps others, or that C cannot reach."""
     if type(tensor) not in plain_types():
         wraps = type(tensor).__torch_dispatch__
         if wraps is not sys.modules["torch"].Tensor.__torch_dispatch__:
             return False
-    return (tensor.is_cuda or tensor.is_cpu) and not (tensor.is_conj() or tensor.is_neg())
+    return bool(tensor.is_cpu or tensor.is_cuda)
+
+
+def holds_its_values(tensor: Any) -> bool:
+    """Whether the memory at a PyTorch tensor's address is simply its elements."""
+    return has_own_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def hold(tensor: Any) -> tuple[Any, int, int]:
+    """The storage to keep while C works, the tensor's address in it, and the bytes from there on.
+
+    Keeping the tensor is not enough: `tensor.data = other` in another thread frees its memory.
+    FSDP frees a storage by shrinking it, and the tensor keeps its shape, so check the bytes.
+    """
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    size = storage.nbytes()
+    return storage, storage.data_ptr() + offset, size - offset if size > offset else 0
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import operator
 import sys
 from typing import Any, NamedTuple, Self
 
@@ -10,11 +12,14 @@ from ._arguments import Callback, Dims
 from ._arrays import (
     Allocator,
     dtype_code,
+    has_own_memory,
+    hold,
     holds_its_values,
     in_values,
     interface_of,
     is_torch,
 )
+from ._overlap import Footprint, clusters, footprint, turns
 
 
 class Report(NamedTuple):
@@ -40,23 +45,39 @@ def wait_for_pinned(tensors: list[Any]) -> None:
         cuda.current_stream().synchronize()
 
 
+class Request(NamedTuple):
+    """The arguments of load_add(). Batch keeps them as plain tuples, which are made faster."""
+
+    tensor: int
+    start: Dims | None
+    size: Dims | None
+    owner: Any
+    address: int
+    capacity: int
+    strides: Dims | None
+    dtype: int
+    cuda: bool
+
+
 class Batch:
     """Requests that run as one plan. Dropping the batch cancels it and waits.
 
     A box is a start and a size, both None for a whole tensor. The caller has checked that each
-    destination fits its box. Of two requests for one destination, the first stands,
-    even if it was made to a sibling.
+    destination fits its box. Where destinations share bytes, the first request stands: they are
+    written in turns, from the last to the first.
     """
 
-    def __init__(self, handle: _core.Handle, sibling: Batch | None = None) -> None:
-        self._handle = handle
-        self._load = _core.load_new(handle)
-        self._first_at: dict[int, Any] = {}  # by address
-        self._placements: set[object] = set()  # of the destinations that share an address
-        if sibling:
-            self._first_at, self._placements = sibling._first_at, sibling._placements
+    def __init__(self, handle: _core.Handle) -> None:
+        self.handle = handle  # of the requests that follow
+        self._loads = {(0, handle): _core.load_new(handle)}  # by turn and checkpoint
+        # One item for each destination that may overlap another.
+        self._requests: list[tuple[Any, ...]] = []
+        self._handles: list[_core.Handle] = []
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._prints: dict[int, Footprint] = {}  # of those that are strided
+        self._staged: dict[int, int] = {}  # the turns of those that PyTorch must fill
         self._tensors: list[Any] = []
-        self._staged: list[tuple[int, Dims | None, Dims | None, Any]] = []
         self._zeros: list[Any] = []
         self._devices: set[int] = set()
         self._streams_known = True
@@ -66,7 +87,7 @@ class Batch:
         if not is_torch(target):
             self._add_array(index, start, size, target)
         elif holds_its_values(target):
-            self._add_tensor(index, start, size, target)
+            self.add_tensor(index, start, size, target, dtype_code(target.dtype))
         else:
             self.add_staged(index, start, size, target)
 
@@ -75,38 +96,41 @@ class Batch:
         if allocator.framework == "numpy":
             self._add_array(index, None, None, array)
             return
-        address, cuda = array.data_ptr(), allocator.cuda
-        _core.load_add(self._load, index, None, None, array, address, array.nbytes, None, 0, cuda)
+        load, address, cuda = self._loads[0, self.handle], array.data_ptr(), allocator.cuda
+        _core.load_add(load, index, None, None, array, address, array.nbytes, None, 0, cuda)
         if cuda:
             self._devices.add(allocator.device.index)
 
     def add_staged(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
-        """Fills the tensor through PyTorch's copy_(), after the plan has run."""
+        """Fills the tensor through PyTorch's copy_()."""
         if tensor.is_meta:
-            raise self._error(index, "is on the meta device: call to_empty() first")
-        self._staged.append((index, start, size, tensor))
+            raise self._error(index, "is on the meta device")
+        self._staged[len(self._requests)] = 0
+        address = tensor.data_ptr() if has_own_memory(tensor) else 0
+        request = index, start, size, tensor, address, 0, None, 0, False
+        if address:
+            self._add_strided(request, tensor, byte_strides(tensor))
+        else:
+            self._add(request, 0, 0)
 
     def add_zeros(self, tensor: Any) -> None:
         self._zeros.append(tensor)
 
     def add_bytes(self, index: int, start: Dims, size: Dims, view: memoryview) -> None:
-        address = _core.buffer_address(view)
-        _core.load_add(self._load, index, start, size, view, address, view.nbytes, None, 0, False)
+        address, nbytes = _core.buffer_address(view), view.nbytes
+        self._add((index, start, size, view, address, nbytes, None, 0, False), address, nbytes)
 
-    def _add_tensor(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
-        address = tensor.data_ptr()
-        if address not in self._first_at:
-            self._first_at[address] = tensor
-        elif self._repeats(address, tensor):
-            return
-        width, cuda = tensor.itemsize, tensor.is_cuda
-        strides = None if tensor.is_contiguous() else tuple(s * width for s in tensor.stride())
-        # FSDP frees a storage by shrinking it, and the tensor keeps its shape.
-        capacity = max(tensor.untyped_storage().nbytes() - tensor.storage_offset() * width, 0)
-        dtype = dtype_code(tensor.dtype)
-        _core.load_add(
-            self._load, index, start, size, tensor, address, capacity, strides, dtype, cuda
-        )
+    def add_tensor(
+        self, index: int, start: Dims | None, size: Dims | None, tensor: Any, dtype: int
+    ) -> None:
+        """For one that holds its values."""
+        storage, address, capacity = hold(tensor)
+        cuda, strides = tensor.is_cuda, None if tensor.is_contiguous() else byte_strides(tensor)
+        request = index, start, size, storage, address, capacity, strides, dtype, cuda
+        if strides:
+            self._add_strided(request, tensor, strides)
+        else:
+            self._add(request, address, tensor.nbytes)
         self._tensors.append(tensor)
         if cuda:
             self._devices.add(tensor.get_device())
@@ -117,73 +141,134 @@ class Batch:
         (address, read_only), strides = interface["data"], interface.get("strides")
         if read_only:
             raise self._error(index, "is read-only")
-        if address in self._first_at and self._repeats(address, array):
-            return
-        self._first_at.setdefault(address, array)
         capacity = array.nbytes
         if strides and capacity:
             last = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
             capacity = max(last + array.itemsize, 0)
         cuda = hasattr(array, "__cuda_array_interface__")
         dtype = dtype_code(array.dtype)
-        _core.load_add(
-            self._load, index, start, size, array, address, capacity, strides, dtype, cuda
-        )
+        request = index, start, size, array, address, capacity, strides, dtype, cuda
+        if strides:
+            self._add_strided(request, array, strides)
+        else:
+            self._add(request, address, capacity)
         self._streams_known &= not cuda
 
+    def _add_strided(self, request: tuple[Any, ...], array: Any, strides: Dims) -> None:
+        address = Request(*request).address
+        self._prints[len(self._requests)] = footprint(address, array.itemsize, array.shape, strides)
+        span = self._prints[len(self._requests)].end() - address
+        self._add(request, address, 0 if 0 in array.shape else span)
+
+    def _add(self, request: tuple[Any, ...], address: int, span: int) -> None:
+        self._requests.append(request)
+        self._handles.append(self.handle)
+        self._starts.append(address)
+        self._ends.append(address + span)
+
     def _error(self, index: int, fault: str) -> ValueError:
-        name = list(_core.tensor_names(self._handle))[index]
+        name = list(_core.tensor_names(self.handle))[index]
         return ValueError(f"tensor {name!r}: the destination {fault}")
 
-    def _repeats(self, address: int, array: Any) -> bool:
-        self._placements.add((address, placement(self._first_at[address])))
-        repeated = (address, placement(array)) in self._placements
-        self._placements.add((address, placement(array)))
-        return repeated
+    def _plan(self) -> None:
+        """Hands each request to the load of its turn, which checks it. Writes nothing."""
+        starts, ends, loads = self._starts, self._ends, self._loads
+        order: dict[int, int | None] = {**self._staged}
+        for cluster in clusters(starts, ends):
+            dense = {at: Footprint(starts[at], ends[at] - starts[at], ()) for at in cluster}
+            order |= turns({at: self._prints.get(at, it) for at, it in dense.items()})
+        for at, (handle, request) in enumerate(zip(self._handles, self._requests, strict=True)):
+            if (turn := order.get(at, 0)) is None:
+                self._staged.pop(at, None)
+                continue
+            if (key := (turn, handle)) not in loads:
+                loads[key] = _core.load_new(handle)
+            if at in self._staged:
+                self._staged[at] = turn
+            else:
+                _core.load_add(loads[key], *request)
 
     def start(self, more_follow: bool = False) -> None:
+        self._plan()
         if self._tensors:
             wait_for_pinned(self._tensors)
             # Autograd must learn that what it saved for a backward pass has changed.
             sys.modules["torch"].autograd.graph.increment_version(self._tensors)
+        self._start(next(iter(self._loads.values())), more_follow)
+        self._started = True
+
+    def _start(self, load: _core.Load, more_follow: bool = False) -> None:
         if self._streams_known:
             for device in self._devices:
-                _core.load_after_stream(self._load, device, current_stream(device).cuda_stream)
-        _core.load_start(self._load, more_follow)
-        self._started = True
+                _core.load_after_stream(load, device, current_stream(device).cuda_stream)
+        _core.load_start(load, more_follow)
 
     def run(self, progress: Callback | None = None) -> Report:
         """Starts the batch if need be, and waits for it."""
         if not self._started:
             self.start()
-        report = Report(*_core.load_wait(self._load, progress))
-        for request in reversed(self._staged):
-            self._copy_into(*request)
+        tally = Tally(progress)
+        staged = collections.defaultdict(list)
+        for at, turn in reversed(self._staged.items()):
+            staged[turn, self._handles[at]].append(Request(*self._requests[at]))
+        for i, key in enumerate(sorted(self._loads, key=operator.itemgetter(0))):
+            if i:
+                self._start(self._loads[key])
+            tally.add(Report(*_core.load_wait(self._loads[key], tally.callback())))
+            for request in staged[key]:
+                copy_into(key[1], request)
         for tensor in self._zeros:
             tensor.zero_()
-        return report
+        return tally.report
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         """Stops now, even if a traceback keeps the batch alive."""
-        del self._load
-
-    def _copy_into(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
-        dtype, shape, _, _ = _core.tensor_info(self._handle, index)
-        staging = Allocator("torch").empty("", dtype, shape if size is None else size)
-        batch = Batch(self._handle)
-        batch.add(index, start, size, staging)
-        batch.run()
-        with sys.modules["torch"].no_grad():
-            # A copy between devices can lose the sign of a negated view.
-            tensor.copy_(staging.to(tensor.device))
+        self._loads.clear()
 
 
-def placement(array: Any) -> object:
-    strides = array.stride() if is_torch(array) else array.strides
-    return tuple(array.shape), strides, array.dtype
+class Tally:
+    """Reports loads that follow one another as one."""
+
+    def __init__(self, progress: Callback | None) -> None:
+        self._progress, self._before, self._total = progress, 0, 0
+        self.report = Report(0, 0, 0, 0, 0.0, "", "")
+
+    def callback(self) -> Callback | None:
+        """For the next load."""
+        progress, self._before = self._progress, self._total
+        if progress is None:
+            return None
+
+        def advance(done: int, total: int) -> object:
+            self._total = self._before + total
+            return progress(self._before + done, self._total)
+
+        return advance
+
+    def add(self, report: Report) -> None:
+        """The way is that of the larger part."""
+        sums = map(operator.add, self.report[:-2], report[:-2])
+        larger = report if report.bytes >= self.report.bytes else self.report
+        self.report = Report._make([*sums, larger.way, larger.fallback])
+
+
+def copy_into(handle: _core.Handle, request: Request) -> None:
+    index, start, size, tensor = request[:4]
+    dtype, shape, _, _ = _core.tensor_info(handle, index)
+    staging = Allocator("torch").empty("", dtype, shape if size is None else size)
+    batch = Batch(handle)
+    batch.add(index, start, size, staging)
+    batch.run()
+    with sys.modules["torch"].no_grad():
+        # A copy between devices can lose the sign of a negated view.
+        tensor.copy_(staging.to(tensor.device))
+
+
+def byte_strides(tensor: Any) -> Dims:
+    return tuple(stride * tensor.itemsize for stride in tensor.stride())
 
 
 def shape_of(array: Any) -> Dims:

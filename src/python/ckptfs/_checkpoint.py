@@ -15,7 +15,7 @@ from ._arguments import Dims, Options, Path, encode_options
 from ._arrays import CASTABLE, Allocator, describe, dtype_code, in_values, is_array
 from ._batch import Batch
 from ._ranks import own_entries
-from ._shards import local_pieces
+from ._shards import full_shape, local_pieces
 from ._values import read_value
 
 if TYPE_CHECKING:
@@ -139,9 +139,9 @@ def misfit(dtype: int, shape: Dims, target: Any) -> str | None:
     """Why a stored tensor cannot fill the array, if it cannot."""
     wanted = dtype_code(target.dtype)
     converts = dtype == wanted or (dtype in CASTABLE and wanted in CASTABLE)
-    if converts and shape == in_values(target.shape, wanted):
+    if converts and shape == in_values(full_shape(target), wanted):
         return None
-    return f"{describe(dtype, shape)} does not fit {target.dtype} {list(target.shape)}"
+    return f"{describe(dtype, shape)} does not fit {target.dtype} {list(full_shape(target))}"
 
 
 class LazyTensor:

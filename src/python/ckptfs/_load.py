@@ -88,14 +88,14 @@ def load(
 
 
 def fill(pairs: Iterable[tuple[LazyTensor, Any]], *, progress: Progress = None) -> None:
-    """Loads each lazy tensor into the array or buffer beside it, as one plan per checkpoint."""
-    batches: dict[int, Batch] = {}
-    sizes: dict[int, int] = {}
-    for source, target in reversed(list(pairs)):
-        key = id(source._checkpoint)
-        if key not in batches:
-            sibling = next(iter(batches.values()), None)
-            batches[key], sizes[key] = Batch(source._checkpoint._handle, sibling), 0
-        source._add_to(batches[key], target)
-        sizes[key] += source.nbytes
-    run_all([(batches[key], sizes[key]) for key in reversed(batches)], progress)
+    """Loads each lazy tensor into the array or buffer beside it, as one plan per checkpoint.
+
+    Where destinations share memory, the last one wins.
+    """
+    if not (requests := list(pairs)):
+        return run_all([], progress)
+    with Batch(requests[0][0]._checkpoint._handle) as batch:
+        for source, target in reversed(requests):
+            batch.handle = source._checkpoint._handle
+            source._add_to(batch, target)
+        return run_all([(batch, sum(source.nbytes for source, _ in requests))], progress)

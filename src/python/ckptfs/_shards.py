@@ -1,4 +1,4 @@
-"""Which boxes of a DTensor this rank holds."""
+"""Which boxes of a sharded tensor this rank holds."""
 
 import itertools
 import sys
@@ -6,10 +6,59 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _core
-from ._arrays import dtype_code, in_values, is_dtensor
+from ._arguments import Dims
+from ._arrays import dtype_code, in_values, instance_of, is_dtensor
 from ._batch import Batch
 
 Runs = list[range]  # indices along one dimension of the global tensor, in local order
+
+OFFSET_FIELDS = "global_shape", "global_offsets", "local_offsets", "local_sizes"
+
+
+def has_offset_fields(value: object) -> bool:
+    """Whether it is a CheckpointableTensor: a local tensor that says where its parts belong."""
+    return hasattr(value, "global_offsets") and all(hasattr(value, it) for it in OFFSET_FIELDS)
+
+
+def is_sharded(value: object) -> bool:
+    """A DTensor, a CheckpointableTensor, a ShardedTensor, or anything with DCP's chunk list."""
+    return (
+        hasattr(value, "__create_chunk_list__")
+        or has_offset_fields(value)
+        or (
+            hasattr(value, "local_shards")
+            and instance_of(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+        )
+    )
+
+
+def full_shape(array: Any) -> Dims:
+    """The shape of the whole, of which the array may be a shard."""
+    return tuple(array.global_shape if has_offset_fields(array) else array.shape)
+
+
+def own_chunks(shard: Any) -> Iterator[tuple[Dims, Any]]:
+    """Where each local part begins in the whole, and its memory. In DCP's order of precedence."""
+    if hasattr(shard, "__create_chunk_list__"):
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        for i, chunk in enumerate(shard.__create_chunk_list__()):
+            part = shard.__get_tensor_shard__(MetadataIndex("", chunk.offsets, i))
+            yield tuple(chunk.offsets), checked(part.detach(), chunk.sizes)
+    elif has_offset_fields(shard):
+        boxes = zip(shard.global_offsets, shard.local_offsets, shard.local_sizes, strict=True)
+        for start, local, size in boxes:
+            box = tuple(slice(at, at + n) for at, n in zip(local, size, strict=True))
+            yield tuple(start), checked(shard.detach()[box], size)
+    else:
+        for part in shard.local_shards():
+            yield tuple(part.metadata.shard_offsets), part.tensor.detach()
+
+
+def checked(part: Any, size: Dims) -> Any:
+    if part.shape != tuple(size):
+        raise ValueError(f"a shard of {list(size)} has memory for {list(part.shape)}")
+    return part
 
 
 def cut(runs: Runs, part: int, parts: int) -> Runs:
@@ -56,9 +105,21 @@ def local_tensor(tensor: Any) -> Any:
 
 def local_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...], Any]]:
     """Each box of the global array that is to be filled here, with the memory that holds it."""
-    if not is_dtensor(target):
+    if is_dtensor(target):
+        yield from dtensor_pieces(target, batch)
+    elif is_sharded(target):
+        whole = full_shape(target)
+        for start, part in own_chunks(target):
+            stop = tuple(at + n for at, n in zip(start, part.shape, strict=True))
+            if any(a < 0 or b > n for a, b, n in zip(start, stop, whole, strict=True)):
+                raise ValueError(f"a shard from {list(start)} to {list(stop)} is outside {whole}")
+            dtype = dtype_code(part.dtype)
+            yield tuple(map(slice, in_values(start, dtype), in_values(stop, dtype))), part
+    else:
         yield (), target
-        return
+
+
+def dtensor_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...], Any]]:
     coordinate = target.device_mesh.get_coordinate()
     if coordinate is None:
         return
