@@ -49,8 +49,7 @@ static struct number wide_value(enum ckptfs_dtype dtype, const void *data, uint6
 	case CKPTFS_C64:
 		return (struct number){ floats[2 * i], floats[2 * i + 1] };
 	default:
-		convert((struct conversion){ CKPTFS_C32, CKPTFS_C32, CKPTFS_C64, 0 }, parts,
-			floats + i, 1);
+		convert((struct conversion){ dtype, dtype, CKPTFS_C64, 0 }, parts, floats + i, 1);
 		return (struct number){ parts[0], parts[1] };
 	}
 }

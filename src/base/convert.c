@@ -84,6 +84,11 @@ SIMD_INLINE uint32_t widen_e8m0(uint32_t byte)
 	return byte << 23 | choose(byte == 0 || byte == 0xff, F32_QUIET, 0);
 }
 
+SIMD_INLINE uint32_t widen_e5m3fnu(uint32_t byte)
+{
+	return choose(byte == 0xff, F32_INF | F32_QUIET, widen_finite((int32_t)byte, 3, 15));
+}
+
 SIMD_INLINE uint64_t widen_e2m1(uint32_t nibble)
 {
 	return widen_finite((int32_t)(nibble & 7), 1, 1) | (nibble >> 3 << 31);
@@ -103,6 +108,7 @@ SIMD_KERNEL(e5m2_to_f32, uint8_t, uint32_t, widen_f16((uint32_t)x << 8))
 SIMD_KERNEL(e4m3fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 3, 8))
 SIMD_KERNEL(e5m2fnuz_to_f32, uint8_t, uint32_t, widen_fnuz(x, 2, 16))
 SIMD_KERNEL(e8m0_to_f32, uint8_t, uint32_t, widen_e8m0(x))
+SIMD_KERNEL(e5m3fnu_to_f32, uint8_t, uint32_t, widen_e5m3fnu(x))
 SIMD_KERNEL(f4_to_f32, uint8_t, uint64_t, widen_e2m1(x & 15) | widen_e2m1(x >> 4) << 32)
 SIMD_KERNEL(swap16, uint16_t, uint16_t, __builtin_bswap16(x))
 SIMD_KERNEL(swap32, uint32_t, uint32_t, __builtin_bswap32(x))
@@ -118,7 +124,14 @@ static kernel_fn *const to_f32[DTYPE_COUNT] = {
 	[CKPTFS_F8_E4M3FNUZ] = e4m3fnuz_to_f32,
 	[CKPTFS_F8_E5M2FNUZ] = e5m2fnuz_to_f32,
 	[CKPTFS_F8_E8M0] = e8m0_to_f32,
+	[CKPTFS_F8_E5M3FNU] = e5m3fnu_to_f32,
 	[CKPTFS_F4] = f4_to_f32,
+};
+
+/* For each of a number's two parts. */
+static kernel_fn *const to_c64[DTYPE_COUNT] = {
+	[CKPTFS_C32] = f16_to_f32,
+	[CKPTFS_BC32] = bf16_to_f32,
 };
 
 static kernel_fn *const from_f32[DTYPE_COUNT] = {
@@ -190,8 +203,8 @@ static void add_cast(struct steps *steps, enum ckptfs_dtype from, enum ckptfs_dt
 {
 	if (from == to)
 		return;
-	if (from == CKPTFS_C32) {
-		add_step(steps, f16_to_f32, 2);
+	if (to == CKPTFS_C64) {
+		add_step(steps, to_c64[from], 2);
 		return;
 	}
 	add_step(steps, from == CKPTFS_F64 && to != CKPTFS_F32 ? f64_to_odd_f32 : to_f32[from], 1);
@@ -203,7 +216,7 @@ bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to)
 	if (!from || !to || (unsigned)from >= DTYPE_COUNT || (unsigned)to >= DTYPE_COUNT)
 		return false;
 	return from == to || (dtype_is_castable(from) && dtype_is_castable(to)) ||
-	       (to == CKPTFS_F32 && to_f32[from]) || (from == CKPTFS_C32 && to == CKPTFS_C64);
+	       (to == CKPTFS_F32 && to_f32[from]) || (to == CKPTFS_C64 && to_c64[from]);
 }
 
 static void run_steps(const struct steps *steps, void *to, const void *from, size_t cells)

@@ -23,7 +23,7 @@ static inline bool conversion_is_copy(struct conversion how)
 
 /*
  * True for equal dtypes, for casts among F64, F32, F16 and BF16, which round as PyTorch does, and
- * for exact widenings: F8 and F4 to F32, C32 to C64.
+ * for exact widenings: F8 and F4 to F32, C32 and BC32 to C64.
  */
 bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to);
 

@@ -28,6 +28,8 @@ const struct dtype dtypes[DTYPE_COUNT] = {
 	[CKPTFS_F4] = { "F4", "float4_e2m1fn_x2", NULL, NULL, DTYPE_FLOAT, 1, 2 },
 	[CKPTFS_F6_E2M3] = { "F6_E2M3", NULL, NULL, NULL, DTYPE_FLOAT, 3, 4 },
 	[CKPTFS_F6_E3M2] = { "F6_E3M2", NULL, NULL, NULL, DTYPE_FLOAT, 3, 4 },
+	[CKPTFS_F8_E5M3FNU] = { "F8_E5M3FNU", "float8_e5m3fnu", NULL, NULL, DTYPE_FLOAT, 1, 1 },
+	[CKPTFS_BC32] = { "BC32", "bcomplex32", NULL, NULL, DTYPE_COMPLEX, 4, 1 },
 };
 
 const char *ckptfs_dtype_name(enum ckptfs_dtype dtype)
@@ -66,4 +68,10 @@ enum ckptfs_dtype ckptfs_dtype_parse(const char *name)
 bool dtype_is_castable(enum ckptfs_dtype dtype)
 {
 	return dtype >= CKPTFS_F16 && dtype <= CKPTFS_F64;
+}
+
+bool dtype_is_in_safetensors(enum ckptfs_dtype dtype)
+{
+	return dtypes[dtype].kind == DTYPE_COMPLEX ? dtype == CKPTFS_C64 :
+						     dtype != CKPTFS_F8_E5M3FNU;
 }

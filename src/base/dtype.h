@@ -7,7 +7,7 @@
 #include <ckptfs/ckptfs.h>
 #include <stdbool.h>
 
-#define DTYPE_COUNT (CKPTFS_F6_E3M2 + 1)
+#define DTYPE_COUNT (CKPTFS_BC32 + 1)
 
 enum dtype_kind { DTYPE_BOOL, DTYPE_UNSIGNED, DTYPE_SIGNED, DTYPE_FLOAT, DTYPE_COMPLEX };
 
@@ -25,6 +25,9 @@ extern const struct dtype dtypes[DTYPE_COUNT];
 
 /* True of F64, F32, F16 and BF16, which users may cast to one another. */
 bool dtype_is_castable(enum ckptfs_dtype dtype);
+
+/* The others have names in the same style, which its readers do not know. */
+bool dtype_is_in_safetensors(enum ckptfs_dtype dtype);
 
 /* The bytes that `values` values fill. */
 static inline uint64_t dtype_bytes(enum ckptfs_dtype dtype, uint64_t values)

@@ -87,7 +87,7 @@ static int name_entry(struct model *model, struct entry *entry, struct ckptfs_er
 static int check_tensor(const struct catalog *catalog, const struct tensor *tensor,
 			struct ckptfs_error *err)
 {
-	if (tensor->dtype == CKPTFS_C32 || tensor->dtype == CKPTFS_C128)
+	if (!dtype_is_in_safetensors(tensor->dtype))
 		return tensor_error(err, ENOTSUP, catalog->path, tensor,
 				    "safetensors has no dtype %s (%s); leave it out with exclude",
 				    dtypes[tensor->dtype].name, dtypes[tensor->dtype].torch_name);

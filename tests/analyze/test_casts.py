@@ -53,7 +53,7 @@ def test_casts(tmp_path, stored):
 def test_every_float8_value_widens(tmp_path, mount):
     import torch
 
-    kinds = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]
+    kinds = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu", "e5m3fnu"]
     codes = torch.arange(256, dtype=torch.uint8)
     tensors = {kind: codes.clone().view(getattr(torch, f"float8_{kind}")) for kind in kinds}
     torch.save(tensors, tmp_path / "x.pt")

@@ -82,13 +82,14 @@ def test_torch_dtypes_and_views(tmp_path):
 
     torch.manual_seed(0)
     codes, wide = torch.randint(0, 256, (5000,), dtype=torch.uint8), torch.randn(1500, 900)
-    kinds = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]
+    kinds = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu", "e5m3fnu"]
     tensors = {kind: codes.clone().view(getattr(torch, f"float8_{kind}")) for kind in kinds}
     tensors |= {"bf16": wide.bfloat16(), "wide": wide, "tied": wide, "transposed": wide.T}
     tensors |= {"permuted": wide.view(30, 50, 900).permute(2, 0, 1)[1:, :, ::2]}
     tensors |= {"expanded": wide[0].expand(700, 900)}
     tensors |= {"c128": torch.randn(3000, dtype=torch.complex128)}
     tensors |= {"c32": torch.view_as_complex(torch.randn(3000, 2).half())}
+    tensors |= {"bc32": torch.randn(6000).bfloat16().view(torch.bcomplex32)}
     torch.save(tensors, tmp_path / "x.pt")
     found = report("stats", tmp_path / "x.pt", status=1)["tensors"]
     for name, tensor in tensors.items():

@@ -66,6 +66,8 @@ enum ckptfs_dtype {
 	CKPTFS_F4,
 	CKPTFS_F6_E2M3,
 	CKPTFS_F6_E3M2,
+	CKPTFS_F8_E5M3FNU,
+	CKPTFS_BC32, /* a pair of BF16 */
 };
 
 /* The safetensors spelling, such as "BF16"; NULL for a number that is no dtype. */
@@ -220,7 +222,9 @@ int ckptfs_load_add(struct ckptfs_load *load, const struct ckptfs_request *reque
 		    struct ckptfs_error *err);
 /*
  * A load first waits for all work queued on each device that it writes to. After this call it
- * waits only for `stream`, a CUstream or cudaStream_t, on the device with that ordinal.
+ * waits only for `stream`, a CUstream or cudaStream_t, on the device with that ordinal. CUDA cannot
+ * wait for a whole device while a thread captures a graph, so such a program names a stream, and
+ * not the per-thread one.
  */
 int ckptfs_load_after_stream(struct ckptfs_load *load, int device, void *stream,
 			     struct ckptfs_error *err);
@@ -274,6 +278,9 @@ int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_s
 int ckptfs_writer_add_value(struct ckptfs_writer *writer, const char *name, size_t name_len,
 			    const char *text, const void *blob, size_t blob_len,
 			    struct ckptfs_error *err);
+/* As ckptfs_load_after_stream(), for the devices that hold sources. */
+int ckptfs_writer_after_stream(struct ckptfs_writer *writer, int device, void *stream,
+			       struct ckptfs_error *err);
 /*
  * Waits for the work queued on each source's device, then writes, syncs and names the pack. After
  * a failure the name holds what it held before or, if only the folder's sync failed, the new pack.
