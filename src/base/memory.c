@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <glob.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -59,6 +60,35 @@ static void apply_limits(struct memory_status *status, const struct cgroup_versi
 	}
 }
 
+/* A node's lines begin with its number. */
+static uint64_t node_bytes(const char *folder, const char *field)
+{
+	char key[64];
+
+	snprintf(key, sizeof(key), "Node %s %s:", basename(folder) + strlen("node"), field);
+	return read_number(folder, "meminfo", key, 0) * KIB;
+}
+
+/* Memory with no processor of its own is a device's: the kernel counts a GH200's GPU memory so. */
+static void leave_out_devices(struct memory_status *status)
+{
+	CLEANUP(globfree) glob_t nodes = { 0 };
+
+	glob("/sys/devices/system/node/node[0-9]*", GLOB_NOSORT, NULL, &nodes);
+	for (size_t i = 0; i < nodes.gl_pathc; i++) {
+		const char *node = nodes.gl_pathv[i];
+		uint64_t total, available;
+
+		if (read_number(node, "cpulist", "", UINT64_MAX) != UINT64_MAX)
+			continue;
+		total = node_bytes(node, "MemTotal");
+		available = node_bytes(node, "MemFree") + node_bytes(node, "Active(file)") +
+			    node_bytes(node, "Inactive(file)");
+		status->total -= MIN(status->total, total);
+		status->available -= MIN(status->available, available);
+	}
+}
+
 struct memory_status memory_status(void)
 {
 	CLEANUP(fclosep) FILE *groups = fopen("/proc/self/cgroup", "re");
@@ -68,6 +98,7 @@ struct memory_status memory_status(void)
 	};
 	char line[PATH_MAX];
 
+	leave_out_devices(&status);
 	while (groups && fgets(line, sizeof(line), groups)) {
 		for (size_t i = 0; i < COUNT_OF(versions); i++) {
 			const char *marker = strstr(line, versions[i].marker);

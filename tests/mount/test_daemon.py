@@ -349,3 +349,27 @@ def test_the_daemon_logs_to_syslog(tmp_path_factory):
         started, failed = log.recv(2000), log.recv(2000)
     assert started.startswith(b"<30>") and b"serving" in started
     assert failed.startswith(b"<27>") and b"model.pack" in failed and b"checksum" in failed
+
+
+@needs_root
+def test_a_devices_memory_is_not_counted_for_the_cache(tmp_path):
+    """As a GH200 shows itself: 16 GiB for the processors, and 96 on the GPU."""
+    nodes, gib = tmp_path / "node", 1 << 20
+    for number, cpus, size in (0, "0-71", 16), (1, "", 96):
+        (node := nodes / f"node{number}").mkdir(parents=True)
+        (node / "cpulist").write_text(f"{cpus}\n")
+        sizes = {"MemTotal": size, "MemFree": size - 6, "Active(file)": 4, "Inactive(file)": 2}
+        lines = (f"Node {number} {key}: {n * gib:9} kB\n" for key, n in sizes.items())
+        (node / "meminfo").write_text("".join(lines))
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {97 * gib} kB\n")
+    script = """
+        mount --bind node /sys/devices/system/node
+        mount --bind meminfo /proc/meminfo
+        mkdir point
+        "$1" mount "$2" point
+        "$1" status --json point
+        "$1" umount point"""
+    source = save(tmp_path / "model.safetensors", w=filled(1))
+    command = ["unshare", "--mount", "sh", "-ec", script, "sh", CKPTFS, source]
+    shown = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert f'"cache_limit": {(1 << 30) // 4},' in shown
