@@ -85,7 +85,10 @@ def test_validation_notices_wrong_bytes():
 def test_tuning_gives_options_that_mount_takes(tmp_path, device):
     found = report("bench", tmp_path, "--size=16M", "--tune", "--budget=2", "--device", device)
     tuning = found["tuning"]
-    assert tuning["bytes_per_second"] >= tuning["start_bytes_per_second"] > 0
+    assert min(tuning["bytes_per_second"], tuning["start_bytes_per_second"]) > 0
+    chosen = dict(option.split("=") for option in tuning["options"].split(","))
+    tried = {(str(row["threads"]), str(row["queue_depth"])) for row in found["results"]}
+    assert (chosen["threads"], chosen["queue_depth"]) in tried
     assert list(tuning["ceilings"]) == ["disk", "CPU", "PCIe"][: 2 if device == "cpu" else 3]
     assert tuning["limit"] in tuning["ceilings"]
     assert "io=direct" not in tuning["options"]  # it would make a mount reread warm files

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 import mmap
 import os
 import random
@@ -67,11 +68,22 @@ def test_boxes_by_name(mount, columns):
 
 
 def test_boxes_named_without_end_are_forgotten(mount, columns):
-    point = mount(columns)
+    point, numbers, limit, counts = mount(columns), itertools.count(), 65_536, [0]
+
+    def name_boxes(count):
+        for number in itertools.islice(numbers, count):
+            os.stat(f"{number // 1000 % 99}:99,:{number % 1000}", dir_fd=folder)
+
+    def forgotten():
+        counts.append(status(point)["nodes"])
+        # The kernel may drop names by itself, and so keep the count under the daemon's limit.
+        if 1000 <= counts[-1] == counts[-2] <= limit + 100:
+            name_boxes(limit + 500 - counts[-1])
+        return counts[-1] < 1000
+
     with opened(point / "chunks/w") as folder, opened(point / "chunks/w/7:8") as kept:
-        for number in range(66_000):
-            os.stat(f"{number // 1000}:99,:{number % 1000}", dir_fd=folder)
-        wait_until(lambda: status(point)["nodes"] < 1000)
+        name_boxes(limit + 500)
+        wait_until(forgotten, 120)
         assert os.read(kept, MIB) == MATRIX[7].tobytes()
     assert (point / "chunks/w/7:8").read_bytes() == MATRIX[7].tobytes()
 

@@ -82,13 +82,16 @@ def read_a_step(point, rng):
 
 
 def read_the_live_one(point, rng):
+    """The step that it holds, or None if that was replaced meanwhile."""
     try:
         with opened(point / "live/tensors/w", rng.choice([0, os.O_DIRECT])) as fd:
             data = b"".join(iter(lambda: os.read(fd, MIB // 4), b""))
     except OSError as error:
         assert error.errno in (errno.ESTALE, errno.ENOENT)
-    else:
-        assert len(data) == MIB and len(np.unique(np.frombuffer(data, np.int32))) == 1
+        return None
+    assert len(data) == MIB
+    (step,) = np.unique(np.frombuffer(data, np.int32))
+    return int(step)
 
 
 def warm_and_evict(point, rng):
@@ -120,13 +123,14 @@ def growth(what, samples):
 
 def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
     source, point = tmp_path / "run", tmp_path / "mount"
-    live, stop, samples = make_source(source), threading.Event(), []
+    live, stop, samples, steps_read = make_source(source), threading.Event(), [], set()
 
     def work(seed):
         rng, done = random.Random(seed), collections.Counter()
         for turn in itertools.count(seed):
             job = JOBS[turn % len(JOBS)]
-            job(point, rng)
+            if step := job(point, rng):
+                steps_read.add(step)
             done[job.__name__] += 1
             if stop.wait(rng.random() * 4 if SOAK_SECONDS else 0) and done.total() >= 4:
                 return done
@@ -137,13 +141,17 @@ def test_stress_gives_no_wrong_byte_and_leaks_nothing(tmp_path):
             workers = [pool.submit(work, seed) for seed in range(64)]
             try:
                 deadline = time.monotonic() + (SOAK_SECONDS or 8)
-                while (step := len(samples) + 1) <= 16 or time.monotonic() < deadline:
+                # Most reads of the live one may fail, but not for ever.
+                while len(samples) < 16 or time.monotonic() < deadline or len(steps_read) < 2:
+                    assert time.monotonic() < deadline + 120, f"read only steps {steps_read}"
+                    step = len(samples) + 1
                     publish(live, safetensors_bytes({"w": filled(step, MIB // 4)}))
                     samples.append((memory_field(daemon.pid, "RssAnon"), descriptors(daemon.pid)))
                     time.sleep(0.25)
             finally:
                 stop.set()
             print(sum((worker.result() for worker in workers), collections.Counter()))
+        wait_until(lambda: read_the_live_one(point, random.Random(0)) == step)
         wait_until(lambda: status(point)["open_handles"] == 1)
         run("evict", point)
         wait_until(lambda: status(point)["cached"] == 0)
