@@ -31,7 +31,7 @@ void ckptfs_load_free(struct ckptfs_load *load)
 		ckptfs_load_wait(load, NULL, NULL, NULL);
 	}
 	free(load->targets.items);
-	free(load->streams.items);
+	free(load->streams.named.items);
 	arena_free(&load->arena);
 	free(load);
 }
@@ -102,14 +102,8 @@ int ckptfs_load_add(struct ckptfs_load *load, const struct ckptfs_request *reque
 int ckptfs_load_after_stream(struct ckptfs_load *load, int device, void *stream,
 			     struct ckptfs_error *err)
 {
-	struct caller_stream *added;
-
 	TRY(refuse_if_started(load, err));
-	added = ARRAY_PUSH(&load->streams);
-	if (!added)
-		return error_no_memory(err);
-	*added = (struct caller_stream){ device, stream };
-	return 0;
+	return caller_streams_add(&load->streams, device, stream, err);
 }
 
 void ckptfs_load_expect_more(struct ckptfs_load *load)

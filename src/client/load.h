@@ -14,17 +14,12 @@ struct target {
 	enum ckptfs_way way; /* LOCAL, IPC or BOUNCE */
 };
 
-struct caller_stream {
-	int device;
-	void *stream;
-};
-
 struct ckptfs_load {
 	struct ckptfs *ckpt;
 	struct engine *engine;
 	ARRAY(struct target) targets;
 	struct arena arena; /* for their boxes and strides */
-	ARRAY(struct caller_stream) streams;
+	struct caller_streams streams;
 	bool expect_more;
 	pid_t started_in; /* the process that runs it; 0 once it was waited for */
 	struct task task;

@@ -5,21 +5,6 @@
 /* A context takes the daemon a tenth of a second. Reading this much from a mount takes less. */
 #define SMALL_LOAD (64 * MIB)
 
-/* Waits until no queued kernel can still be using memory like this allocation's. */
-static int wait_for_caller(const struct ckptfs_load *load, const struct gpu_allocation *allocation,
-			   struct ckptfs_error *err)
-{
-	bool named = false;
-
-	for (size_t i = 0; i < load->streams.count && !allocation->context; i++) {
-		if (load->streams.items[i].device == gpu_ordinal(allocation->gpu)) {
-			TRY(gpu_wait_for(allocation->gpu, load->streams.items[i].stream, err));
-			named = true;
-		}
-	}
-	return named ? 0 : gpu_wait_context(allocation, err);
-}
-
 static bool holds(const struct gpu_allocation *allocation, uint64_t address, uint64_t length)
 {
 	return address >= allocation->base && length <= allocation->size &&
@@ -59,7 +44,7 @@ static int find_on_device(struct ckptfs_load *load, struct target *target,
 				    " bytes run past the end of the destination's allocation",
 				    target->size.reach);
 	if (found->gpu != last->gpu || found->context != last->context)
-		TRY(wait_for_caller(load, found, err));
+		TRY(gpu_wait_for_caller(found, &load->streams, err));
 	*last = *found;
 	request->gpu = found->gpu;
 	target->way = choose_way(catalog, target);

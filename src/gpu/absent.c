@@ -29,9 +29,7 @@ int gpu_import(struct gpu *gpu, const struct ckptfs_ioc_buffer *buffer, struct g
 void gpu_unimport(const struct gpu_allocation *import) { abort(); }
 bool gpu_pin(struct gpu *gpu, void *data, size_t size) { abort(); }
 void gpu_unpin(struct gpu *gpu, void *data) { abort(); }
-int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err) { abort(); }
-int gpu_wait_context(const struct gpu_allocation *allocation, struct ckptfs_error *err) { abort(); }
-int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err) { abort(); }
+int gpu_wait_for_caller(const struct gpu_allocation *allocation, const struct caller_streams *streams, struct ckptfs_error *err) { abort(); }
 int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error *err) { abort(); }
 void gpu_queue_batch(struct gpu_queue *queue) { abort(); }
 void gpu_queue_return(struct gpu_queue *queue) {}

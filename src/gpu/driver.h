@@ -26,6 +26,7 @@
 	X(cuCtxSynchronize)                  \
 	X(cuStreamCreate)                    \
 	X(cuStreamDestroy)                   \
+	X(cuStreamQuery)                     \
 	X(cuStreamSynchronize)               \
 	X(cuEventCreate)                     \
 	X(cuEventDestroy)                    \
@@ -75,6 +76,7 @@ struct gpu {
 	struct gpus *gpus;
 	const struct driver *driver;
 	int ordinal, numa_node, max_pitch;
+	_Atomic bool copies_in_batches;
 	CUdevice device;
 	CUcontext context;
 	CUuuid uuid;

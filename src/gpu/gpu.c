@@ -67,6 +67,22 @@ static int numa_node_of(const struct gpu *gpu)
 	return memory_node_of_pci_device(bus);
 }
 
+/* Other projects have seen cuMemcpyBatchAsync crash or hang from Blackwell on. */
+static bool can_copy_in_batches(const struct gpu *gpu)
+{
+#if HAVE_BATCH_COPY
+	enum { BLACKWELL = 10 };
+	int major;
+
+	if (gpu->driver->cuMemcpyBatchAsync &&
+	    !gpu->driver->cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+					       gpu->device))
+		return major < BLACKWELL;
+#endif
+	(void)gpu;
+	return false;
+}
+
 static CUresult describe(struct gpu *gpu)
 {
 	const struct driver *driver = gpu->driver;
@@ -106,6 +122,7 @@ static int open_gpu(struct gpus *gpus, int ordinal, struct gpu **out, struct ckp
 	TRY(error_prefix(err, driver_check(driver, describe(gpu), "find the device", err),
 			 "cuda:%d", ordinal));
 	gpu->numa_node = numa_node_of(gpu);
+	gpu->copies_in_batches = can_copy_in_batches(gpu);
 	if (gpus->daemon)
 		driver->cuDevicePrimaryCtxSetFlags(gpu->device, CU_CTX_SCHED_YIELD);
 	TRY(driver_check(driver, driver->cuDevicePrimaryCtxRetain(&gpu->context, gpu->device),
@@ -176,28 +193,32 @@ int gpu_numa_node(const struct gpu *gpu)
 	return gpu->numa_node;
 }
 
-static int check_wait(const struct gpu *gpu, CUresult result, struct ckptfs_error *err)
-{
-	return driver_check(gpu->driver, result, "wait for the work already queued", err);
-}
-
-int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err)
-{
-	return check_wait(gpu, ON_GPU(gpu, cuCtxSynchronize()), err);
-}
-
-int gpu_wait_context(const struct gpu_allocation *allocation, struct ckptfs_error *err)
+static CUresult wait_for_caller(const struct gpu_allocation *allocation,
+				const struct caller_streams *streams)
 {
 	const struct gpu *gpu = allocation->gpu;
-	CUcontext context = allocation->context ? allocation->context : gpu->context;
+	CUresult result = CUDA_SUCCESS;
+	bool named = false;
 
-	return check_wait(gpu, IN_CONTEXT(gpu->driver, context, cuCtxSynchronize()), err);
+	if (allocation->context)
+		return IN_CONTEXT(gpu->driver, allocation->context, cuCtxSynchronize());
+	for (size_t i = 0; i < streams->named.count && !result; i++) {
+		const struct caller_stream *it = &streams->named.items[i];
+
+		if (it->device != gpu->ordinal)
+			continue;
+		/* On this thread, that handle names another stream than the caller's. */
+		if (it->stream == CU_STREAM_PER_THREAD)
+			return ON_GPU(gpu, cuCtxSynchronize());
+		result = ON_GPU(gpu, cuStreamSynchronize(it->stream));
+		named = true;
+	}
+	return named ? result : ON_GPU(gpu, cuCtxSynchronize());
 }
 
-int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err)
+int gpu_wait_for_caller(const struct gpu_allocation *allocation,
+			const struct caller_streams *streams, struct ckptfs_error *err)
 {
-	/* On this thread, that handle names another stream than the caller's. */
-	if (foreign_stream == CU_STREAM_PER_THREAD)
-		return gpu_wait_all(gpu, err);
-	return check_wait(gpu, ON_GPU(gpu, cuStreamSynchronize(foreign_stream)), err);
+	return driver_check(allocation->gpu->driver, wait_for_caller(allocation, streams),
+			    "wait for the work already queued", err);
 }

@@ -20,7 +20,7 @@ void gpus_close(struct gpus *gpus);
 void gpus_free(struct gpus *gpus);
 /* How many devices are open. */
 size_t gpus_count(struct gpus *gpus);
-/* Whether a copy has failed since gpus_close(), so that a context may be dead. */
+/* Whether a call has failed since gpus_close(), so that a context may be dead. */
 bool gpus_failed(struct gpus *gpus);
 
 int gpu_by_ordinal(struct gpus *gpus, int ordinal, struct gpu **out, struct ckptfs_error *err);
@@ -57,10 +57,32 @@ void gpu_unimport(const struct gpu_allocation *import);
 bool gpu_pin(struct gpu *gpu, void *data, size_t size);
 void gpu_unpin(struct gpu *gpu, void *data);
 
-/* Wait for all work in the primary context, in an allocation's, or in a caller's stream. */
-int gpu_wait_all(struct gpu *gpu, struct ckptfs_error *err);
-int gpu_wait_context(const struct gpu_allocation *allocation, struct ckptfs_error *err);
-int gpu_wait_for(struct gpu *gpu, void *foreign_stream, struct ckptfs_error *err);
+struct caller_stream {
+	int device; /* its ordinal */
+	void *stream;
+};
+
+struct caller_streams {
+	ARRAY(struct caller_stream) named;
+};
+
+static inline int caller_streams_add(struct caller_streams *streams, int device, void *stream,
+				     struct ckptfs_error *err)
+{
+	struct caller_stream *added = ARRAY_PUSH(&streams->named);
+
+	if (!added)
+		return error_no_memory(err);
+	*added = (struct caller_stream){ device, stream };
+	return 0;
+}
+
+/*
+ * Waits until no queued kernel can be using memory like this allocation's: for the streams named
+ * for its device, or else for its whole context, which spoils a graph that any thread is capturing.
+ */
+int gpu_wait_for_caller(const struct gpu_allocation *allocation,
+			const struct caller_streams *streams, struct ckptfs_error *err);
 
 enum gpu_direction { GPU_UPLOAD, GPU_DOWNLOAD, GPU_WITHIN };
 

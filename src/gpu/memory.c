@@ -64,6 +64,13 @@ int gpu_export(struct gpu *gpu, uint64_t base, struct ckptfs_ioc_buffer *buffer,
 	return 0;
 }
 
+static bool context_is_dead(struct gpu *gpu)
+{
+	CUresult result = ON_GPU(gpu, cuStreamQuery(NULL));
+
+	return result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY;
+}
+
 int gpu_import(struct gpu *gpu, const struct ckptfs_ioc_buffer *buffer, struct gpu_allocation *out,
 	       struct ckptfs_error *err)
 {
@@ -80,7 +87,8 @@ int gpu_import(struct gpu *gpu, const struct ckptfs_ioc_buffer *buffer, struct g
 		if (result)
 			ON_GPU(gpu, cuIpcCloseMemHandle(mapped));
 	}
-	if (result)
+	/* A client's bad handle must not cost the others their context. */
+	if (result && context_is_dead(gpu))
 		gpu->gpus->failed = true;
 	TRY(driver_check(gpu->driver, result, "import the destination", err));
 	*out = (struct gpu_allocation){ .gpu = gpu, .base = mapped, .size = base + size - mapped };

@@ -103,14 +103,16 @@ static int send_held(struct gpu_queue *queue, struct ckptfs_error *err)
 
 	queue->held = 0;
 #if HAVE_BATCH_COPY
-	if (count > 2 && queue->gpu->driver->cuMemcpyBatchAsync) {
+	if (count > 2 && queue->gpu->copies_in_batches) {
 		CUmemcpyAttributes attributes = { .srcAccessOrder =
 							  CU_MEMCPY_SRC_ACCESS_ORDER_STREAM };
 
-		result = ON_GPU(queue->gpu, cuMemcpyBatchAsync(queue->to, queue->from, queue->sizes,
-							       count, &attributes, &(size_t){ 0 },
-							       1, queue->gpu->stream));
-		return check_copy(queue, result, err);
+		if (!ON_GPU(queue->gpu,
+			    cuMemcpyBatchAsync(queue->to, queue->from, queue->sizes, count,
+					       &attributes, &(size_t){ 0 }, 1, queue->gpu->stream)))
+			return 0;
+		/* Any that it did queue are made twice, with the same bytes. */
+		queue->gpu->copies_in_batches = false;
 	}
 #endif
 	for (size_t i = 0; i < count && !result; i++)
@@ -170,8 +172,8 @@ int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err)
 	if (rc == 0)
 		rc = check_copy(queue, ON_GPU(queue->gpu, cuEventSynchronize(queue->end)), err);
 	/* Either the context is dead, and copies with it, or another way of waiting works. */
-	if (rc < 0 && ON_GPU(queue->gpu, cuStreamSynchronize(queue->gpu->stream)))
-		ON_GPU(queue->gpu, cuCtxSynchronize());
+	if (rc < 0)
+		ON_GPU(queue->gpu, cuStreamSynchronize(queue->gpu->stream));
 	queue->busy = queue->unmarked = false;
 	return rc;
 }

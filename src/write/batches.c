@@ -257,7 +257,7 @@ static int step(void *arg, size_t index, struct ckptfs_error *err)
 /* Finds the device of each piece that lies on one, and waits for the work queued there. */
 static int find_gpus(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err)
 {
-	const struct gpu *awaited = NULL;
+	struct gpu_allocation awaited = { 0 };
 
 	for (size_t i = 0; i < writer->pieces.count; i++) {
 		struct piece *piece = &writer->pieces.items[i];
@@ -267,9 +267,9 @@ static int find_gpus(struct ckptfs_writer *writer, struct gpus *gpus, struct ckp
 			continue;
 		TRY(gpu_find_allocation(gpus, (uintptr_t)piece->origin.data, &allocation, err));
 		piece->gpu = allocation.gpu;
-		if (piece->gpu != awaited)
-			TRY(gpu_wait_all(piece->gpu, err));
-		awaited = piece->gpu;
+		if (allocation.gpu != awaited.gpu || allocation.context != awaited.context)
+			TRY(gpu_wait_for_caller(&allocation, &writer->streams, err));
+		awaited = allocation;
 	}
 	return 0;
 }

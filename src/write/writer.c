@@ -331,6 +331,12 @@ int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progre
 	return rc;
 }
 
+int ckptfs_writer_after_stream(struct ckptfs_writer *writer, int device, void *stream,
+			       struct ckptfs_error *err)
+{
+	return caller_streams_add(&writer->streams, device, stream, err);
+}
+
 void ckptfs_writer_free(struct ckptfs_writer *writer)
 {
 	if (!writer)
@@ -338,6 +344,7 @@ void ckptfs_writer_free(struct ckptfs_writer *writer)
 	output_close(&writer->out);
 	catalog_free(writer->contents);
 	catalog_free(writer->asset_files);
+	free(writer->streams.named.items);
 	buf_free(&writer->values.entries);
 	buf_free(&writer->assets.entries);
 	table_free(&writer->stored);

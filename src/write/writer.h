@@ -45,6 +45,7 @@ struct ckptfs_writer {
 	uint64_t end, bytes;	    /* of the last piece, and of all together */
 	struct table stored;	    /* from the identity of a piece's bytes to its offset */
 	struct catalog *asset_files;
+	struct caller_streams streams;
 };
 
 DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)

@@ -32,7 +32,7 @@ ON_REAL_GPU = cd $(srcdir) && CKPTFS_GPU=real CKPTFS_BUILD=$(abs_builddir) $(PYT
 
 .PHONY: check-gpu check-gds
 check-gpu: all
-	$(ON_REAL_GPU) tests/gpu --ignore=tests/gpu/test_cufile.py
+	$(ON_REAL_GPU) tests/gpu tests/python/gpu_*.py --ignore=tests/gpu/test_cufile.py
 
 # Needs libcufile, and a TMPDIR whose files it accepts.
 check-gds: all
@@ -48,6 +48,7 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/test_cufile.py \
 	tests/gpu/test_cufile_double.py \
 	tests/gpu/test_daemon_double.py \
+	tests/gpu/test_driver_double.py \
 	tests/gpu/test_footprint_real.py \
 	tests/gpu/test_frameworks_real.py \
 	tests/gpu/test_ioctl.py \

@@ -373,6 +373,13 @@ static int do_source(void)
 	return ckptfs_writer_add_tensor(writer, &source, &error);
 }
 
+static int do_writer_after_stream(void)
+{
+	int device = (int)number();
+
+	return ckptfs_writer_after_stream(writer, device, devices[device].stream, &error);
+}
+
 static int do_finish(void)
 {
 	int rc = ckptfs_writer_finish(writer, NULL, NULL, &error);
@@ -391,10 +398,13 @@ static int dispatch(const char *verb)
 		const char *verb;
 		int (*run)(void);
 	} verbs[] = {
-		VERB(alloc),  VERB(free),	  VERB(put),	VERB(queue),  VERB(get),
-		VERB(export), VERB(free_memory),  VERB(open),	VERB(close),  VERB(new),
-		VERB(add),    VERB(after_stream), VERB(start),	VERB(cancel), VERB(expect_more),
-		VERB(wait),   VERB(run),	  VERB(writer), VERB(source), VERB(finish),
+		VERB(alloc),	   VERB(free),	 VERB(put),
+		VERB(queue),	   VERB(get),	 VERB(export),
+		VERB(free_memory), VERB(open),	 VERB(close),
+		VERB(new),	   VERB(add),	 VERB(after_stream),
+		VERB(start),	   VERB(cancel), VERB(expect_more),
+		VERB(wait),	   VERB(run),	 VERB(writer),
+		VERB(source),	   VERB(finish), VERB(writer_after_stream),
 	};
 
 	for (size_t i = 0; i < COUNT_OF(verbs); i++)

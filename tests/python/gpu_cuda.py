@@ -1,4 +1,4 @@
-"""What only a real GPU can show. Not collected by default: name this file to run it."""
+"""What only a real GPU can show. Not collected by default: `make check-gpu` runs it."""
 
 import os
 import time

@@ -69,6 +69,7 @@ __attribute__((constructor)) static void set_up_state(void)
 	strcpy(state->names, STATE_FIELDS(X));
 #undef X
 	state->devices = 1;
+	state->major = 9;
 	state->max_pitch = INT_MAX;
 #define X(name) set_from_environment(&state->name, #name);
 	STATE_FIELDS(X)
@@ -228,9 +229,12 @@ CUresult cuDeviceGetPCIBusId(char *id, int len, CUdevice device)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
 	ENTER_DEVICE(device);
-	if (attribute != CU_DEVICE_ATTRIBUTE_MAX_PITCH)
+	if (attribute == CU_DEVICE_ATTRIBUTE_MAX_PITCH)
+		*value = (int)state->max_pitch;
+	else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+		*value = (int)state->major;
+	else
 		misuse("the double lacks device attribute %d", attribute);
-	*value = (int)state->max_pitch;
 	return CUDA_SUCCESS;
 }
 

@@ -25,6 +25,9 @@
 	X(no_import)	/* cuIpcOpenMemHandle fails */                      \
 	X(exclusive)	/* another process has the devices to itself */     \
 	X(max_pitch)	/* of a 2-D copy */                                 \
+	X(major)	/* of the compute capability */                     \
+	X(no_batch)	/* cuMemcpyBatchAsync fails half way */             \
+	X(capturing)	/* another thread captures a graph */               \
 	X(fatal)	/* every call in a context fails */                 \
 	X(fail_at)	/* the call that makes `calls` this number fails */ \
 	X(fatal_at)	/* likewise, and sets `fatal` */                    \
@@ -41,6 +44,7 @@
 	X(pins)                                                             \
 	X(in_flight)	 /* copies */                                       \
 	X(contexts_made) /* so far, as are the rest */                      \
+	X(batches_made)                                                     \
 	X(imports_made)                                                     \
 	X(copies_made)
 

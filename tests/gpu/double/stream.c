@@ -188,6 +188,14 @@ CUresult cuStreamSynchronize(CUstream handle)
 	return result;
 }
 
+CUresult cuStreamQuery(CUstream handle)
+{
+	ENTER_CONTEXT();
+	CUstream stream = find_stream(handle);
+
+	return stream && !STAILQ_EMPTY(&stream->copies) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
 	ENTER_CONTEXT();
@@ -244,6 +252,8 @@ CUresult cuCtxSynchronize(void)
 	LOCKED(&driver_lock);
 	CUresult result = enter_context();
 
+	if (state->capturing)
+		misuse("waited for a whole context, which spoils the capture of a graph");
 	streams_drain(current_context());
 	return result;
 }
@@ -384,13 +394,15 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, s
 	if (!stream || stream == CU_STREAM_LEGACY || !attribute_count || attribute_count > count ||
 	    starts[0])
 		return CUDA_ERROR_INVALID_VALUE;
+	state->batches_made++;
 	for (size_t i = count, at = attribute_count - 1; i--;) {
 		CUmemcpySrcAccessOrder order;
 
 		while (starts[at] > i)
 			at--;
 		order = attributes[at].srcAccessOrder;
-		if (!sizes[i] || order == CU_MEMCPY_SRC_ACCESS_ORDER_INVALID)
+		if (!sizes[i] || order == CU_MEMCPY_SRC_ACCESS_ORDER_INVALID ||
+		    (state->no_batch && i < count / 2))
 			return CUDA_ERROR_INVALID_VALUE;
 		CHECK(queue(stream, linear(to[i], from[i], sizes[i]),
 			    order != CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL));
