@@ -81,7 +81,7 @@ class Batch:
         self._zeros: list[Any] = []
         self._devices: set[int] = set()
         self._streams_known = True
-        self._started = False
+        self._planned = self._started = False
 
     def add(self, index: int, start: Dims | None, size: Dims | None, target: Any) -> None:
         if not is_torch(target):
@@ -170,8 +170,11 @@ class Batch:
         name = list(_core.tensor_names(self.handle))[index]
         return ValueError(f"tensor {name!r}: the destination {fault}")
 
-    def _plan(self) -> None:
+    def plan(self) -> None:
         """Hands each request to the load of its turn, which checks it. Writes nothing."""
+        if self._planned:
+            return
+        self._planned = True
         starts, ends, loads = self._starts, self._ends, self._loads
         order: dict[int, int | None] = {**self._staged}
         for cluster in clusters(starts, ends):
@@ -189,7 +192,7 @@ class Batch:
                 _core.load_add(loads[key], *request)
 
     def start(self, more_follow: bool = False) -> None:
-        self._plan()
+        self.plan()
         if self._tensors:
             wait_for_pinned(self._tensors)
             # Autograd must learn that what it saved for a backward pass has changed.
