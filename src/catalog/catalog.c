@@ -24,6 +24,7 @@ void catalog_free(struct catalog *catalog)
 	table_free(&catalog->value_names);
 	table_free(&catalog->asset_names);
 	table_free(&catalog->file_paths);
+	table_free(&catalog->nestings);
 	arena_free(&catalog->arena);
 	free(catalog);
 }

@@ -39,6 +39,7 @@ struct tensor {
 	const char *name; /* ends in a NUL, and may hold others */
 	size_t name_len;
 	size_t stripped;	  /* the stored name begins this many bytes before `name` */
+	const char *nesting;	  /* see catalog/nesting.h; NULL if unknown */
 	enum ckptfs_dtype dtype;  /* as shown, after the dtype option */
 	enum ckptfs_dtype stored; /* as in the files */
 	int ndim;
@@ -65,11 +66,22 @@ static inline bool bytes_exist(const struct bytes *bytes)
 	return bytes->literal || bytes->stored;
 }
 
+/* Which of its forms gives a value back. Packs store these numbers. */
+enum value_kind {
+	VALUE_UNSTATED,	 /* the blob, if there is one; its writer did not say what the text is */
+	VALUE_JSON,	 /* the text, read as JSON */
+	VALUE_PICKLED,	 /* the blob, which may name any class or function */
+	VALUE_PLAIN,	 /* the blob, which this library has made of builtins, within its limits */
+	VALUE_DESCRIBED, /* neither: there is no blob, and the text only describes it */
+};
+
 /* An entry that is not a tensor. Without `text`, it is rendered from `blob` when asked for. */
 struct value {
 	const char *name;
 	size_t name_len;
 	size_t index;
+	const char *nesting; /* as a tensor's */
+	enum value_kind kind;
 	struct bytes text, blob;
 };
 
@@ -127,7 +139,7 @@ struct catalog {
 	struct file_guard guard;
 	struct arena arena;
 	ARRAY(struct tensor *) owned; /* every tensor made, shown or not */
-	struct table tensor_names, value_names, asset_names, file_paths;
+	struct table tensor_names, value_names, asset_names, file_paths, nestings;
 };
 
 void catalog_free(struct catalog *catalog);

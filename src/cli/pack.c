@@ -1,8 +1,6 @@
 /* ckptfs pack: write any checkpoint as a pack. */
 #include "cli/split.h"
 #include "format/format.h"
-#include "format/torch/text.h"
-#include "view/view.h"
 #include "write/writer.h"
 
 static int refuse_own_source(const struct catalog *catalog, const char *path,
@@ -75,19 +73,12 @@ static int write_pack(const struct args *args, const struct catalog *catalog,
 }
 
 /* Of some objects in a torch.save file there is only a description, and no blob to copy. */
-static int refuse_descriptions(const struct catalog *catalog, struct engine *engine,
-			       struct ckptfs_error *err)
+static int refuse_descriptions(const struct catalog *catalog, struct ckptfs_error *err)
 {
-	for (size_t i = 0; !strcmp(catalog->format, "torch") && i < catalog->values.count; i++) {
+	for (size_t i = 0; i < catalog->values.count; i++) {
 		const struct value *value = catalog->values.items[i];
-		CLEANUP(view_freep) struct view *view = NULL;
-		CLEANUP(buf_free) struct buf text = { 0 };
 
-		if (bytes_exist(&value->blob))
-			continue;
-		TRY(view_bytes(catalog, &value->text, &view, err));
-		TRY(view_read_all(view, engine, &text, err));
-		if (pickle_text_describes(text.data, text.len))
+		if (value->kind == VALUE_DESCRIBED)
 			return error_set(
 				err, ENOTSUP,
 				"%s: value '%s': a pack cannot keep this object whole, as when "
@@ -101,7 +92,6 @@ static int run(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	CLEANUP(split_free) struct split split = { 0 };
-	CLEANUP(engine_freep) struct engine *engine = NULL;
 	struct cli_bar bar;
 	int rc;
 
@@ -109,8 +99,7 @@ static int run(const struct args *args, struct ckptfs_error *err)
 	TRY(split_parse(&split, args, catalog, err));
 	share_cuts(&split, catalog);
 	TRY(refuse_own_source(catalog, args->operands[1], err));
-	TRY(engine_new(&args->options->engine, 0, &engine, err));
-	TRY(refuse_descriptions(catalog, engine, err));
+	TRY(refuse_descriptions(catalog, err));
 	cli_bar_begin(&bar, "packing");
 	rc = write_pack(args, catalog, &split, &bar, err);
 	cli_bar_end(&bar);

@@ -5,6 +5,7 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
+#include "catalog/nesting.h"
 #include "format/format.h"
 
 /* After a read past the end, `damaged` is set and every number is 0. */
@@ -160,6 +161,17 @@ static int take_asset(struct index *index, struct ckptfs_error *err)
 	return catalog_add_asset(index->catalog, name, &bytes, err);
 }
 
+static int take_nestings(struct index *index, struct ckptfs_error *err)
+{
+	struct catalog *catalog = index->catalog;
+	const struct entry_order order = { catalog->tensors.items, catalog->values.items,
+					   catalog->tensors.count, catalog->values.count };
+	size_t len;
+	const char *data = take_string(index, &len);
+
+	return nestings_take(catalog, catalog->path, data, len, &order, err);
+}
+
 static int take_all(struct index *index, struct ckptfs_error *err)
 {
 	index->catalog->format = take_copy(index);
@@ -171,7 +183,7 @@ static int take_all(struct index *index, struct ckptfs_error *err)
 		TRY(take_value(index, err));
 	for (size_t left = take_length(index); left; left--)
 		TRY(take_asset(index, err));
-	return 0;
+	return take_nestings(index, err);
 }
 
 static int read_index(struct catalog *catalog, const struct catalog_file *data, int fd,

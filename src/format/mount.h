@@ -6,7 +6,8 @@
  * In the index a number is LEB128, a string is its length and bytes, and a list starts with its
  * length. Offsets count from the body's start.
  *
- *   index    format, list of tensors, list of values, list of assets
+ *   index    format, list of tensors, list of values, list of assets, and the string that
+ *            nestings_put() makes
  *   tensor   name, dtype, shape as a list, offset, list of chunks
  *   chunk    start and size in each dimension, origin
  *   origin   its number among the origins; the first use of a number is followed by the string
@@ -23,7 +24,7 @@
 #include "store/store.h"
 
 #define MOUNT_DATA_NAME ".data"
-#define MOUNT_DATA_VERSION 1
+#define MOUNT_DATA_VERSION 2
 
 struct mount_header {
 	uint64_t version, generation;

@@ -5,6 +5,7 @@ python_modules = \
 	src/python/ckptfs/_batch.py \
 	src/python/ckptfs/_checkpoint.py \
 	src/python/ckptfs/_core.pyi \
+	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
 	src/python/ckptfs/_overlap.py \
@@ -26,6 +27,7 @@ noinst_LTLIBRARIES += src/python/_core.la
 src_python__core_la_SOURCES = \
 	src/python/core/checkpoint.c \
 	src/python/core/core.h \
+	src/python/core/keys.c \
 	src/python/core/load.c \
 	src/python/core/mapping.c \
 	src/python/core/module.c \

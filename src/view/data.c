@@ -1,4 +1,5 @@
 /* The file through which the library reads a mount. format/mount.h has the layout. */
+#include "catalog/nesting.h"
 #include "view/layout.h"
 
 struct writer {
@@ -121,6 +122,7 @@ int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_er
 		.offsets = calloc(catalog->tensors.count + 1, sizeof(uint64_t)),
 	};
 	struct mount_header header = { MOUNT_DATA_VERSION, catalog->generation, 0 };
+	CLEANUP(buf_free) struct buf nestings = { 0 };
 	struct view *view = writer.view;
 
 	if (!view || !writer.offsets)
@@ -132,6 +134,9 @@ int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_er
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		TRY(put_tensor(&writer, catalog->tensors.items[i], err));
 	TRY(put_values_and_assets(view, catalog, err));
+	nestings_put(&nestings, catalog);
+	TRY(buf_check(&nestings, err));
+	put_string(view, nestings.data ?: "", nestings.len);
 	view_pad_head(view, '\0', IO_ALIGN);
 	TRY(buf_check(&view->head, err));
 	header.body = view->head.len;

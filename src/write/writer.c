@@ -1,6 +1,7 @@
 /* Collects what a pack will hold, and gives each piece its place. */
 #include "write/writer.h"
 
+#include "catalog/nesting.h"
 #include "format/format.h"
 #include "format/pack/entries.h"
 
@@ -115,14 +116,21 @@ int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_s
 	return add_chunk(writer, tensor, source->start, source->size, origin, err);
 }
 
+static int copy_nesting(struct ckptfs_writer *writer, const char *nesting, const char **out,
+			struct ckptfs_error *err)
+{
+	return catalog_keep_nesting(writer->contents, nesting, nesting ? strlen(nesting) : 0, out,
+				    err);
+}
+
 int writer_declare(struct ckptfs_writer *writer, const struct tensor *tensor,
 		   struct ckptfs_error *err)
 {
 	struct tensor *copy;
 
-	return catalog_add_tensor(writer->contents, writer->file.path, tensor->name,
-				  tensor->name_len, tensor->dtype, tensor->ndim, tensor->shape,
-				  &copy, err);
+	TRY(catalog_add_tensor(writer->contents, writer->file.path, tensor->name, tensor->name_len,
+			       tensor->dtype, tensor->ndim, tensor->shape, &copy, err));
+	return copy_nesting(writer, tensor->nesting, &copy->nesting, err);
 }
 
 int writer_add_box(struct ckptfs_writer *writer, const struct catalog *catalog,
@@ -168,6 +176,8 @@ static int add_value(struct ckptfs_writer *writer, const struct catalog *catalog
 	TRY(as_request(catalog_add_value(writer->contents, writer->file.path, value->name,
 					 value->name_len, &named, err),
 		       err));
+	named->kind = value->kind;
+	TRY(copy_nesting(writer, value->nesting, &named->nesting, err));
 	TRY(add_bytes(writer, catalog, &value->text, ranges[0], err));
 	TRY(add_bytes(writer, catalog, &value->blob, ranges[1], err));
 	add_entry(&writer->values, value->name, value->name_len, ranges, sizeof(ranges));
@@ -271,6 +281,7 @@ static int draft_index(const struct ckptfs_writer *writer, struct buf *index,
 	pack_put_tensors(index, writer->contents);
 	put_list(index, &writer->values);
 	put_list(index, &writer->assets);
+	pack_put_additions(index, writer->contents);
 	if (index->len > PACK_MAX_INDEX_SIZE)
 		return error_set(err, EFBIG, "%s: its index is past the limit of 4 GiB",
 				 writer->file.path);

@@ -18,8 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	if (pickle_read(&pickle, &source, 0, size, &err))
 		return 0;
-	if (pickle_text(&pickle, pickle.root, &allowance, &text, &err) ||
-	    !pickle_is_json(&pickle, pickle.root))
+	if (pickle_describe(&pickle, pickle.root, &allowance, &text, &err) != VALUE_JSON)
 		blob_write(&blobs, pickle.root, &blob);
 	dtensor_decode(&pickle, pickle.root, &part, &local, &err);
 	return 0;

@@ -529,12 +529,13 @@ def test_reader_does_not_guess_how_names_were_nested(torch, tmp_path, mount):
     def from_keys(keys, path, **options):
         return _load_state_dict_from_keys(keys, storage_reader=ckptfs.dcp.Reader(path, **options))
 
-    flat = {"a.b.c": torch.ones(2)}
-    paths = [write(torch, form, {"a": {"b.c": torch.ones(2)}}, tmp_path / form) for form in FORMATS]
+    flat, nested = {"a.b.c": torch.ones(2)}, {"a": {"b.c": torch.ones(2)}}
+    paths = [write(torch, form, nested, tmp_path / form) for form in FORMATS]
     for path in paths[0], mount(paths[1]), *paths[2:]:
-        assert_same(from_keys(None, path), flat)
-        with pytest.raises(torch.distributed.checkpoint.CheckpointException, match="was nested"):
-            from_keys("a", path)
+        assert_same(from_keys(None, path), nested)
+        assert_same(from_keys("a", path), nested)
+    with pytest.raises(torch.distributed.checkpoint.CheckpointException, match="was nested"):
+        from_keys("a", pathlib.Path(__file__).parents[1] / "pack/fixtures/plain.pack")
     assert list(from_keys(None, paths[1], strip="a.")) == ["b.c"]
     save_file(flat | {"other": torch.ones(1)}, tmp_path / "flat.safetensors")
     assert_same(from_keys("a.b.c", tmp_path / "flat.safetensors"), flat)

@@ -1,7 +1,9 @@
 #include "format/dcp/metadata.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 
+#include "catalog/nesting.h"
 #include "format/dcp/item.h"
 #include "format/dcp/zstd_item.h"
 #include "format/folder.h"
@@ -30,6 +32,8 @@ struct entry {
 	const char *name;
 	size_t name_len;
 	pickle_ref description;
+	bool has_path; /* even if it is of no use */
+	const char *nesting;
 	ARRAY(struct stored) items;
 };
 
@@ -82,6 +86,60 @@ static int list_entries(struct scan *scan, struct pickle_items pairs)
 		if (rc < 0)
 			return rc == -EEXIST ? refuse(scan, entry, "duplicate name") :
 					       error_no_memory(scan->err);
+	}
+	return 0;
+}
+
+/* Yields false unless the keys, joined by dots, are the entry's name. */
+static bool spell_path(const struct pickle *pickle, const struct entry *entry, pickle_ref path,
+		       struct buf *nesting)
+{
+	struct pickle_items keys = pickle_items(pickle, path);
+	size_t at = 0;
+
+	for (size_t i = 0; i < keys.count; i++) {
+		const char *text = pickle_string(pickle, keys.at[i]);
+		size_t len = pickle_count(pickle, keys.at[i]);
+		char digits[24];
+		int64_t index;
+
+		if (pickle_int(pickle, keys.at[i], &index))
+			len = (size_t)snprintf(digits, sizeof(digits), "%" PRId64, index);
+		else if (!text)
+			return false;
+		if (at + len > entry->name_len ||
+		    memcmp(entry->name + at, text ?: digits, len) != 0 ||
+		    (at + len < entry->name_len && entry->name[at + len] != '.'))
+			return false;
+		/* DCP has turned each dict's keys into strings, so a number is a place in a list.
+		 */
+		nesting_add_step(nesting, text ? STEP_UNTYPED : STEP_LIST, NULL, entry->name + at,
+				 len);
+		at += len + 1;
+	}
+	return at == entry->name_len + 1;
+}
+
+/* The default planner's data maps each name to its keys. Another planner's may be anything. */
+static int take_paths(struct scan *scan, struct pickle_items pairs)
+{
+	CLEANUP(buf_free) struct buf nesting = { 0 };
+
+	for (size_t i = 0; i < pairs.count; i += 2) {
+		const char *name = pickle_string(scan->pickle, pairs.at[i]);
+		struct entry *entry = name ? table_get(&scan->entry_names, name,
+						       pickle_count(scan->pickle, pairs.at[i])) :
+					     NULL;
+
+		nesting.len = 0;
+		if (!entry || entry->has_path)
+			continue;
+		entry->has_path = true;
+		if (!spell_path(scan->pickle, entry, pairs.at[i + 1], &nesting))
+			continue;
+		TRY(buf_check(&nesting, scan->err));
+		TRY(catalog_keep_nesting(scan->catalog, nesting.data, nesting.len, &entry->nesting,
+					 scan->err));
 	}
 	return 0;
 }
@@ -340,6 +398,7 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 				       dtype, ndim, shape, &tensor, scan->err));
 	else if (!tensor_is_like(tensor, dtype, ndim, shape))
 		return refuse(scan, entry, "the ranks disagree on its dtype or shape");
+	tensor->nesting = entry->nesting;
 	/* A chunk takes dozens of bytes of the pickle, unless it is a reference to another. */
 	scan->box_count += boxes.count;
 	if (scan->box_count > scan->pickle->size / 8)
@@ -375,6 +434,7 @@ static int add_value(struct scan *scan, const struct entry *entry)
 				       scan->err);
 	TRY(catalog_add_value(scan->catalog, scan->where, entry->name, entry->name_len, &value,
 			      scan->err));
+	value->nesting = entry->nesting;
 	return blame_entry(scan->err,
 			   catalog_store_bytes(scan->catalog, &stored->file->file->store,
 					       stored->offset, stored->length, &value->blob,
@@ -395,6 +455,8 @@ int dcp_metadata_add(struct catalog *catalog, const struct pickle *pickle, const
 		return error_set(err, EBADMSG,
 				 "%s: not DCP metadata: it has no state_dict_metadata", where);
 	TRY(list_entries(&scan, pickle_pairs(pickle, entries)));
+	TRY(take_paths(&scan,
+		       pickle_pairs(pickle, pickle_field(pickle, pickle->root, "planner_data"))));
 	TRY(deal_items(&scan,
 		       pickle_pairs(pickle, pickle_field(pickle, pickle->root, "storage_data"))));
 	for (size_t i = 0; i < scan.entry_count; i++) {

@@ -1,12 +1,26 @@
 #include "format/pack/entries.h"
 
+#include "catalog/nesting.h"
+
+#define TAG_SIZE 4
+#define KEYS_TAG "KEYS"
+
 struct parser {
 	struct catalog *catalog;
 	const struct store *store;
 	const char *path;
 	const char *at, *end;
+	/* Those of this pack, with NULL for a value that an earlier part has supplied. */
+	ARRAY(struct tensor *) tensors;
+	ARRAY(struct value *) values;
 	struct ckptfs_error *err;
 };
+
+static void parser_free(struct parser *parser)
+{
+	free(parser->tensors.items);
+	free(parser->values.items);
+}
 
 struct string {
 	const char *data;
@@ -110,6 +124,9 @@ static int take_tensor(struct parser *parser)
 	TRY(take(parser, shape, ndim * sizeof(*shape)));
 	TRY(pack_declare_tensor(parser->catalog, parser->path, name.data, name.len,
 				ckptfs_dtype_parse(dtype), (int)ndim, shape, &tensor, parser->err));
+	if (!ARRAY_PUSH(&parser->tensors))
+		return error_no_memory(parser->err);
+	parser->tensors.items[parser->tensors.count - 1] = tensor;
 	TRY(take(parser, &chunks, sizeof(chunks)));
 	while (chunks--)
 		TRY(take_chunk(parser, tensor));
@@ -137,6 +154,9 @@ static int take_value(struct parser *parser)
 	if (!catalog_value(parser->catalog, name.data, name.len))
 		TRY(catalog_add_value(parser->catalog, parser->path, name.data, name.len, &value,
 				      parser->err));
+	if (!ARRAY_PUSH(&parser->values))
+		return error_no_memory(parser->err);
+	parser->values.items[parser->values.count - 1] = value;
 	TRY(take_range(parser, value ? &value->text : NULL));
 	TRY(take_range(parser, value ? &value->blob : NULL));
 	if (value && !bytes_exist(&value->text) && !bytes_exist(&value->blob))
@@ -156,9 +176,46 @@ static int take_asset(struct parser *parser)
 	return catalog_add_asset(parser->catalog, name, &bytes, parser->err);
 }
 
+static int take_keys(struct parser *parser, const struct string *keys)
+{
+	const struct entry_order order = { parser->tensors.items, parser->values.items,
+					   parser->tensors.count, parser->values.count };
+
+	TRY(nestings_take(parser->catalog, parser->path, keys->data, keys->len, &order,
+			  parser->err));
+	for (size_t i = 0; i < order.value_count; i++) {
+		struct value *value = order.values[i];
+
+		/* Anyone may have written this blob, whatever the index says of it. */
+		if (value && value->kind == VALUE_PLAIN)
+			value->kind = VALUE_PICKLED;
+	}
+	return 0;
+}
+
+/* A reader may ignore whatever follows the assets, so it stops at what is no addition. */
+static int take_additions(struct parser *parser)
+{
+	struct string content = { 0 };
+
+	while ((size_t)(parser->end - parser->at) >= TAG_SIZE + sizeof(content.len)) {
+		const char *tag = parser->at;
+
+		memcpy(&content.len, tag + TAG_SIZE, sizeof(content.len));
+		content.data = tag + TAG_SIZE + sizeof(content.len);
+		if (content.len > (size_t)(parser->end - content.data))
+			break;
+		parser->at = content.data + content.len;
+		if (!memcmp(tag, KEYS_TAG, TAG_SIZE))
+			TRY(take_keys(parser, &content));
+	}
+	return 0;
+}
+
 int pack_add_entries(struct catalog *catalog, const struct pack *pack, struct ckptfs_error *err)
 {
 	const char *index = pack->index;
+	CLEANUP(parser_free)
 	struct parser parser = { .catalog = catalog,
 				 .store = &pack->store,
 				 .path = pack->store.file->path,
@@ -169,8 +226,8 @@ int pack_add_entries(struct catalog *catalog, const struct pack *pack, struct ck
 	TRY(take(&parser, NULL, pack_frame_count(&pack->header) * sizeof(struct pack_frame)));
 	TRY(take_list(&parser, take_tensor));
 	TRY(take_list(&parser, take_value));
-	/* Whatever follows the assets is an addition that a reader may ignore. */
-	return take_list(&parser, take_asset);
+	TRY(take_list(&parser, take_asset));
+	return take_additions(&parser);
 }
 
 static void put_count(struct buf *out, size_t count)
@@ -208,4 +265,16 @@ void pack_put_tensors(struct buf *out, const struct catalog *catalog)
 	put_count(out, catalog->tensors.count);
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		put_tensor(out, catalog->tensors.items[i]);
+}
+
+void pack_put_additions(struct buf *out, const struct catalog *catalog)
+{
+	CLEANUP(buf_free) struct buf keys = { 0 };
+
+	nestings_put(&keys, catalog);
+	out->failed |= keys.failed;
+	if (!keys.len)
+		return;
+	buf_puts(out, KEYS_TAG);
+	pack_put_string(out, keys.data, keys.len);
 }

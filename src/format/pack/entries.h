@@ -15,3 +15,5 @@ int pack_declare_tensor(struct catalog *catalog, const char *where, const char *
 /* These append the stored form. A chunk's place is the offset of its item. */
 void pack_put_string(struct buf *out, const char *text, size_t len);
 void pack_put_tensors(struct buf *out, const struct catalog *catalog);
+/* What follows the assets. */
+void pack_put_additions(struct buf *out, const struct catalog *catalog);

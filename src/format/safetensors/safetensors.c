@@ -1,4 +1,5 @@
 /* safetensors: one file, shards with or without an index, and the files of DCP's ranks. */
+#include "catalog/nesting.h"
 #include "format/index.h"
 #include "format/reader.h"
 #include "format/safetensors/folder.h"
@@ -63,6 +64,7 @@ static int add_entry(struct catalog *catalog, const struct catalog_file *file,
 		    grow_tensor(catalog, where, entry, &tensor, err) :
 		    catalog_add_tensor(catalog, where, entry->name.data, entry->name.len,
 				       entry->dtype, entry->ndim, entry->shape, &tensor, err));
+	tensor->nesting = FLAT_NESTING;
 	return add_chunk(catalog, tensor, &file->store, entry, err);
 }
 

@@ -112,8 +112,8 @@ static int write_content(struct blob_writer *w, pickle_ref content, int depth)
 			   depth);
 }
 
-/* `object` is `ref` or its origin. */
-static int write_object(struct blob_writer *w, pickle_ref ref, pickle_ref object, int depth)
+/* Makes an object, as yet without items or attributes. */
+static int write_call(struct blob_writer *w, pickle_ref object, int depth)
 {
 	const pickle_ref *parts = pickle_body(w->pickle, object);
 	enum opcode opcode = pickle_count(w->pickle, object);
@@ -126,6 +126,15 @@ static int write_object(struct blob_writer *w, pickle_ref ref, pickle_ref object
 		TRY(write_value(w, parts[PICKLE_ARGS], depth + 1));
 	}
 	put_op(w, opcode);
+	return 0;
+}
+
+/* `object` is `ref` or its origin. */
+static int write_object(struct blob_writer *w, pickle_ref ref, pickle_ref object, int depth)
+{
+	const pickle_ref *parts = pickle_body(w->pickle, object);
+
+	TRY(write_call(w, object, depth));
 	if (!remember(w, ref))
 		return 0;
 	TRY(write_content(w, parts[PICKLE_CONTENT], depth));
@@ -269,7 +278,6 @@ static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_er
 	CLEANUP(buf_free) struct buf directory = { 0 };
 	size_t offset;
 
-	TRY(buf_check(pickle, err));
 	if (pickle->len > MAX_PICKLE_SIZE)
 		return error_set(err, EFBIG, "its pickle is past the limit of 2 GiB");
 	add_member(zip, &directory, FOLDER "data.pkl", pickle->data, pickle->len);
@@ -283,7 +291,8 @@ static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_er
 	return buf_check(zip, err);
 }
 
-int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)
+static int write_pickle(struct blob_writer *w, int (*write)(struct blob_writer *, pickle_ref, int),
+			pickle_ref ref)
 {
 	if (!w->entries)
 		w->entries = calloc(w->pickle->heap_words, sizeof(*w->entries));
@@ -293,9 +302,25 @@ int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)
 	w->out.len = w->paid = 0;
 	/* The protocol decides how the names of classes are looked up. */
 	put(w, OP_PROTO, MAX(w->pickle->protocol, 2), 1);
-	TRY(write_value(w, ref, 0));
+	TRY(write(w, ref, 0));
 	put_op(w, OP_STOP);
 	TRY(allowance_spend(&w->allowance, w->out.len - w->paid, w->err));
+	return buf_check(&w->out, w->err);
+}
+
+int blob_pickle(struct blob_writer *w, pickle_ref ref)
+{
+	return write_pickle(w, write_value, ref);
+}
+
+int blob_pickle_class(struct blob_writer *w, pickle_ref dict)
+{
+	return write_pickle(w, write_call, pickle_origin(w->pickle, dict) ?: dict);
+}
+
+int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)
+{
+	TRY(blob_pickle(w, ref));
 	return write_zip(&w->out, blob, w->err);
 }
 

@@ -1,5 +1,6 @@
 #include "format/torch/entries.h"
 
+#include "catalog/nesting.h"
 #include "format/reader.h"
 #include "format/torch/blob.h"
 #include "format/torch/dtensor.h"
@@ -17,7 +18,7 @@ struct flattener {
 	const char *where;
 	bool merge;
 	struct allowance allowance;
-	struct buf name, text;
+	struct buf name, nesting, text;
 	struct blob_writer blobs;
 	struct ckptfs_error *err;
 };
@@ -25,6 +26,7 @@ struct flattener {
 static void flattener_free(struct flattener *flat)
 {
 	buf_free(&flat->name);
+	buf_free(&flat->nesting);
 	buf_free(&flat->text);
 	blob_writer_free(&flat->blobs);
 }
@@ -32,6 +34,12 @@ static void flattener_free(struct flattener *flat)
 static int blame(const struct flattener *flat, int rc, const char *kind)
 {
 	return blame_entry(flat->err, rc, flat->where, kind, flat->name.data);
+}
+
+static int keep_nesting(const struct flattener *flat, const char **out)
+{
+	return catalog_keep_nesting(flat->catalog, flat->nesting.data, flat->nesting.len, out,
+				    flat->err);
 }
 
 /*
@@ -96,6 +104,7 @@ static int add_chunk(const struct flattener *flat, const struct torch_tensor *st
 				       stored->dtype, stored->ndim, shape, &tensor, flat->err));
 	else if (!tensor_is_like(tensor, stored->dtype, stored->ndim, shape))
 		return note_dispute(flat, tensor, "the ranks disagree on its dtype or shape");
+	TRY(keep_nesting(flat, &tensor->nesting));
 	TRY(blame(flat, torch_file_locate(flat->file, stored, &extent, flat->err), "tensor"));
 	item = (struct item){ store, extent.offset, extent.room, extent.crc };
 	TRY(catalog_add_chunk(flat->catalog, tensor, part ? part->start : NULL,
@@ -131,19 +140,23 @@ static int keep(const struct flattener *flat, const struct buf *from, struct byt
 	return to->literal ? 0 : error_no_memory(flat->err);
 }
 
-/* A value may lack its blob only if its text shows that it is a mere description. */
-static int write_blob(struct flattener *flat, pickle_ref ref, struct buf *blob)
+/* Writes a value's text and, if it needs and can have one, its blob. Returns its kind. */
+static int write_forms(struct flattener *flat, pickle_ref ref, struct buf *blob)
 {
-	bool described = pickle_text_describes(flat->text.data, flat->text.len);
-	int rc;
+	int kind, rc;
 
-	if (pickle_is_json(flat->pickle, ref) || (described && flat->pickle->drops_calls))
-		return 0;
+	flat->text.len = 0;
+	kind = pickle_describe(flat->pickle, ref, &flat->allowance, &flat->text, flat->err);
+	if (kind < 0 || kind == VALUE_JSON ||
+	    (kind == VALUE_DESCRIBED && flat->pickle->drops_calls))
+		return kind;
 	rc = blob_write(&flat->blobs, ref, blob);
-	if (!described || !is_bad_content(rc))
-		return blame(flat, rc, "value");
+	if (kind != VALUE_DESCRIBED)
+		return rc ?: kind;
+	if (!is_bad_content(rc))
+		return rc ?: VALUE_PICKLED;
 	blob->len = 0;
-	return 0;
+	return kind;
 }
 
 static bool holds(const struct bytes *kept, const struct buf *bytes)
@@ -163,17 +176,17 @@ static int add_value(struct flattener *flat, pickle_ref ref)
 	struct value *value =
 		flat->merge ? catalog_value(flat->catalog, flat->name.data, flat->name.len) : NULL;
 	CLEANUP(buf_free) struct buf name = { 0 }, blob = { 0 };
+	int kind = write_forms(flat, ref, &blob);
 
-	flat->text.len = 0;
-	TRY(blame(flat, pickle_text(flat->pickle, ref, &flat->allowance, &flat->text, flat->err),
-		  "value"));
-	TRY(write_blob(flat, ref, &blob));
+	TRY(blame(flat, kind, "value"));
 	if (value && holds(&value->text, &flat->text) && holds(&value->blob, &blob))
 		return 0;
 	buf_add(&name, flat->name.data, flat->name.len);
 	TRY(value ? name_after_rank(&name, rank_of(flat->shard), flat->err) :
 		    buf_check(&name, flat->err));
 	TRY(catalog_add_value(flat->catalog, flat->where, name.data, name.len, &value, flat->err));
+	value->kind = kind;
+	TRY(keep_nesting(flat, &value->nesting));
 	TRY(keep(flat, &flat->text, &value->text));
 	return blob.len ? keep(flat, &blob, &value->blob) : 0;
 }
@@ -261,6 +274,45 @@ static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
 	return allowance_spend(&flat->allowance, ENTRY_COST + flat->name.len, flat->err);
 }
 
+static enum step step_of(const struct pickle *pickle, pickle_ref container, pickle_ref key)
+{
+	if (!key)
+		return pickle_type(pickle, container) == PICKLE_TUPLE ? STEP_TUPLE : STEP_LIST;
+	if (pickle_type(pickle, key) == PICKLE_STRING)
+		return STEP_STRING;
+	if (pickle_type(pickle, key) == PICKLE_INT)
+		return STEP_INTEGER;
+	return torch_is_tensor(pickle, key) ? STEP_UNTYPED : STEP_PICKLED;
+}
+
+/* Adds the step for the name's end, from `start`. */
+static int extend_nesting(struct flattener *flat, enum step step, pickle_ref key, size_t start)
+{
+	int rc = step == STEP_PICKLED ? blob_pickle(&flat->blobs, key) : 0;
+
+	if (rc == -ENOTSUP)
+		step = STEP_UNTYPED;
+	else
+		TRY(rc);
+	nesting_add_step(&flat->nesting, step, &flat->blobs.out, flat->name.data + start,
+			 flat->name.len - start);
+	TRY(buf_check(&flat->nesting, flat->err));
+	return allowance_spend(&flat->allowance, flat->nesting.len / 4, flat->err);
+}
+
+/* For a dict of a class such as OrderedDict. */
+static int note_class(struct flattener *flat, pickle_ref dict)
+{
+	int rc;
+
+	if (pickle_type(flat->pickle, dict) == PICKLE_DICT && !pickle_origin(flat->pickle, dict))
+		return 0;
+	rc = blob_pickle_class(&flat->blobs, dict);
+	if (rc == 0)
+		nesting_add_class(&flat->nesting, &flat->blobs.out);
+	return rc == -ENOTSUP ? 0 : rc;
+}
+
 /* 1 unless the module keeps that name out of its state dict. */
 static int is_persistent(struct flattener *flat, pickle_ref module, pickle_ref key)
 {
@@ -276,12 +328,13 @@ static int is_persistent(struct flattener *flat, pickle_ref module, pickle_ref k
 	return 1;
 }
 
-/* Lists the parameters and buffers of a pickled nn.Module under the names of its state dict. */
-static int add_module(struct flattener *flat, pickle_ref ref, int depth)
+/* Lists the parameters and buffers of a pickled nn.Module as its state dict, whose keys begin at
+ * `start` in the name. */
+static int add_module(struct flattener *flat, pickle_ref ref, size_t start, int depth)
 {
 	static const char *const fields[] = { "_parameters", "_buffers", "_modules" };
 	const struct pickle *pickle = flat->pickle;
-	size_t len = flat->name.len;
+	size_t len = flat->name.len, steps = flat->nesting.len;
 
 	TRY(blame(flat, pickle_check_depth(depth, flat->err), "value"));
 	for (size_t f = 0; f < COUNT_OF(fields); f++) {
@@ -297,10 +350,13 @@ static int add_module(struct flattener *flat, pickle_ref ref, int depth)
 			flat->name.len = len;
 			buf_puts(&flat->name, depth ? "." : "");
 			TRY(blame(flat, extend_name(flat, pairs.at[i], 0), "value"));
-			if (torch_is_tensor(pickle, pairs.at[i + 1]))
-				TRY(add_tensor(flat, pairs.at[i + 1]));
-			else if (is_module(pickle, pairs.at[i + 1]))
-				TRY(add_module(flat, pairs.at[i + 1], depth + 1));
+			flat->nesting.len = steps;
+			if (is_module(pickle, pairs.at[i + 1]))
+				TRY(add_module(flat, pairs.at[i + 1], start, depth + 1));
+			if (!torch_is_tensor(pickle, pairs.at[i + 1]))
+				continue;
+			TRY(blame(flat, extend_nesting(flat, STEP_STRING, 0, start), "tensor"));
+			TRY(add_tensor(flat, pairs.at[i + 1]));
 		}
 	}
 	return 0;
@@ -312,23 +368,28 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 	pickle_ref content = content_of(pickle, ref);
 	bool is_dict = pickle_type(pickle, content) == PICKLE_DICT;
 	struct pickle_items items = (is_dict ? pickle_pairs : pickle_items)(pickle, content);
-	size_t len = flat->name.len;
+	size_t len = flat->name.len, start = len + (depth > 0), steps;
 	int rc;
 
 	if (torch_is_tensor(pickle, ref))
 		return add_tensor(flat, ref);
 	if (is_module(pickle, ref))
-		return add_value(flat, ref) ?: add_module(flat, ref, depth);
+		return add_value(flat, ref) ?: add_module(flat, ref, start, depth);
 	/* DCP drops an empty dict, but an optimizer, for one, cannot be restored without it. */
 	rc = depth && !items.count ? 0 : has_entries(flat, content, true, depth);
 	if (rc <= 0)
 		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
+	if (is_dict && depth)
+		TRY(blame(flat, note_class(flat, ref), "value"));
+	steps = flat->nesting.len;
 	for (size_t i = 0; i < items.count; i++) {
 		pickle_ref key = is_dict ? items.at[i++] : 0;
 
 		flat->name.len = len;
 		buf_puts(&flat->name, depth ? "." : "");
-		rc = extend_name(flat, key, is_dict ? i / 2 : i);
+		flat->nesting.len = steps;
+		rc = extend_name(flat, key, is_dict ? i / 2 : i) ?:
+			     extend_nesting(flat, step_of(pickle, content, key), key, start);
 		TRY(blame(flat, rc, "value"));
 		if (depth || shard_claim(flat->shard, flat->name.data, flat->name.len))
 			TRY(flatten(flat, items.at[i], depth + 1));

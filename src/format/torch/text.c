@@ -20,6 +20,7 @@ struct writer {
 	size_t paid;	   /* how much of `out` the allowance has paid for */
 	size_t object_end; /* where the text of the outermost object must end; 0 outside any */
 	int depth, object_depth;
+	bool not_json, has_classes, describes;
 	pickle_ref path[MAX_PICKLE_DEPTH + MAX_OBJECT_DEPTH];
 	struct ckptfs_error *err;
 };
@@ -204,7 +205,10 @@ static int write_object(struct writer *w, pickle_ref ref)
 	const pickle_ref *parts = pickle_body(w->pickle, ref);
 	bool is_outermost = !w->object_end;
 
-	if (write_tensor(w, ref) || write_numpy_scalar(w, ref))
+	if (write_numpy_scalar(w, ref))
+		return 0;
+	w->describes = true;
+	if (write_tensor(w, ref))
 		return 0;
 	if (is_outermost) {
 		w->object_end = w->out->len + MAX_OBJECT_TEXT;
@@ -253,6 +257,32 @@ static int write_nested(struct writer *w, pickle_ref ref)
 	return 0;
 }
 
+static bool is_utf8(const char *text, size_t left)
+{
+	for (size_t len = 0; left; text += len, left -= len) {
+		len = utf8_char_len(text, left);
+		if (!len)
+			return false;
+	}
+	return true;
+}
+
+/* Notes what the text loses of this object itself, apart from what is in it. */
+static void note_losses(struct writer *w, pickle_ref ref)
+{
+	enum pickle_type type = pickle_type(w->pickle, ref);
+	size_t count = pickle_count(w->pickle, ref);
+
+	if (type == PICKLE_STRING)
+		w->not_json |= !is_utf8(pickle_string(w->pickle, ref), count);
+	else
+		w->not_json |= type == PICKLE_DICT ? count > 0 :
+						     type > PICKLE_FLOAT && type != PICKLE_LIST;
+	w->has_classes |= type == PICKLE_GLOBAL || type == PICKLE_OBJECT ||
+			  (pickle_origin(w->pickle, ref) && (count || w->depth));
+	w->describes |= type == PICKLE_SKIPPED || type == PICKLE_PERSISTENT;
+}
+
 static int write_value(struct writer *w, pickle_ref ref)
 {
 	const struct pickle *pickle = w->pickle;
@@ -267,6 +297,7 @@ static int write_value(struct writer *w, pickle_ref ref)
 		buf_printf(w->out, "%" PRId64, integer);
 		return 0;
 	}
+	note_losses(w, ref);
 	switch (pickle_type(pickle, ref)) {
 	case PICKLE_ABSENT:
 	case PICKLE_NONE:
@@ -307,8 +338,8 @@ static int write_value(struct writer *w, pickle_ref ref)
 	}
 }
 
-int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
-		struct buf *out, struct ckptfs_error *err)
+int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
+		    struct buf *out, struct ckptfs_error *err)
 {
 	struct writer w = {
 		.pickle = pickle, .allowance = allowance, .out = out, .paid = out->len, .err = err
@@ -316,39 +347,15 @@ int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *a
 
 	TRY(write_value(&w, ref));
 	TRY(allowance_spend(allowance, out->len - w.paid, err));
-	return buf_check(out, err);
+	TRY(buf_check(out, err));
+	if (w.describes || w.has_classes)
+		return w.describes ? VALUE_DESCRIBED : VALUE_PICKLED;
+	return w.not_json ? VALUE_PLAIN : VALUE_JSON;
 }
 
-bool pickle_is_json(const struct pickle *pickle, pickle_ref ref)
+int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
+		struct buf *out, struct ckptfs_error *err)
 {
-	enum pickle_type type = pickle_type(pickle, ref);
-	struct pickle_items items = pickle_items(pickle, ref);
-	const char *text = pickle_string(pickle, ref);
-
-	for (size_t left = text ? pickle_count(pickle, ref) : 0, len; left; left -= len) {
-		len = utf8_char_len(text, left);
-		if (!len)
-			return false;
-		text += len;
-	}
-	for (size_t i = 0; type == PICKLE_LIST && i < items.count; i++)
-		if (!pickle_is_json(pickle, items.at[i]))
-			return false;
-	if (type == PICKLE_DICT)
-		return !pickle_count(pickle, ref);
-	return type <= PICKLE_FLOAT || type == PICKLE_STRING || type == PICKLE_LIST;
-}
-
-/* Outside its strings, the text of plain data has no brackets but [] and {}. */
-bool pickle_text_describes(const char *text, size_t len)
-{
-	bool quoted = false;
-
-	for (size_t i = 0; i < len; i++) {
-		if (!quoted && (text[i] == '(' || text[i] == '<'))
-			return true;
-		quoted ^= text[i] == '"';
-		i += text[i] == '\\';
-	}
-	return false;
+	TRY(pickle_describe(pickle, ref, allowance, out, err));
+	return 0;
 }

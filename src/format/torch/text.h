@@ -1,6 +1,7 @@
 /* A pickled value as text: JSON for plain data, and Class(arguments){state} for anything else. */
 #pragma once
 
+#include "catalog/catalog.h"
 #include "parse/pickle.h"
 
 /*
@@ -16,13 +17,11 @@ struct allowance allowance_of(const struct pickle *pickle);
 int allowance_spend(struct allowance *allowance, size_t text_len, struct ckptfs_error *err);
 int pickle_check_depth(int depth, struct ckptfs_error *err);
 
-/*
- * Whether a value's text gives all of it when it is read as JSON, but for the class of an empty
- * dict, which flattening keeps for no dict. Call it after pickle_text().
- */
-bool pickle_is_json(const struct pickle *pickle, pickle_ref ref);
-/* Whether such a text has a part that only describes something, such as an object. */
-bool pickle_text_describes(const char *text, size_t len);
-
 int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		struct buf *out, struct ckptfs_error *err);
+/*
+ * The same, and returns the value's kind: VALUE_DESCRIBED if a part of the text only describes
+ * something, such as an object. An empty dict of any class is JSON, unless it is in a container.
+ */
+int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
+		    struct buf *out, struct ckptfs_error *err);

@@ -14,6 +14,7 @@ from . import _core
 from ._arguments import Dims, Options, Path, encode_options
 from ._arrays import CASTABLE, Allocator, describe, dtype_code, in_values, is_array
 from ._batch import Batch
+from ._keys import Step, steps_of
 from ._ranks import own_entries
 from ._shards import full_shape, local_pieces
 from ._values import read_value
@@ -107,6 +108,20 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         if METADATA_ASSET not in _core.asset_names(self._handle):
             return {"format": "pt"}
         return dict(json.loads(_core.read_asset(self._handle, METADATA_ASSET.encode())))
+
+    def key_path(self, name: str, *, weights_only: bool = True) -> tuple[Any, ...] | None:
+        """The keys and indices that an entry's name was joined from; None if nothing records them.
+
+        A key is an Opaque if rebuilding it would run the file's code.
+        """
+        steps = self._steps(name, weights_only)
+        return steps and tuple(step.key for step in steps)
+
+    def _steps(self, name: str, weights_only: bool = True) -> tuple[Step, ...] | None:
+        if name not in self._tensors and name not in self._values:
+            raise KeyError(name)
+        nesting = _core.nesting(self._handle, name.encode(errors="surrogateescape"))
+        return steps_of(name, nesting, weights_only)
 
     def close(self) -> None:
         """Frees the files, threads and buffers, once the loads that are running have ended."""

@@ -28,6 +28,8 @@ def tensor_info(handle: Handle, tensor: int, /) -> tuple[int, Dims, int, int]: .
 
 # None if the format keeps no blob.
 def read_value(handle: Handle, value: int, blob: bool, /) -> bytes | None: ...
+def value_kind(handle: Handle, value: int, /) -> int: ...
+def nesting(handle: Handle, name: bytes, /) -> bytes | None: ...
 def load_new(handle: Handle, /) -> Load: ...
 def load_add(
     load: Load,
@@ -55,10 +57,10 @@ def write_pack(
     part: int,
     compress: bool,
     options: Options,
-    # name, dtype, shape, start, size, owner, address, whether in CUDA memory
-    tensors: list[tuple[bytes, int, Dims, Dims, Dims, object, int, bool]],
-    # name, text, blob
-    values: list[tuple[bytes, str | None, bytes | None]],
+    # name, nesting, dtype, shape, start, size, owner, address, whether in CUDA memory
+    tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]],
+    # name, nesting, kind, text, blob
+    values: list[tuple[bytes, str, int, str | None, bytes | None]],
     progress: Progress,
     /,
 ) -> None: ...

@@ -264,7 +264,12 @@ def load_checked(blob: bytes) -> Any:
 def load_plain(blob: bytes) -> Any:
     """What torch.load gives for the blob. Raises any exception if that is not plain data."""
     data = rewritten_pickle(blob) if is_rewritten(blob) else zipped_pickle(blob)
-    value = Unpickler(data, len(blob)).load()
+    return load_pickle(data, len(blob))
+
+
+def load_pickle(data: bytes, stored_size: int = 0) -> Any:
+    """The same for a bare pickle."""
+    value = Unpickler(data, stored_size or len(data)).load()
     refuse_makers(value, set())
     return value
 

@@ -19,8 +19,9 @@ from ._arrays import (
     is_torch,
 )
 from ._batch import wait_for_pinned
+from ._keys import spell_class, spell_key
 from ._load_into import is_stateful, memory_of
-from ._values import stored_forms
+from ._values import Kind, stored_forms
 
 
 class Pack:
@@ -28,12 +29,12 @@ class Pack:
 
     def __init__(self, compress: bool, options: Mapping[str, Any]) -> None:
         self._compress, self._options = compress, encode_options(options, WriteOptions)
-        self._tensors: list[tuple[bytes, int, Dims, Dims, Dims, object, int, bool]] = []
-        self._values: list[tuple[bytes, str | None, bytes | None]] = []
+        self._tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]] = []
+        self._values: list[tuple[bytes, str, int, str | None, bytes | None]] = []
         self._copies: dict[object, Any] = {}
         self._torch_sources: list[Any] = []
 
-    def add_tensor(self, name: str, array: Any, shape: Dims, start: Dims) -> None:
+    def add_tensor(self, name: str, nesting: str, array: Any, shape: Dims, start: Dims) -> None:
         """One chunk of a tensor of the given shape."""
         dtype = dtype_code(array.dtype)
         if not dtype:
@@ -49,7 +50,7 @@ class Pack:
             address = (interface_of(array) or {})["data"][0]
             cuda = hasattr(array, "__cuda_array_interface__")
         box = (in_values(tuple(dims), dtype) for dims in (shape, start, array.shape))
-        self._tensors.append((encode(name), dtype, *box, array, address, cuda))  # type: ignore[arg-type]
+        self._tensors.append((encode(name), nesting, dtype, *box, array, address, cuda))  # type: ignore[arg-type]
 
     def _dense_tensor(self, name: str, tensor: Any) -> Any:
         import torch
@@ -76,8 +77,10 @@ class Pack:
             self._copies[key] = copy.copy_(tensor.detach().resolve_conj().resolve_neg())
         return self._copies[key]
 
-    def add_value(self, name: str, text: str | None, blob: bytes | None) -> None:
-        self._values.append((encode(name), text, blob))
+    def add_value(
+        self, name: str, nesting: str, kind: Kind, text: str | None, blob: bytes | None
+    ) -> None:
+        self._values.append((encode(name), nesting, kind, text, blob))
 
     def write(self, path: Path, progress: Progress = None, save_id: int = 0, part: int = 0) -> None:
         if self._torch_sources:
@@ -98,20 +101,36 @@ def encode(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
-def is_branch(node: object) -> bool:
-    """Whether a container's items get names of their own, much as in DCP."""
-    if isinstance(node, list | tuple):
-        return any(is_array(it) or is_stateful(it) or is_branch(it) for it in node)
-    return isinstance(node, Mapping) and bool(node)
+def has_entries(node: object, dicts_count: bool = True) -> bool:
+    """Whether a container's items get names of their own, by the rule for torch.save files."""
+    if isinstance(node, Mapping):
+        if dicts_count:
+            return True
+        node = [*node.values()]
+    if not isinstance(node, list | tuple):
+        return False
+    dicts_count = dicts_count and isinstance(node, list)
+    return any(is_array(it) or is_stateful(it) or has_entries(it, dicts_count) for it in node)
 
 
-def flatten(prefix: str, node: Any) -> Iterator[tuple[str, Any]]:
-    for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
-        state = item.state_dict() if is_stateful(item) else item
-        if is_branch(state):
-            yield from flatten(f"{prefix}{key}.", state)
+def flatten(prefix: str, above: str, node: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each entry's name, nesting and content."""
+    nested = bool(above)
+    above += spell_class(node) if nested else ""
+    pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
+    for place, (key, item) in enumerate(pairs):
+        if type(key) is str:
+            text, step = key, "s"
+        elif is_torch(key):  # as in optimizer.state
+            text, step = str(place), "k"
         else:
-            yield f"{prefix}{key}", state
+            text, step = str(key), spell_key(node, key)
+        nesting = above + step + "+" * text.count(".") if nested else step
+        state = item.state_dict() if is_stateful(item) else item
+        if has_entries(state) and len(state):
+            yield from flatten(f"{prefix}{text}.", nesting, state)
+        else:
+            yield prefix + text, nesting, state
 
 
 def save(
@@ -130,13 +149,13 @@ def save(
     if not isinstance(state, Mapping | list):
         raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
     pack, names = Pack(compress, options), set()
-    for name, item in flatten("", state):
+    for name, nesting, item in flatten("", "", state):
         # The writer would take the second for a replica of the first.
         if name in names:
             raise ValueError(f"two entries are both named {name!r} once flattened")
         names.add(name)
         if is_array(item):
-            pack.add_tensor(name, item, item.shape, (0,) * item.ndim)
+            pack.add_tensor(name, nesting, item, item.shape, (0,) * item.ndim)
         else:
-            pack.add_value(name, *stored_forms(name, item))
+            pack.add_value(name, nesting, Kind.UNSTATED, *stored_forms(name, item))
     pack.write(path, progress)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import enum
 import errno
 import importlib.util
 import io
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     from ._checkpoint import Checkpoint
 
 
+class Kind(enum.IntEnum):
+    """The catalog's enum value_kind."""
+
+    UNSTATED, JSON, PICKLED, PLAIN, DESCRIBED = range(5)
+
+
 @dataclasses.dataclass(frozen=True)
 class Opaque:
     """Stands in for a value that cannot be rebuilt without running code from the checkpoint."""
@@ -35,20 +42,17 @@ def read_value(
 ) -> Any:
     """The value, or an Opaque. `like` tells tuples from lists where the stored form cannot."""
     handle, index = checkpoint._handle, checkpoint._values[name]
-    blob, from_torch = _core.read_value(handle, index, True), checkpoint.format == "torch"
-    if blob is None and not from_torch:
-        return from_text(read_text(handle, index), like)
+    kind = _core.value_kind(handle, index)
+    if kind == Kind.JSON:
+        return json.loads(read_text(handle, index))
+    if kind == Kind.DESCRIBED:
+        return Opaque(read_text(handle, index), whole=False)
+    blob = _core.read_value(handle, index, True)
     if blob is None:
-        try:
-            return json.loads(text := read_text(handle, index))
-        except ValueError:
-            return Opaque(text, whole=False)
-    # The text of every object has a parenthesis.
-    if from_torch and "(" not in read_text(handle, index):
-        try:
+        return from_text(read_text(handle, index), like)
+    if kind == Kind.PLAIN:
+        with contextlib.suppress(Exception):
             return load_checked(blob)
-        except Exception:
-            pass
     try:
         if (value := from_blob(blob, weights_only)) is not Opaque:
             return value

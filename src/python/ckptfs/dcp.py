@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import io
 import os
-import pathlib
-import pickle
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
@@ -38,9 +35,10 @@ from ._arguments import Options, Path, Progress, WriteOptions, as_callback, enco
 from ._arrays import as_torch, in_values
 from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
+from ._keys import spell_dcp_path, steps_of
 from ._plain import is_rewritten
-from ._save import Pack
-from ._values import Opaque, read_text, read_value, to_blob
+from ._save import Pack, encode
+from ._values import Kind, Opaque, read_text, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
 
@@ -71,63 +69,32 @@ def _dcp_would_drop(checkpoint: Checkpoint, name: str) -> bool:
     return (blob is None or is_rewritten(blob)) and read_text(handle, index) == "{}"
 
 
-class _Inert:
-    """Takes the place of every class and function that DCP's metadata names."""
-
-    def __init__(self, *args: object) -> None:
-        pass
-
-    __setitem__ = extend = __init__
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Inert
-
-
 class _KeyPaths(Mapping[str, Any]):
-    """The planner_data: the keys and indices that each name was joined from, read on first use.
+    """The planner_data: the keys and indices that each name was joined from, worked out on use.
 
     Keys may have dots of their own, so splitting a name would nest a state dict wrongly.
     """
 
-    def __init__(self, checkpoint: Checkpoint, renamed: bool) -> None:
-        self._path, self._format, self._renamed = checkpoint.path, checkpoint.format, renamed
-        self._tensors = checkpoint._tensors
-
-    @functools.cached_property
-    def _paths(self) -> dict[str, Any]:
-        if self._format == "safetensors":
-            return {name: (name,) for name in self._tensors}
-        if self._format != "dcp" or self._renamed:
-            return {}
-        path = pathlib.Path(self._path)
-        paths: dict[str, Any] = {}
-        folder = path if path.is_dir() else path.parent
-        for file in [*folder.glob(".metadata")] or folder.glob("__[0-9]*.metadata"):
-            saved = _InertUnpickler(io.BytesIO(file.read_bytes())).load().state.get("planner_data")
-            paths |= saved if isinstance(saved, dict) else {}
-        return paths
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._path, handle = checkpoint.path, checkpoint._handle
+        names = (*checkpoint, *checkpoint.value_names)
+        self._nestings = {name: _core.nesting(handle, encode(name)) for name in names}
 
     def __getitem__(self, name: str) -> Any:
-        if not self._paths:
-            raise ValueError(
-                f"{self._path}: nothing records how {name!r} was nested: that takes DCP's own "
-                ".metadata, outside a mount and without strip"
-            )
-        return self._paths[name]
+        steps = steps_of(name, self._nestings[name], weights_only=True)
+        if not steps:
+            raise ValueError(f"{self._path}: nothing records how {name!r} was nested")
+        # To DCP, a number is a place in a list, and a dict's keys are strings.
+        return tuple(it.text if isinstance(it.container, dict) else it.key for it in steps)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._paths
+        return isinstance(name, str) and bool(self._nestings.get(name))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return filter(self._nestings.get, self._nestings)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return sum(1 for _ in self)
 
 
 class Reader(StorageReader):
@@ -161,8 +128,9 @@ class Reader(StorageReader):
         for name in checkpoint.value_names:
             if not _dcp_would_drop(checkpoint, name):
                 entries[name] = BytesStorageMetadata()
-        paths = _KeyPaths(checkpoint, renamed=bool(self._options.get("strip")))
-        return Metadata(entries, paths, storage_meta=StorageMeta(self.checkpoint_id))
+        return Metadata(
+            entries, _KeyPaths(checkpoint), storage_meta=StorageMeta(self.checkpoint_id)
+        )
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -278,14 +246,18 @@ class Writer(StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         _forget_cached_plans(planner)
         pack, results = Pack(self._compress, self._options), []
+        paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
         for item in plan.items:
             data, name = planner.resolve_data(item), item.index.fqn
+            nesting = spell_dcp_path(name, paths.get(name))
             if isinstance(data, io.BytesIO):
-                pack.add_value(name, None, data.getvalue())
+                pack.add_value(name, nesting, Kind.PICKLED, None, data.getvalue())
                 size = data.getbuffer().nbytes
             else:
                 assert item.tensor_data is not None
-                pack.add_tensor(name, data, item.tensor_data.size, item.tensor_data.chunk.offsets)
+                pack.add_tensor(
+                    name, nesting, data, item.tensor_data.size, item.tensor_data.chunk.offsets
+                )
                 size = data.nbytes
             results.append(WriteResult(item.index, size, None))
         pack.write(self.path, self._progress, *plan.storage_data)

@@ -9,11 +9,12 @@
 #include <Python.h>
 #include <ckptfs/ckptfs.h>
 
+#include "base/options.h"
 #include "base/util.h"
 
 #define CHECKPOINT_CAPSULE "ckptfs.checkpoint"
 
-extern PyMethodDef checkpoint_functions[], load_functions[], write_functions[];
+extern PyMethodDef checkpoint_functions[], key_functions[], load_functions[], write_functions[];
 extern PyType_Spec mapping_spec;
 
 DEFINE_CLEANUP(PyObject, Py_DecRef)
@@ -49,8 +50,6 @@ PyObject *dims_to_tuple(int count, const int64_t *terms);
 int to_dims(PyObject *object, void *out);
 int to_checkpoint(PyObject *object, void *out);
 int to_options(PyObject *pairs, void *out);
-
-DEFINE_CLEANUP(struct ckptfs_options, ckptfs_options_free)
 
 /*
  * A ckptfs_progress_fn for a thread that has released the GIL. It runs signal handlers, then

@@ -135,6 +135,7 @@ PyMODINIT_FUNC PyInit__core(void)
 
 	if (!mapping || PyModule_AddObjectRef(module, "Mapping", mapping) < 0 ||
 	    PyModule_AddFunctions(module, checkpoint_functions) < 0 ||
+	    PyModule_AddFunctions(module, key_functions) < 0 ||
 	    PyModule_AddFunctions(module, load_functions) < 0 ||
 	    PyModule_AddFunctions(module, write_functions) < 0 ||
 	    PyModule_AddStringConstant(module, "VERSION", ckptfs_version()) < 0)

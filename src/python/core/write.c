@@ -1,7 +1,13 @@
 /* Writing packs. */
+#include "catalog/nesting.h"
 #include "core.h"
+#include "write/writer.h"
 
-DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
+static int keep_nesting(struct ckptfs_writer *writer, const char *text, const char **out,
+			struct ckptfs_error *err)
+{
+	return catalog_keep_nesting(writer->contents, text, strlen(text), out, err);
+}
 
 static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
 {
@@ -10,12 +16,12 @@ static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
 	struct ckptfs_source source;
 	struct ckptfs_error err;
 	Py_ssize_t name_len;
-	const char *name;
+	const char *name, *nesting;
 	PyObject *owner;
 	int dtype, cuda;
 
-	if (!PyArg_ParseTuple(entry, "y#iO&O&O&OKp", &name, &name_len, &dtype, to_dims, &shape,
-			      to_dims, &start, to_dims, &size, &owner, &address, &cuda))
+	if (!PyArg_ParseTuple(entry, "y#siO&O&O&OKp", &name, &name_len, &nesting, &dtype, to_dims,
+			      &shape, to_dims, &start, to_dims, &size, &owner, &address, &cuda))
 		return;
 	source = (struct ckptfs_source){
 		.name = name,
@@ -30,19 +36,32 @@ static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
 	};
 	if (start.count != shape.count || size.count != shape.count)
 		PyErr_Format(PyExc_ValueError, "tensor '%s': the chunk does not fit it", name);
-	else if (ckptfs_writer_add_tensor(writer, &source, &err) < 0)
+	else if (ckptfs_writer_add_tensor(writer, &source, &err) < 0 ||
+		 keep_nesting(writer, nesting,
+			      &catalog_tensor(writer->contents, name, source.name_len)->nesting,
+			      &err) < 0)
 		raise_error(&err);
 }
 
 static void add_value(struct ckptfs_writer *writer, PyObject *entry)
 {
-	const char *name, *text, *blob;
+	const char *name, *nesting, *text, *blob;
 	Py_ssize_t name_len, blob_len;
 	struct ckptfs_error err;
+	struct value *value;
+	int kind;
 
-	if (PyArg_ParseTuple(entry, "y#zz#", &name, &name_len, &text, &blob, &blob_len) &&
-	    ckptfs_writer_add_value(writer, name, (size_t)name_len, text, blob, (size_t)blob_len,
-				    &err) < 0)
+	if (!PyArg_ParseTuple(entry, "y#sizz#", &name, &name_len, &nesting, &kind, &text, &blob,
+			      &blob_len))
+		return;
+	if (ckptfs_writer_add_value(writer, name, (size_t)name_len, text, blob, (size_t)blob_len,
+				    &err) < 0) {
+		raise_error(&err);
+		return;
+	}
+	value = catalog_value(writer->contents, name, (size_t)name_len);
+	value->kind = (enum value_kind)kind;
+	if (keep_nesting(writer, nesting, &value->nesting, &err) < 0)
 		raise_error(&err);
 }
 

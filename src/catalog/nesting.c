@@ -1,0 +1,152 @@
+#include "catalog/nesting.h"
+
+static void add_hex(struct buf *out, const char brackets[2], const struct buf *bytes)
+{
+	static const char hex[] = "0123456789abcdef";
+	char *to = buf_extend(out, 2 * bytes->len + 2);
+
+	out->failed |= bytes->failed;
+	if (!to)
+		return;
+	*to++ = brackets[0];
+	for (size_t i = 0; i < bytes->len; i++) {
+		*to++ = hex[(uint8_t)bytes->data[i] >> 4];
+		*to++ = hex[bytes->data[i] & 15];
+	}
+	*to = brackets[1];
+}
+
+void nesting_add_step(struct buf *nesting, enum step step, const struct buf *pickle,
+		      const char *text, size_t len)
+{
+	/* The first step takes all that the others leave. */
+	const char *end = nesting->len ? text + len : text;
+
+	buf_add(nesting, &(char){ (char)step }, 1);
+	if (step == STEP_PICKLED)
+		add_hex(nesting, "()", pickle);
+	for (; (text = memchr(text, '.', (size_t)(end - text))); text++)
+		buf_add(nesting, "+", 1);
+}
+
+void nesting_add_class(struct buf *nesting, const struct buf *pickle)
+{
+	add_hex(nesting, "{}", pickle);
+}
+
+int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
+			 struct ckptfs_error *err)
+{
+	*out = len ? table_get(&catalog->nestings, text, len) : NULL;
+	if (*out || !len)
+		return 0;
+	*out = arena_copy(&catalog->arena, text, len);
+	return *out && !table_put(&catalog->nestings, *out, len, *out) ? 0 : error_no_memory(err);
+}
+
+/* `numbers` maps a nesting to its own. Its first use is followed by its text. */
+static void put_nesting(struct buf *out, struct table *numbers, const char *nesting)
+{
+	uint32_t len = nesting ? strlen(nesting) : 0;
+	uint32_t known = len ? (uintptr_t)table_get(numbers, nesting, len) : 0;
+	uint32_t number = len && !known ? numbers->count + 1 : known;
+
+	buf_add(out, &number, sizeof(number));
+	if (number == known)
+		return;
+	buf_add(out, &len, sizeof(len));
+	buf_add(out, nesting, len);
+	out->failed |= table_put(numbers, nesting, len, (void *)(uintptr_t)number) != 0;
+}
+
+void nestings_put(struct buf *out, const struct catalog *catalog)
+{
+	CLEANUP(table_free) struct table numbers = { 0 };
+	size_t start = out->len;
+	bool has_kinds = false;
+
+	for (size_t i = 0; i < catalog->tensors.count; i++)
+		put_nesting(out, &numbers, catalog->tensors.items[i]->nesting);
+	for (size_t i = 0; i < catalog->values.count; i++) {
+		const struct value *value = catalog->values.items[i];
+
+		put_nesting(out, &numbers, value->nesting);
+		buf_add(out, &(uint8_t){ value->kind }, 1);
+		has_kinds |= value->kind != VALUE_UNSTATED;
+	}
+	if (!numbers.count && !has_kinds)
+		out->len = start;
+}
+
+struct parser {
+	struct catalog *catalog;
+	const char *where, *at, *end;
+	ARRAY(const char *) nestings;
+	struct ckptfs_error *err;
+};
+
+static void parser_free(struct parser *parser)
+{
+	free(parser->nestings.items);
+}
+
+static int malformed(const struct parser *parser)
+{
+	return error_set(parser->err, EBADMSG, "%s: the index has malformed key paths",
+			 parser->where);
+}
+
+static int take(struct parser *parser, void *to, size_t len)
+{
+	if (len > (size_t)(parser->end - parser->at))
+		return malformed(parser);
+	memcpy(to, parser->at, len);
+	parser->at += len;
+	return 0;
+}
+
+/* `out` may be NULL. */
+static int take_nesting(struct parser *parser, const char **out)
+{
+	uint32_t number = 0, len = 0;
+
+	TRY(take(parser, &number, sizeof(number)));
+	if (number > parser->nestings.count) {
+		const char **added = ARRAY_PUSH(&parser->nestings);
+
+		if (!added)
+			return error_no_memory(parser->err);
+		TRY(take(parser, &len, sizeof(len)));
+		if (number != parser->nestings.count || len > (size_t)(parser->end - parser->at))
+			return malformed(parser);
+		TRY(catalog_keep_nesting(parser->catalog, parser->at, len, added, parser->err));
+		parser->at += len;
+	}
+	if (number && out && !*out)
+		*out = parser->nestings.items[number - 1];
+	return 0;
+}
+
+int nestings_take(struct catalog *catalog, const char *where, const char *data, size_t len,
+		  const struct entry_order *order, struct ckptfs_error *err)
+{
+	CLEANUP(parser_free)
+	struct parser parser = {
+		.catalog = catalog, .where = where, .at = data, .end = data + len, .err = err
+	};
+
+	if (!len)
+		return 0;
+	for (size_t i = 0; i < order->tensor_count; i++)
+		TRY(take_nesting(&parser, &order->tensors[i]->nesting));
+	for (size_t i = 0; i < order->value_count; i++) {
+		struct value *value = order->values[i];
+		uint8_t kind = 0;
+
+		TRY(take_nesting(&parser, value ? &value->nesting : NULL));
+		TRY(take(&parser, &kind, sizeof(kind)));
+		if (value && kind <= VALUE_DESCRIBED)
+			value->kind = kind;
+	}
+	return 0;
+}
