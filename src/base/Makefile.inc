@@ -11,6 +11,8 @@ libcore_la_SOURCES += \
 	src/base/dtype.h \
 	src/base/error.c \
 	src/base/error.h \
+	src/base/gate.c \
+	src/base/gate.h \
 	src/base/memory.c \
 	src/base/memory.h \
 	src/base/options.c \
@@ -22,4 +24,6 @@ libcore_la_SOURCES += \
 	src/base/table.h \
 	src/base/util.c \
 	src/base/util.h \
-	src/base/version.c
+	src/base/version.c \
+	src/base/workers.c \
+	src/base/workers.h

@@ -7,10 +7,31 @@ int progress_check(const struct progress *progress, struct ckptfs_error *err)
 	return progress && progress->cancelled ? error_set(err, ECANCELED, "cancelled") : 0;
 }
 
+static _Thread_local const struct progress *watched;
+
+const struct progress *progress_watched(void)
+{
+	return watched;
+}
+
+const struct progress *progress_watch(const struct progress *progress)
+{
+	const struct progress *before = watched;
+
+	watched = progress ?: before;
+	return before;
+}
+
+void progress_unwatch(const struct progress **before)
+{
+	watched = *before;
+}
+
 static void *run_task(void *arg)
 {
 	struct task *task = arg;
 
+	WATCHING(&task->progress);
 	task->rc = task->run(task->arg, &task->progress, &task->error);
 	sem_post(&task->ended);
 	return NULL;

@@ -14,6 +14,17 @@ struct progress {
 /* -ECANCELED once cancelled. `progress` may be NULL. */
 int progress_check(const struct progress *progress, struct ckptfs_error *err);
 
+/*
+ * Long waits deep within a call, such as for a server, end once the progress that their thread
+ * watches is cancelled. WATCHING() holds until the end of the scope, and NULL changes nothing.
+ */
+const struct progress *progress_watched(void);
+const struct progress *progress_watch(const struct progress *progress);
+void progress_unwatch(const struct progress **before);
+#define WATCHING(watched)         \
+	CLEANUP(progress_unwatch) \
+	const struct progress *watched_ __attribute__((unused)) = progress_watch(watched)
+
 /* Work on a thread of its own, watched by the thread that waits for it. */
 struct task {
 	int (*run)(void *arg, struct progress *progress, struct ckptfs_error *err);

@@ -46,7 +46,8 @@ static int record_file(struct catalog *catalog, const char *path, int fd, enum f
 	if (!entry || !path || table_put(&catalog->file_paths, path, strlen(path), entry) ||
 	    !APPEND(&catalog->files, entry))
 		return error_no_memory(err);
-	entry->file = (struct file){ path, file_id_of(&status) };
+	entry->file =
+		(struct file){ .path = path, .id = file_id_of(&status), .backend = &backend_local };
 	entry->role = role;
 	catalog->file_bytes += entry->file.id.size;
 	store_init(&entry->store, &entry->file, NULL, 0, entry->file.id.size);

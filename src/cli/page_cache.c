@@ -3,9 +3,9 @@
 #include <fcntl.h>
 
 #include "cli/cli.h"
-#include "engine/residency.h"
 #include "engine/warm.h"
 #include "format/format.h"
+#include "store/residency.h"
 
 static int read_buffered(void *catalog, struct progress *progress, struct ckptfs_error *err)
 {

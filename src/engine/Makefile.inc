@@ -3,21 +3,13 @@ libcore_la_SOURCES += \
 	src/engine/block.h \
 	src/engine/engine.c \
 	src/engine/engine.h \
-	src/engine/gate.c \
-	src/engine/gate.h \
 	src/engine/ipc.c \
 	src/engine/locate.c \
 	src/engine/locate.h \
 	src/engine/pool.c \
 	src/engine/pool.h \
-	src/engine/reader.c \
-	src/engine/reader.h \
 	src/engine/readers.c \
 	src/engine/readers.h \
-	src/engine/residency.c \
-	src/engine/residency.h \
-	src/engine/ring.c \
-	src/engine/ring.h \
 	src/engine/shortcut.c \
 	src/engine/shortcut.h \
 	src/engine/slot.c \
@@ -29,6 +21,4 @@ libcore_la_SOURCES += \
 	src/engine/upload.c \
 	src/engine/upload.h \
 	src/engine/warm.c \
-	src/engine/warm.h \
-	src/engine/workers.c \
-	src/engine/workers.h
+	src/engine/warm.h

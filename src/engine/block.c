@@ -61,55 +61,49 @@ void block_survey(struct block *block)
 
 int block_open(const struct block *block)
 {
-	return reader_open(block->worker->reader, block->unit->store->file, block->err);
+	return io_open(block->worker->io, block->unit->store->file, block->err);
 }
 
 int block_probe(struct block *block, const struct pages *pages)
 {
 	TRY(block_open(block));
-	block->cold = reader_cold_pages(block->worker->reader, block->base, pages);
+	block->cold = io_cold_pages(block->worker->io, block->base, pages);
 	block->probed = true;
 	return 0;
 }
 
 bool block_bypasses_page_cache(const struct block *block)
 {
-	return block->worker->reader->direct && pages_bytes(&block->cold);
+	return block->worker->io->direct && pages_bytes(&block->cold);
 }
 
 static int decode(struct block *block, struct pages *pages, const struct pages *valid)
 {
 	const struct store *store = block->unit->store;
-	struct fetcher *fetcher = reader_fetcher(block->worker->reader);
 	struct span spans[SLOT_PAGES / 2];
 	size_t count = 0;
 
-	if (!fetcher)
-		return error_no_memory(block->err);
 	pages_widen(pages, store->codec->grain, 0);
 	pages_subtract(pages, valid);
 	for (uint64_t begin, end = 0; pages_next_run(pages, &begin, &end);)
 		spans[count++] = (struct span){ block->base + begin, end - begin,
 						slot_data(block->slot) + begin };
-	return store->codec->decode(store, fetcher, spans, count, block->err);
+	return store_read(store, block->worker->io, spans, count, block->err);
 }
 
 int block_fill(struct block *block, struct pages *pages, const struct pages *valid)
 {
-	const struct store *store = block->unit->store;
-	struct reader *reader = block->worker->reader;
-
-	if (store->codec)
+	if (block->unit->store->codec)
 		return decode(block, pages, valid);
 	if (!block->probed)
 		TRY(block_probe(block, pages));
-	return reader_fill(reader, block->base, slot_data(block->slot), pages, &block->cold, valid,
-			   block->err);
+	return io_fill(block->worker->io, block->base, slot_data(block->slot), pages, &block->cold,
+		       valid, block->err);
 }
 
 int block_checked(const struct block *block, int rc)
 {
-	TRY(reader_check(block->worker->reader, block->err));
+	TRY(io_check(block->worker->io, block->err));
 	return rc;
 }
 

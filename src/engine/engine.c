@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "engine/readers.h"
+#include "store/backend.h"
 
 /* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
 #define DEFAULT_THREADS 16U
@@ -23,6 +24,16 @@ static unsigned count_cpus(void)
 							 (unsigned)CPU_COUNT(&set);
 }
 
+unsigned engine_width(const struct engine *engine, const struct catalog *catalog)
+{
+	unsigned width = engine->settings.threads;
+
+	for (size_t i = 0; i < catalog->files.count && !engine->threads_given; i++)
+		if (catalog->files.items[i]->role != FILE_ASSET)
+			width = MAX(width, catalog->files.items[i]->file.backend->width);
+	return width;
+}
+
 uint64_t engine_available_memory(struct engine *engine)
 {
 	if (!engine->available_memory)
@@ -35,6 +46,7 @@ static void fill_in_defaults(struct engine *engine)
 	struct engine_settings *settings = &engine->settings;
 	unsigned cpus = count_cpus();
 
+	engine->threads_given = settings->threads;
 	if (!settings->threads)
 		settings->threads = DEFAULT_THREADS;
 	engine->cpus = MIN(cpus, settings->threads);

@@ -2,25 +2,9 @@
 #pragma once
 
 #include "base/options.h"
+#include "catalog/catalog.h"
 #include "engine/pool.h"
-#include "engine/workers.h"
-
-/* Where bytes came from and how they travelled. */
-struct tally {
-	_Atomic uint64_t disk, page_cache, cache; /* bytes read, by where they were found */
-	_Atomic uint64_t delivered, uploaded;	  /* bytes written: anywhere, and to GPUs */
-	_Atomic unsigned paths;			  /* a set of enum path */
-};
-
-enum path {
-	PATH_URING = 1,
-	PATH_PREAD = 2,
-	PATH_DIRECT = 4,
-	PATH_BUFFERED = 8,
-	PATH_UNPINNED = 16,
-	PATH_CUFILE = 32,
-	PATH_GDS = 64, /* libcufile could not have fallen back to a copy */
-};
+#include "store/io.h"
 
 enum engine_flag {
 	ENGINE_DAEMON = 1,   /* has a cache, and reads around the page cache by default */
@@ -36,6 +20,7 @@ struct engine {
 	struct gpus *gpus; /* between engine_hold_gpus() and engine_release_gpus() */
 	struct tally tally;
 	/* private */
+	bool threads_given;
 	_Atomic uint64_t available_memory;
 	_Atomic uint64_t busy_at; /* when a transfer last began */
 	pthread_mutex_t gpu_lock;
@@ -50,6 +35,8 @@ int engine_new(const struct engine_settings *settings, unsigned flags, struct en
 void engine_free(struct engine *engine);
 DEFINE_CLEANUP(struct engine, engine_free)
 
+/* How many threads should read that catalog's files. */
+unsigned engine_width(const struct engine *engine, const struct catalog *catalog);
 /* As of the first call, or of the last engine_tend(). */
 uint64_t engine_available_memory(struct engine *engine);
 

@@ -7,7 +7,7 @@
 
 #define ALLOCATION_KEY_SIZE offsetof(struct ckptfs_ioc_buffer, offset)
 
-struct remote {
+struct importing {
 	struct transfer transfer; /* with `requests` aimed at the imports */
 	struct request *requests;
 	struct gpu_allocation *imports;
@@ -15,44 +15,44 @@ struct remote {
 	struct table by_handle;
 };
 
-static void remote_free(struct remote *remote)
+static void importing_free(struct importing *state)
 {
-	for (size_t i = 0; i < remote->import_count; i++)
-		gpu_unimport(&remote->imports[i]);
-	table_free(&remote->by_handle);
-	free(remote->imports);
-	free(remote->requests);
+	for (size_t i = 0; i < state->import_count; i++)
+		gpu_unimport(&state->imports[i]);
+	table_free(&state->by_handle);
+	free(state->imports);
+	free(state->requests);
 }
 
-static int import_once(struct remote *remote, const struct ckptfs_ioc_buffer *buffer,
+static int import_once(struct importing *state, const struct ckptfs_ioc_buffer *buffer,
 		       struct gpu_allocation **out, struct ckptfs_error *err)
 {
 	struct gpu *gpu;
 
-	*out = table_get(&remote->by_handle, buffer, ALLOCATION_KEY_SIZE);
+	*out = table_get(&state->by_handle, buffer, ALLOCATION_KEY_SIZE);
 	if (*out)
 		return 0;
-	*out = &remote->imports[remote->import_count];
-	TRY(gpu_by_uuid(remote->transfer.engine->gpus, buffer->device, &gpu, err));
+	*out = &state->imports[state->import_count];
+	TRY(gpu_by_uuid(state->transfer.engine->gpus, buffer->device, &gpu, err));
 	TRY(gpu_import(gpu, buffer, *out, err));
-	remote->import_count++;
-	return table_put(&remote->by_handle, buffer, ALLOCATION_KEY_SIZE, *out) ?
+	state->import_count++;
+	return table_put(&state->by_handle, buffer, ALLOCATION_KEY_SIZE, *out) ?
 		       error_no_memory(err) :
 		       0;
 }
 
-static int aim(struct remote *remote, struct request *request,
+static int aim(struct importing *state, struct request *request,
 	       const struct ckptfs_ioc_buffer *buffer, struct ckptfs_error *err)
 {
-	const struct catalog *catalog = remote->transfer.catalog;
+	const struct catalog *catalog = state->transfer.catalog;
 	struct gpu_allocation *import;
 	struct request_size size;
 
-	TRY(progress_check(remote->transfer.progress, err));
+	TRY(progress_check(state->transfer.progress, err));
 	TRY(request_check_user(catalog, request, &size, err));
 	if (!size.bytes)
 		return 0;
-	TRY(import_once(remote, buffer, &import, err));
+	TRY(import_once(state, buffer, &import, err));
 	if (buffer->offset > import->size || size.reach > import->size - buffer->offset)
 		return tensor_error(err, EINVAL, catalog->path, request->tensor,
 				    "%" PRIu64 " bytes at offset %" PRIu64
@@ -67,20 +67,20 @@ static int aim(struct remote *remote, struct request *request,
 static int import_and_run(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
 			  struct progress *prefetching, struct ckptfs_error *err)
 {
-	CLEANUP(remote_free) struct remote remote = { .transfer = *transfer };
+	CLEANUP(importing_free) struct importing state = { .transfer = *transfer };
 
-	remote.requests = calloc(transfer->count, sizeof(*remote.requests));
-	remote.imports = calloc(transfer->count, sizeof(*remote.imports));
-	if (!remote.requests || !remote.imports)
+	state.requests = calloc(transfer->count, sizeof(*state.requests));
+	state.imports = calloc(transfer->count, sizeof(*state.imports));
+	if (!state.requests || !state.imports)
 		return error_no_memory(err);
 	for (size_t i = 0; i < transfer->count; i++) {
-		remote.requests[i] = transfer->requests[i];
-		TRY(error_in_request(err, aim(&remote, &remote.requests[i], &buffers[i], err), i));
+		state.requests[i] = transfer->requests[i];
+		TRY(error_in_request(err, aim(&state, &state.requests[i], &buffers[i], err), i));
 	}
 	if (prefetching)
 		prefetching->cancelled = true;
-	remote.transfer.requests = remote.requests;
-	return transfer_run(&remote.transfer, err);
+	state.transfer.requests = state.requests;
+	return transfer_run(&state.transfer, err);
 }
 
 static int prefetch(void *arg, struct progress *progress, struct ckptfs_error *err)
@@ -117,8 +117,8 @@ static int run_behind_prefetch(const struct transfer *transfer,
 	return rc;
 }
 
-int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
-			bool release, struct ckptfs_error *err)
+int transfer_run_imported(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
+			  bool release, struct ckptfs_error *err)
 {
 	struct engine *engine = transfer->engine;
 	int rc = 0;

@@ -2,6 +2,7 @@
 
 #include "engine/readers.h"
 #include "plan/plan.h"
+#include "store/backend.h"
 
 #define MAX_BATCH 64
 #define MIN_BATCH 8
@@ -19,8 +20,8 @@ struct locating {
 
 /* An item whose two ends have been fetched. */
 struct fetched_item {
-	struct reader *reader;
-	uint64_t offset;
+	struct io *io;
+	const struct item *item;
 	const struct span *spans;
 	size_t count;
 };
@@ -30,15 +31,15 @@ static int read_item(const struct source *source, void *to, size_t len, uint64_t
 {
 	const struct fetched_item *item = source->data;
 
-	offset += item->offset;
+	offset += item->item->offset;
 	for (const struct span *span = item->spans; span < item->spans + item->count; span++) {
 		if (offset >= span->offset && offset + len <= span->offset + span->length) {
 			memcpy(to, span->data + (offset - span->offset), len);
 			return 0;
 		}
 	}
-	TRY(reader_scatter(item->reader, offset, &(struct iovec){ to, len }, 1, true, err));
-	return reader_check(item->reader, err);
+	TRY(store_peek(item->item->store, item->io, to, len, offset, err));
+	return io_check(item->io, err);
 }
 
 /* Appends the spans for an item's ends: one if they are close, else two. */
@@ -60,29 +61,26 @@ static size_t add_spans(const struct item *item, struct span *spans, uint8_t **m
 	return count;
 }
 
-static int locate_refs(const struct catalog *catalog, struct reader *reader,
-		       const struct chunk_ref *refs, size_t count, struct ckptfs_error *err)
+static int locate_refs(const struct catalog *catalog, struct io *io, const struct chunk_ref *refs,
+		       size_t count, struct ckptfs_error *err)
 {
 	const struct file *file = refs->chunk->item.store->file;
-	struct fetcher *fetcher = reader_fetcher(reader);
 	struct fetched_item items[MAX_BATCH];
 	struct span spans[2 * MAX_BATCH];
 	size_t span_count = 0;
-	uint8_t *memory;
+	uint8_t *memory = io_scratch(io);
 
-	if (!fetcher)
+	if (!memory)
 		return error_no_memory(err);
-	memory = fetcher->scratch;
 	for (size_t i = 0; i < count; i++) {
 		const struct item *item = &refs[i].chunk->item;
 
-		items[i] = (struct fetched_item){ reader, item->offset, spans + span_count,
+		items[i] = (struct fetched_item){ io, item, spans + span_count,
 						  add_spans(item, spans + span_count, &memory) };
 		span_count += items[i].count;
 	}
-	TRY(reader_open(reader, file, err));
-	TRY(fetcher->read(fetcher, spans, span_count, err));
-	TRY(reader_check(reader, err));
+	TRY(store_read(refs->chunk->item.store, io, spans, span_count, err));
+	TRY(io_check(io, err));
 	for (size_t i = 0; i < count; i++) {
 		struct source source = { file->path, refs[i].chunk->item.length, read_item,
 					 &items[i], -1 };
@@ -98,13 +96,15 @@ static int locate_batch(void *arg, size_t index, struct ckptfs_error *err)
 	const struct locating *state = arg;
 	const struct transfer *transfer = state->transfer;
 	size_t first = index ? state->batch_ends.items[index - 1] : 0;
-	CLEANUP(reader_returnp) struct reader *reader = NULL;
 	struct tally tally = { 0 };
+	struct io *io = readers_take(transfer->engine, transfer->catalog, &tally);
 	int rc;
 
-	TRY(reader_take(transfer->engine, transfer->catalog, &tally, &reader, err));
-	rc = locate_refs(transfer->catalog, reader, state->refs.items + first,
+	if (!io)
+		return error_no_memory(err);
+	rc = locate_refs(transfer->catalog, io, state->refs.items + first,
 			 state->batch_ends.items[index] - first, err);
+	readers_return(transfer->engine, io);
 	transfer_count(transfer, &tally);
 	return rc;
 }
@@ -157,7 +157,8 @@ int locate_chunks(const struct transfer *transfer, unsigned width, struct ckptfs
 		TRY(plan_list_unlocated(transfer->requests, transfer->count, &state.refs, err));
 	if (!state.refs.count)
 		return 0;
-	width = MIN(width, MAX_THREADS);
+	width = MIN(width, MAX(MAX_THREADS,
+			       state.refs.items->chunk->item.store->file->backend->width / 4));
 	if (make_batches(&state, width))
 		return error_no_memory(err);
 	return workers_for(transfer->engine->workers, state.batch_ends.count, width, locate_batch,

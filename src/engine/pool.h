@@ -7,7 +7,7 @@
 #pragma once
 
 #include "gpu/gpu.h"
-#include "plan/pages.h"
+#include "store/pages.h"
 
 /* However full the cache is, one part in this many holds the blocks read last. */
 #define POOL_PASSING_SHARE 8

@@ -5,7 +5,7 @@
 
 struct readers {
 	pthread_mutex_t lock;
-	SLIST_HEAD(, reader) idle;
+	SLIST_HEAD(, io) idle;
 };
 
 struct readers *readers_new(void)
@@ -17,23 +17,20 @@ struct readers *readers_new(void)
 	return readers;
 }
 
-static struct reader *take_idle(struct readers *readers)
+static struct io *take_idle(struct readers *readers)
 {
 	LOCKED(&readers->lock);
-	struct reader *reader = SLIST_FIRST(&readers->idle);
+	struct io *io = SLIST_FIRST(&readers->idle);
 
-	if (reader)
+	if (io)
 		SLIST_REMOVE_HEAD(&readers->idle, link);
-	return reader;
+	return io;
 }
 
 void readers_trim(struct readers *readers)
 {
-	for (struct reader *reader; (reader = take_idle(readers)); free(reader)) {
-		ring_close(&reader->ring);
-		free(reader->queue.items);
-		free(reader->fetcher.scratch);
-	}
+	for (struct io *io; (io = take_idle(readers)); free(io))
+		io_free(io);
 }
 
 void readers_free(struct readers *readers)
@@ -43,31 +40,24 @@ void readers_free(struct readers *readers)
 	free(readers);
 }
 
-int reader_take(struct engine *engine, const struct catalog *catalog, struct tally *tally,
-		struct reader **out, struct ckptfs_error *err)
+struct io *readers_take(struct engine *engine, const struct catalog *catalog, struct tally *tally)
 {
-	struct reader *reader = take_idle(engine->readers);
+	struct io *io = take_idle(engine->readers) ?: calloc(1, sizeof(*io));
 
-	if (!reader)
-		reader = calloc(1, sizeof(*reader));
-	if (!reader)
-		return error_no_memory(err);
-	reader->engine = engine;
-	reader->tally = tally;
-	reader->sweeps = false;
-	reader->gate = NULL;
-	reader->in_mount = catalog->mount_generation;
-	reader->fits = catalog->file_bytes <= SURE_TO_FIT ||
-		       catalog->file_bytes <= engine_available_memory(engine);
-	*out = reader;
-	return 0;
+	if (io)
+		io->policy = (struct io_policy){
+			.settings = &engine->settings,
+			.tally = tally,
+			.has_cache = engine->flags & ENGINE_DAEMON,
+			.fits = catalog->file_bytes <= SURE_TO_FIT ||
+				catalog->file_bytes <= engine_available_memory(engine),
+		};
+	return io;
 }
 
-void reader_return(struct reader *reader)
+void readers_return(struct engine *engine, struct io *io)
 {
-	struct readers *readers = reader->engine->readers;
-
-	reader_close(reader);
-	LOCKED(&readers->lock);
-	SLIST_INSERT_HEAD(&readers->idle, reader, link);
+	io_close(io);
+	LOCKED(&engine->readers->lock);
+	SLIST_INSERT_HEAD(&engine->readers->idle, io, link);
 }

@@ -1,15 +1,15 @@
-/* Readers outlive transfers, because rings cost something to set up; their open files do not. */
+/* The workers' ways to storage outlive transfers, because rings cost something to set up. */
 #pragma once
 
-#include "engine/reader.h"
+#include "catalog/catalog.h"
+#include "engine/engine.h"
 
 struct readers *readers_new(void);
 void readers_free(struct readers *readers);
-/* Frees the readers that are not in use. */
+/* Frees those that are not in use. */
 void readers_trim(struct readers *readers);
 
-/* A reader of that catalog's files, which counts what it reads in `tally`. */
-int reader_take(struct engine *engine, const struct catalog *catalog, struct tally *tally,
-		struct reader **out, struct ckptfs_error *err);
-void reader_return(struct reader *reader);
-DEFINE_CLEANUP(struct reader, reader_return)
+/* One for that catalog's files, which counts what it reads in `tally`. NULL when out of memory. */
+struct io *readers_take(struct engine *engine, const struct catalog *catalog, struct tally *tally);
+/* Closes its file. */
+void readers_return(struct engine *engine, struct io *io);

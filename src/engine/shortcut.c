@@ -31,8 +31,8 @@ static int read_rows(void *arg, struct copy *copy)
 		for (uint64_t i = 0; i < count; i++)
 			parts[i] = (struct iovec){ as_pointer(copy->to + (first + i) * rows.to),
 						   width };
-		TRY(reader_scatter(block->worker->reader, offset + first * rows.from, parts,
-				   (int)count, cold, block->err));
+		TRY(io_scatter(block->worker->io, offset + first * rows.from, parts, (int)count,
+			       cold, block->err));
 	}
 	return 0;
 }
@@ -63,8 +63,8 @@ static bool is_worth_scattering(const struct block *block)
 static int read_to_gpu(void *arg, const struct request *request, struct copy *copy)
 {
 	struct block *block = arg;
-	int rc = reader_to_gpu(block->worker->reader, block->base + copy->from, request->gpu,
-			       copy->to, copy_bytes(copy), block->err);
+	int rc = io_read_to_gpu(block->worker->io, block->base + copy->from, request->gpu, copy->to,
+				copy_bytes(copy), block->err);
 
 	return rc == 0 ? -EAGAIN : MIN(rc, 0);
 }
@@ -123,9 +123,8 @@ int shortcut_try(struct block *block)
 	const struct transfer *transfer = block->worker->transfer;
 	const struct store_codec *codec = block->unit->store->codec;
 	bool scatters = !codec && block->can_scatter;
-	bool uses_cufile = !codec && block->can_use_cufile &&
-			   transfer->engine->settings.io == IO_GDS &&
-			   !transfer->catalog->mount_generation;
+	bool uses_cufile =
+		!codec && block->can_use_cufile && transfer->engine->settings.io == IO_GDS;
 	bool goes_in_parts = !(codec && codec->compressed) && block->has_rows;
 
 	if (transfer->discard || transfer->keep == KEEP_HELD ||

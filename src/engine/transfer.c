@@ -1,6 +1,7 @@
 #include "engine/locate.h"
 #include "engine/readers.h"
 #include "engine/unit.h"
+#include "store/backend.h"
 
 #define LONG_STRETCH (256 * MIB)
 #define BRIEF_UPLOAD (8 * MIB)
@@ -9,10 +10,11 @@ struct run {
 	struct job job;
 	const struct transfer *transfer;
 	struct plan plan;
-	pthread_mutex_t lock; /* over `cursor` and `at_end` */
-	struct unit cursor;
+	pthread_mutex_t lock; /* over `next` and `at_end` */
+	struct unit next;
 	bool at_end;
-	bool sweeps;		   /* it reads long stretches */
+	bool is_far; /* its storage takes far longer to answer than a block takes to carry */
+	bool sweeps; /* it reads long stretches */
 	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
 	struct gate gate;
 	struct first_error failure;
@@ -42,11 +44,10 @@ static size_t take_units(struct run *run, struct unit *first)
 	size_t count = 0;
 
 	LOCKED(&run->lock);
-	*first = run->cursor;
-	while (!run->at_end &&
-	       (!count || (run->cursor.store == first->store && first->store->codec &&
-			   first->store->codec->sequential))) {
-		run->at_end = !plan_next_unit(&run->plan, &run->cursor);
+	*first = run->next;
+	while (!run->at_end && (!count || (run->next.store == first->store && first->store->codec &&
+					   first->store->codec->sequential))) {
+		run->at_end = !plan_next_unit(&run->plan, &run->next);
 		count++;
 	}
 	return count;
@@ -80,17 +81,21 @@ static bool work(struct job *job)
 	struct ckptfs_error err;
 	int rc;
 
+	WATCHING(transfer->progress);
 	worker.uploader = (struct uploader){ .engine = transfer->engine,
 					     .tally = &worker.tally,
-					     .brief = run->plan.bytes <= BRIEF_UPLOAD };
-	rc = reader_take(transfer->engine, transfer->catalog, &worker.tally, &worker.reader, &err);
-	if (rc == 0) {
-		worker.reader->gate = transfer->width ? NULL : &run->gate;
-		worker.reader->sweeps = run->sweeps;
+					     .brief = run->plan.bytes <= BRIEF_UPLOAD,
+					     .one_lane = run->is_far };
+	worker.io = readers_take(transfer->engine, transfer->catalog, &worker.tally);
+	if (worker.io) {
+		worker.io->policy.gate = transfer->width ? NULL : &run->gate;
+		worker.io->policy.sweeps = run->sweeps;
 		do
 			rc = run_some(run, &worker, &err);
 		while (rc == 0 && !job_is_crowded(job));
-		reader_return(worker.reader);
+		readers_return(transfer->engine, worker.io);
+	} else {
+		rc = error_no_memory(&err);
 	}
 	first_error_note(&run->failure, rc, &err);
 	first_error_note(&run->failure, uploader_finish(&worker.uploader, &err), &err);
@@ -119,7 +124,7 @@ static unsigned choose_width(const struct run *run, unsigned most)
 
 	for (size_t i = 0; i < transfer->count && !uploads; i++)
 		uploads = transfer->requests[i].gpu;
-	if (!uploads || run->plan.bytes <= BRIEF_UPLOAD)
+	if (!uploads || run->is_far || run->plan.bytes <= BRIEF_UPLOAD)
 		return count_units(&run->plan, most);
 	units = count_units(&run->plan, most * most);
 	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE);
@@ -136,7 +141,7 @@ static void run_free(struct run *run)
 int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 {
 	struct engine *engine = transfer->engine;
-	unsigned width = transfer->width ? transfer->width : engine->settings.threads;
+	unsigned width = transfer->width ?: engine_width(engine, transfer->catalog);
 	CLEANUP(run_free)
 	struct run run = { .job.work = work,
 			   .transfer = transfer,
@@ -157,8 +162,9 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	TRY(plan_build(&run.plan, transfer->catalog, transfer->requests, transfer->count, err));
 	if (transfer->progress)
 		transfer->progress->done += asked - run.plan.bytes;
-	if (!plan_next_unit(&run.plan, &run.cursor))
+	if (!plan_next_unit(&run.plan, &run.next))
 		return 0;
+	run.is_far = run.next.store->file->backend->width;
 	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);

@@ -33,8 +33,8 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err);
  * `address` and `gpu` are ignored. Trusts neither. -ENODEV if the caller must upload for itself.
  * With `release`, lets go of the GPUs before returning, even when there are no requests.
  */
-int transfer_run_remote(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
-			bool release, struct ckptfs_error *err);
+int transfer_run_imported(const struct transfer *transfer, const struct ckptfs_ioc_buffer *buffers,
+			  bool release, struct ckptfs_error *err);
 
 /* Moves a worker's counts to the transfer's tally and the engine's. */
 void transfer_count(const struct transfer *transfer, struct tally *counts);

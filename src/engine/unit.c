@@ -1,6 +1,7 @@
 #include "engine/unit.h"
 
 #include "engine/shortcut.h"
+#include "store/backend.h"
 
 /* Leaves block->slot holding the pages, and kept if that is worth it. */
 static int obtain(struct block *block)
@@ -24,8 +25,8 @@ static int obtain(struct block *block)
 			rc = block_checked(block, block_fill(block, &missing, &valid));
 		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
 		TRY(rc);
-		costly = worker->tally.paths & PATH_DIRECT || (codec && codec->compressed) ||
-			 block_gives_little(block, &missing);
+		costly = worker->tally.paths & (PATH_DIRECT | PATH_NETWORK) ||
+			 (codec && codec->compressed) || block_gives_little(block, &missing);
 	}
 	if ((transfer->keep == KEEP_HELD || (transfer->keep && costly)) &&
 	    pool_keep(pool, block->slot, transfer->keep))
@@ -60,8 +61,8 @@ static void name_tensors(const struct block *block, int code)
 	const struct transfer *transfer = block->worker->transfer;
 	struct ckptfs_error *err = block->err;
 
-	if (transfer->catalog->mount_generation || transfer->discard || !first->name_len ||
-	    !last->name_len)
+	if (block->unit->store->file->backend->names_tensors || transfer->discard ||
+	    !first->name_len || !last->name_len)
 		return;
 	if (first == last)
 		error_format(err, code, "%s, while reading tensor '%s'", err->message, first->name);

@@ -1,7 +1,6 @@
 /* A worker's part in a transfer: one block at a time, from its store to its destinations. */
 #pragma once
 
-#include "engine/reader.h"
 #include "engine/transfer.h"
 #include "engine/upload.h"
 #include "plan/plan.h"
@@ -9,7 +8,7 @@
 struct worker {
 	const struct transfer *transfer;
 	const struct plan *plan;
-	struct reader *reader;
+	struct io *io;
 	struct uploader uploader;
 	struct tally tally; /* not yet added to the transfer's */
 };

@@ -34,7 +34,7 @@ static int wait_for(struct lane *lane, struct ckptfs_error *err)
 int uploader_next(struct uploader *uploader, struct ckptfs_error *err)
 {
 	TRY(start(current(uploader), err));
-	uploader->turn ^= !uploader->brief;
+	uploader->turn ^= !uploader->brief && !uploader->one_lane;
 	TRY(wait_for(current(uploader), err));
 	pool_release(uploader->engine->pool, TAKE(current(uploader)->block));
 	return 0;

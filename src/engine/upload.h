@@ -19,11 +19,12 @@ struct lane {
 	const struct request *open_for;
 };
 
-/* Zero, apart from the first three fields, is an idle one. */
+/* Zero, apart from the first four fields, is an idle one. */
 struct uploader {
 	struct engine *engine;
 	struct tally *tally;
-	bool brief; /* too little to repay pinning, or a second lane */
+	bool brief;    /* too little to repay pinning, or a second lane */
+	bool one_lane; /* reading takes so much longer than uploading that a second would idle */
 	struct lane lanes[2];
 	unsigned turn;
 	struct slot *staging;

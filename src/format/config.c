@@ -2,76 +2,26 @@
 
 #include "base/buf.h"
 #include "parse/json.h"
+#include "store/io.h"
 
 #define CONFIG_NAME "config.json"
-#define MAX_GRAIN (64 * KIB)
 #define JSON_SPACE " \t\r\n"
-
-/* ---- Reading an asset before there is an engine ---- */
-
-struct plain_fetcher {
-	struct fetcher fetcher;
-	const struct file *file;
-	int fd;
-};
-
-static int fetch(struct fetcher *fetcher, const struct span *spans, size_t count,
-		 struct ckptfs_error *err)
-{
-	const struct plain_fetcher *plain = (struct plain_fetcher *)fetcher;
-
-	for (size_t i = 0; i < count; i++)
-		TRY(file_read(plain->file, plain->fd, spans[i].data,
-			      MIN(spans[i].length, plain->file->id.size - spans[i].offset),
-			      spans[i].offset, err));
-	return 0;
-}
-
-static bool is_cached(struct fetcher *fetcher, uint64_t offset, uint64_t length)
-{
-	(void)fetcher, (void)offset, (void)length;
-	return true;
-}
-
-static int read_decoded(const struct store *store, int fd, char *to, uint64_t offset, uint64_t end,
-			struct ckptfs_error *err)
-{
-	AUTO_FREE uint8_t *memory = aligned_alloc(IO_ALIGN, MAX_GRAIN + FETCH_SCRATCH_SIZE);
-
-	if (!memory)
-		return error_no_memory(err);
-
-	struct plain_fetcher plain = { { fetch, is_cached, memory + MAX_GRAIN }, store->file, fd };
-	uint64_t grain = store->codec->grain;
-
-	for (uint64_t at = offset, length; at < end; at += length) {
-		struct span span = { round_down(at, grain), grain, memory };
-
-		length = MIN(end, span.offset + grain) - at;
-		TRY(store->codec->decode(store, &plain.fetcher, &span, 1, err));
-		memcpy(to + (at - offset), memory + (at - span.offset), length);
-	}
-	return 0;
-}
 
 static int read_stored(const struct bytes *bytes, struct buf *out, struct ckptfs_error *err)
 {
 	const struct item *item = &bytes->stored->chunks.items->item;
 	const struct file *file = item->store->file;
-	AUTO_CLOSE int fd = file_open(file, err);
+	CLEANUP(io_free) struct io io = { 0 };
 	char *to;
 
-	TRY(fd);
 	if (bytes->size > MAX_JSON_SIZE)
 		return error_set(err, EFBIG, "%s: " CONFIG_NAME " is larger than %s", file->path,
 				 human_size(MAX_JSON_SIZE).text);
 	to = buf_extend(out, bytes->size);
 	if (!to)
 		return error_no_memory(err);
-	TRY(item->store->codec ? read_decoded(item->store, fd, to, item->offset,
-					      item->offset + bytes->size, err) :
-				 file_read(file, fd, to, bytes->size, item->offset, err));
-	return file_check(file, fd, err);
+	TRY(store_peek(item->store, &io, to, bytes->size, item->offset, err));
+	return io_check(&io, err);
 }
 
 /* ---- Editing. A parser would refuse Python's Infinity, and would respell the numbers. ---- */

@@ -112,6 +112,6 @@ int folder_peek(const char *path, struct file *file, struct ckptfs_error *err)
 		close(fd);
 		return error_set(err, EBADMSG, "%s: not a regular file", path);
 	}
-	*file = (struct file){ path, file_id_of(&status) };
+	*file = (struct file){ .path = path, .id = file_id_of(&status), .backend = &backend_local };
 	return fd;
 }

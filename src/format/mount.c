@@ -246,6 +246,7 @@ static int mount_scan(struct catalog *catalog, const struct string_list *members
 	rc = catalog_add_file(catalog, path.data, FILE_METADATA, &data, &fd, err);
 	if (rc < 0)
 		return explain(catalog, rc, err);
+	data->file.backend = &backend_mount;
 	return read_index(catalog, data, fd, err);
 }
 

@@ -138,7 +138,7 @@ int history_record(struct history *history, const struct catalog *catalog, struc
 		.data = fingerprint(catalog, FILE_DATA).hash,
 		.metadata = metadata.hash,
 		.witness =
-			metadata.newest ? *metadata.newest : (struct file){ catalog->path, { 0 } },
+			metadata.newest ? *metadata.newest : (struct file){ .path = catalog->path },
 	};
 
 	fresh.witness.path = strdup(fresh.witness.path);

@@ -96,8 +96,8 @@ static int upload(struct caller *caller, const struct request_list *list, uint32
 	if (transfer.count)
 		TRY(snapshot_check(caller->handle->snapshot, &caller->fs->rules, err));
 	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
-	rc = transfer_run_remote(&transfer, list->buffers.items, flags & CKPTFS_IOC_RELEASE_GPU,
-				 err);
+	rc = transfer_run_imported(&transfer, list->buffers.items, flags & CKPTFS_IOC_RELEASE_GPU,
+				   err);
 	return fs_end_call(caller->req, &call, rc, err);
 }
 

@@ -1,8 +1,6 @@
 libcore_la_SOURCES += \
 	src/plan/copy.c \
 	src/plan/copy.h \
-	src/plan/pages.c \
-	src/plan/pages.h \
 	src/plan/plan.c \
 	src/plan/plan.h \
 	src/plan/request.c \

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/convert.h"
-#include "plan/pages.h"
+#include "store/pages.h"
 
 struct copy_dim {
 	uint64_t count;

@@ -1,5 +1,15 @@
 libcore_la_SOURCES += \
+	src/store/backend.h \
 	src/store/file.c \
 	src/store/file.h \
+	src/store/io.c \
+	src/store/io.h \
+	src/store/local.c \
+	src/store/pages.c \
+	src/store/pages.h \
+	src/store/residency.c \
+	src/store/residency.h \
+	src/store/ring.c \
+	src/store/ring.h \
 	src/store/store.c \
 	src/store/store.h

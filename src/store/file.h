@@ -16,7 +16,11 @@ struct file_id {
 struct file {
 	const char *path; /* absolute */
 	struct file_id id;
+	const struct backend *backend;
 };
+
+/* A ckptfs mount's daemon caches and counts, so reading its files is a plain pread. */
+extern const struct backend backend_local, backend_mount;
 
 struct file_id file_id_of(const struct stat *status);
 /* The path's last component. */

@@ -7,26 +7,13 @@
 #include "store/file.h"
 
 #define IO_ALIGN ((uint64_t)4096) /* what O_DIRECT needs of offsets, lengths and buffers */
-#define FETCH_SCRATCH_SIZE (4 * MIB + 512 * KIB)
 
 struct span {
 	uint64_t offset, length;
 	uint8_t *data;
 };
 
-/* The engine's way of reading the store's file, lent to a decoder for one call. */
-struct fetcher {
-	/*
-	 * Fills the spans, which ascend and are aligned to IO_ALIGN in offset, length and address.
-	 * The last may run past the end of the file.
-	 */
-	int (*read)(struct fetcher *fetcher, const struct span *spans, size_t count,
-		    struct ckptfs_error *err);
-	/* Whether the page cache holds all of an aligned range, so that small reads are cheap. */
-	bool (*is_cached)(struct fetcher *fetcher, uint64_t offset, uint64_t length);
-	uint8_t *scratch; /* FETCH_SCRATCH_SIZE bytes, aligned to IO_ALIGN */
-};
-
+struct io;
 struct store;
 
 struct store_codec {
@@ -36,9 +23,10 @@ struct store_codec {
 	/*
 	 * Fills the spans with checked and decoded bytes. They ascend, lie within 4 MiB of one
 	 * another, and are aligned to the grain in offset and length and to IO_ALIGN in address.
-	 * The last may run past the end of the store. Many threads call this at once.
+	 * The last may run past the end of the store. Many threads call this at once, each
+	 * with the store's file open in its `io`.
 	 */
-	int (*decode)(const struct store *store, struct fetcher *fetcher, const struct span *spans,
+	int (*decode)(const struct store *store, struct io *io, const struct span *spans,
 		      size_t count, struct ckptfs_error *err);
 };
 
@@ -53,3 +41,13 @@ struct store {
 /* `part` tells apart the coded stores of one file. */
 void store_init(struct store *store, const struct file *file, const struct store_codec *codec,
 		uint64_t part, uint64_t size);
+
+/*
+ * Fills spans of any store, as its codec or else io_read() asks for them. Leaves a file open in
+ * `io`, and no byte may be trusted before io_check().
+ */
+int store_read(const struct store *store, struct io *io, const struct span *spans, size_t count,
+	       struct ckptfs_error *err);
+/* The same for any range within the store. It is meant for a little at a time. */
+int store_peek(const struct store *store, struct io *io, void *to, size_t len, uint64_t offset,
+	       struct ckptfs_error *err);

@@ -2,7 +2,7 @@
  * Writes a pack's frames in batches of one slot. A worker takes a batch all the way: it fills,
  * compresses, checksums and writes it, so some batches are being written while others are read.
  */
-#include "engine/gate.h"
+#include "base/gate.h"
 #include "engine/transfer.h"
 #include "format/pack/planes.h"
 #include "write/writer.h"

@@ -1,6 +1,6 @@
 /* What the cache keeps and evicts, and how the workers share themselves out. */
+#include "base/gate.h"
 #include "engine/engine.h"
-#include "engine/gate.h"
 #include "unit.h"
 
 #define SLOTS 16

@@ -3,6 +3,8 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
+#include "store/io.h"
+
 #define INPUT_SIZE MIB
 #define DISCARD_SIZE (128 * KIB)
 #define KEPT_DECODERS 32
@@ -193,7 +195,7 @@ static struct slot *take_slot(const struct zstd_store *store, uint64_t offset)
 }
 
 struct fetched_frame {
-	struct fetcher *fetcher;
+	struct io *io;
 	uint64_t offset;
 };
 
@@ -202,18 +204,17 @@ static int read_fetched(const struct source *source, void *to, size_t len, uint6
 {
 	const struct fetched_frame *frame = source->data;
 	uint64_t begin = frame->offset + offset, skip = begin % IO_ALIGN;
-	struct span span = { begin - skip, round_up(skip + len, IO_ALIGN),
-			     frame->fetcher->scratch };
+	struct span span = { begin - skip, round_up(skip + len, IO_ALIGN), io_scratch(frame->io) };
 
-	TRY(frame->fetcher->read(frame->fetcher, &span, 1, err));
+	TRY(io_read(frame->io, &span, 1, err));
 	memcpy(to, span.data + skip, len);
 	return 0;
 }
 
-static int decode_with(struct slot *slot, const struct zstd_store *store, struct fetcher *fetcher,
+static int decode_with(struct slot *slot, const struct zstd_store *store, struct io *io,
 		       const struct span *spans, size_t count, struct ckptfs_error *err)
 {
-	struct fetched_frame fetched = { fetcher, store->item.offset };
+	struct fetched_frame fetched = { io, store->item.offset };
 	struct source frame = { store->store.file->path, store->item.length, read_fetched, &fetched,
 				-1 };
 
@@ -231,12 +232,12 @@ static int decode_with(struct slot *slot, const struct zstd_store *store, struct
 	return 0;
 }
 
-static int decode_spans(const struct store *base, struct fetcher *fetcher, const struct span *spans,
+static int decode_spans(const struct store *base, struct io *io, const struct span *spans,
 			size_t count, struct ckptfs_error *err)
 {
 	const struct zstd_store *store = base->state;
 	struct slot spare = { 0 }, *slot = take_slot(store, spans[0].offset);
-	int rc = decode_with(slot ? slot : &spare, store, fetcher, spans, count, err);
+	int rc = decode_with(slot ? slot : &spare, store, io, spans, count, err);
 
 	if (slot)
 		slot->busy = false;

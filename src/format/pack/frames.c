@@ -1,15 +1,17 @@
 #include "format/pack/frames.h"
 
+#include "store/io.h"
+
 /* Each takes at most a page more than its size in the scratch buffer. */
 #define MAX_GROUP 64
-_Static_assert(MAX_GROUP *(PACK_FRAME_SIZE + IO_ALIGN) <= FETCH_SCRATCH_SIZE, "scratch");
+_Static_assert(MAX_GROUP *(PACK_FRAME_SIZE + IO_ALIGN) <= IO_SCRATCH_SIZE, "scratch");
 /* From the page cache, only as many as are still in the core's own cache when they are hashed. */
 #define CACHED_GROUP 4
 
 /* Frames that are fetched in one request. */
 struct group {
 	const struct pack *pack;
-	struct fetcher *fetcher;
+	struct io *io;
 	struct planes *planes;
 	struct member {
 		uint64_t number;
@@ -106,7 +108,7 @@ static const uint8_t *add_compressed(struct group *group, uint64_t offset, uint6
 {
 	uint64_t begin = MAX(round_down(offset, IO_ALIGN), round_up(group->end, IO_ALIGN));
 	uint64_t bytes = round_up(offset + length, IO_ALIGN) - begin;
-	uint8_t *to = group->fetcher->scratch + group->scratch_used;
+	uint8_t *to = io_scratch(group->io) + group->scratch_used;
 
 	add_read(group, begin, bytes, to);
 	group->scratch_used += bytes;
@@ -153,7 +155,7 @@ static int open_frame(struct group *group, const struct member *member, struct c
 static int flush(struct group *group, struct ckptfs_error *err)
 {
 	if (group->count)
-		TRY(group->fetcher->read(group->fetcher, group->reads, group->read_count, err));
+		TRY(io_read(group->io, group->reads, group->read_count, err));
 	for (size_t i = 0; i < group->count; i++)
 		TRY(open_frame(group, &group->members[i], err));
 	group->count = group->read_count = 0;
@@ -161,7 +163,7 @@ static int flush(struct group *group, struct ckptfs_error *err)
 	return 0;
 }
 
-static bool is_cached(const struct pack *pack, struct fetcher *fetcher, const struct span *spans,
+static bool is_cached(const struct pack *pack, struct io *io, const struct span *spans,
 		      size_t count)
 {
 	uint64_t stop = MIN(spans[count - 1].offset + spans[count - 1].length, pack->store.size);
@@ -174,16 +176,16 @@ static bool is_cached(const struct pack *pack, struct fetcher *fetcher, const st
 	last = frame_at(pack, (stop - 1) / PACK_FRAME_SIZE);
 	begin = round_down(first->offset, IO_ALIGN);
 	end = round_up(last->offset + pack_frame_length(last), IO_ALIGN);
-	return end <= pack->header.index_offset && end - begin <= FETCH_SCRATCH_SIZE &&
-	       fetcher->is_cached(fetcher, begin, end - begin);
+	return end <= pack->header.index_offset && end - begin <= IO_SCRATCH_SIZE &&
+	       io_is_cached(io, begin, end - begin);
 }
 
-static int decode(const struct store *store, struct fetcher *fetcher, const struct span *spans,
-		  size_t count, struct ckptfs_error *err)
+static int decode(const struct store *store, struct io *io, const struct span *spans, size_t count,
+		  struct ckptfs_error *err)
 {
-	CLEANUP(return_decoder) struct group group = { .pack = store->state, .fetcher = fetcher };
+	CLEANUP(return_decoder) struct group group = { .pack = store->state, .io = io };
 	size_t limit =
-		count && is_cached(store->state, fetcher, spans, count) ? CACHED_GROUP : MAX_GROUP;
+		count && is_cached(store->state, io, spans, count) ? CACHED_GROUP : MAX_GROUP;
 
 	for (const struct span *span = spans; span < spans + count; span++) {
 		uint64_t end = MIN(span->offset + span->length, store->size);

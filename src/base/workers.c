@@ -3,7 +3,7 @@
  * between them. Threads are started whenever a job has room and none is idle, so threads stuck in
  * one job are not missed by the next.
  */
-#include "engine/workers.h"
+#include "base/workers.h"
 
 #define MAX_THREADS_FACTOR 4
 
@@ -13,6 +13,7 @@ struct workers {
 	TAILQ_HEAD(, job) jobs; /* not yet exhausted */
 	ARRAY(pthread_t) started;
 	unsigned threads;
+	unsigned widest;  /* by how much a job has been wider than that */
 	unsigned idle;	  /* asleep, with no ticket for them */
 	unsigned tickets; /* each wakes one */
 	unsigned coming;  /* woken or started, and not yet looking for a job */
@@ -43,7 +44,8 @@ static bool start_thread(struct workers *workers)
 {
 	pthread_t *thread;
 
-	if (workers->started.count >= (size_t)MAX(workers->threads, 8) * MAX_THREADS_FACTOR)
+	if (workers->started.count >=
+	    (size_t)MAX(workers->threads, 8) * MAX_THREADS_FACTOR + workers->widest)
 		return false;
 	thread = ARRAY_PUSH(&workers->started);
 	if (thread && thread_start(thread, serve, workers) == 0)
@@ -151,6 +153,8 @@ static void offer(struct workers *workers, struct job *job, unsigned active)
 	pthread_cond_init(&job->left, NULL);
 	TAILQ_INSERT_TAIL(&workers->jobs, job, link);
 	workers->wide_jobs += is_wide(job);
+	if (job->width > workers->threads)
+		workers->widest = MAX(workers->widest, job->width - workers->threads);
 	recruit(workers);
 }
 
@@ -218,6 +222,7 @@ static bool work_on_loop(struct job *job)
 	struct loop *loop = (struct loop *)job;
 	struct ckptfs_error err;
 
+	WATCHING(loop->progress);
 	do {
 		size_t index;
 		int rc;

@@ -1,4 +1,4 @@
-#include "engine/gate.h"
+#include "base/gate.h"
 
 #include <stdatomic.h>
 

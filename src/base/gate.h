@@ -7,7 +7,7 @@
 
 #include <semaphore.h>
 
-#include "engine/workers.h"
+#include "base/workers.h"
 
 struct gate {
 	sem_t places;

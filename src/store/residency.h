@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "plan/pages.h"
+#include "store/pages.h"
 
 /* Zero is a closed one, which finds nothing resident. */
 struct residency {

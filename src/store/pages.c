@@ -1,4 +1,4 @@
-#include "plan/pages.h"
+#include "store/pages.h"
 
 #define WORDS (SLOT_PAGES / 64)
 

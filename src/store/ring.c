@@ -1,4 +1,4 @@
-#include "engine/ring.h"
+#include "store/ring.h"
 
 void ring_close(struct ring *ring)
 {

@@ -1,4 +1,4 @@
-#include "engine/residency.h"
+#include "store/residency.h"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>

@@ -1,0 +1,120 @@
+#include "base/memory.h"
+#include "store/backend.h"
+
+/* The largest gap in the page cache that costs less to copy than a further call does. */
+#define WARM_GAP (8 * KIB)
+
+void io_close(struct io *io)
+{
+	if (io->file)
+		io->file->backend->close(io);
+	io->file = NULL;
+	io->unchecked = false;
+	io->cached_end = io->peeked_end = 0;
+}
+
+void io_free(struct io *io)
+{
+	io_close(io);
+	ring_close(&io->ring);
+	free(io->queue.items);
+	free(io->scratch);
+}
+
+int io_check(struct io *io, struct ckptfs_error *err)
+{
+	io->unchecked = false;
+	io->cached_end = 0;
+	return io->file ? io->file->backend->check(io, err) : 0;
+}
+
+int io_open(struct io *io, const struct file *file, struct ckptfs_error *err)
+{
+	int rc;
+
+	if (io->file == file)
+		return 0;
+	if (io->unchecked)
+		TRY(io_check(io, err));
+	io_close(io);
+	io->file = file;
+	rc = file->backend->open(io, err);
+	if (rc < 0)
+		io->file = NULL;
+	return rc;
+}
+
+uint8_t *io_scratch(struct io *io)
+{
+	if (!io->scratch)
+		io->scratch = alloc_for_io(IO_SCRATCH_SIZE);
+	return io->scratch;
+}
+
+bool io_is_cached(struct io *io, uint64_t offset, uint64_t length)
+{
+	if (offset >= io->cached_begin && offset + length <= io->cached_end)
+		return true;
+	for (uint64_t at = 0; at < length; at += SLOT_SIZE) {
+		struct pages pages = { 0 };
+
+		pages_add(&pages, 0, MIN(length - at, SLOT_SIZE));
+		pages = io_cold_pages(io, offset + at, &pages);
+		if (pages_bytes(&pages))
+			return false;
+	}
+	io->cached_begin = offset;
+	io->cached_end = offset + length;
+	return true;
+}
+
+static int read_or_queue(struct io *io, struct span span, bool cold, struct ckptfs_error *err)
+{
+	struct iovec part = { span.data, io_bytes_in_file(io, span.offset, span.length) };
+	struct span *queued;
+
+	if (!part.iov_len)
+		return 0;
+	if (!cold)
+		return io_scatter(io, span.offset, &part, 1, false, err);
+	queued = ARRAY_PUSH(&io->queue);
+	if (!queued)
+		return error_no_memory(err);
+	*queued = (struct span){ span.offset, round_up(part.iov_len, IO_ALIGN), span.data };
+	return 0;
+}
+
+static int read_queued(struct io *io, struct ckptfs_error *err)
+{
+	return io->queue.count ? io->file->backend->read(io, err) : 0;
+}
+
+int io_read(struct io *io, const struct span *spans, size_t count, struct ckptfs_error *err)
+{
+	io->unchecked = true;
+	io->queue.count = 0;
+	for (const struct span *span = spans; span < spans + count; span++)
+		TRY(read_or_queue(io, *span, !io_is_cached(io, span->offset, span->length), err));
+	return read_queued(io, err);
+}
+
+int io_fill(struct io *io, uint64_t base, uint8_t *slot, struct pages *pages,
+	    const struct pages *cold, const struct pages *valid, struct ckptfs_error *err)
+{
+	struct pages runs[] = { *pages, *cold }, *near = &runs[0], *far = &runs[1];
+
+	pages_widen(far, IO_ALIGN, io->file->backend->gap);
+	pages_subtract(far, valid);
+	pages_widen(near, IO_ALIGN, WARM_GAP);
+	pages_subtract(near, valid);
+	pages_subtract(near, far);
+	io->queue.count = 0;
+	for (const struct pages *run = near; run <= far; run++) {
+		for (uint64_t begin, end = 0; pages_next_run(run, &begin, &end);)
+			TRY(read_or_queue(io,
+					  (struct span){ base + begin, end - begin, slot + begin },
+					  run == far, err));
+		pages_unite(pages, run);
+	}
+	return read_queued(io, err);
+}
