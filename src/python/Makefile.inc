@@ -5,17 +5,21 @@ python_modules = \
 	src/python/ckptfs/_batch.py \
 	src/python/ckptfs/_checkpoint.py \
 	src/python/ckptfs/_core.pyi \
+	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
 	src/python/ckptfs/_overlap.py \
 	src/python/ckptfs/_plain.py \
+	src/python/ckptfs/_queue.py \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_shards.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_values.py \
+	src/python/ckptfs/_watch.py \
 	src/python/ckptfs/dcp.py \
+	src/python/ckptfs/deferred.py \
 	src/python/ckptfs/py.typed
 
 EXTRA_DIST += $(python_modules) pyproject.toml setup.py MANIFEST.in tests/python \
@@ -30,7 +34,10 @@ src_python__core_la_SOURCES = \
 	src/python/core/keys.c \
 	src/python/core/load.c \
 	src/python/core/mapping.c \
+	src/python/core/mode.c \
 	src/python/core/module.c \
+	src/python/core/regions.c \
+	src/python/core/views.c \
 	src/python/core/write.c
 src_python__core_la_CPPFLAGS = $(AM_CPPFLAGS) $(PYTHON_CFLAGS:-I%=-isystem %)
 src_python__core_la_LIBADD = libcore.la

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._batch import Report
 from ._checkpoint import Checkpoint, LazyTensor, open
 from ._core import VERSION as __version__  # noqa: F401
-from ._load import fill, load
+from ._load import Filling, fill, load
 from ._load_into import LoadResult, load_into
 from ._save import save
 from ._stream import Stream, stream
@@ -14,9 +14,11 @@ from ._values import Opaque
 
 if TYPE_CHECKING:
     from . import dcp as dcp
+    from . import deferred as deferred
 
 __all__ = [
     "Checkpoint",
+    "Filling",
     "LazyTensor",
     "LoadResult",
     "Opaque",
@@ -32,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # ckptfs.dcp imports PyTorch, which is optional and takes seconds.
-    if name == "dcp":
-        return importlib.import_module(".dcp", __name__)
+    # These import PyTorch, which is optional and takes seconds.
+    if name in ("dcp", "deferred"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

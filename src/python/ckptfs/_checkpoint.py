@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import _core
 from ._arguments import Dims, Options, Path, encode_options
-from ._arrays import CASTABLE, Allocator, describe, dtype_code, in_values, is_array
+from ._arrays import CASTABLE, Allocator, as_torch, describe, dtype_code, in_values, is_array
 from ._batch import Batch
 from ._keys import Step, steps_of
 from ._ranks import own_entries
@@ -181,6 +181,10 @@ class LazyTensor:
     def dtype(self) -> str:
         """As safetensors spells it, such as "BF16"."""
         return _core.dtype_name(self._code)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return as_torch(self.name, self._code, self.shape)[0]  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 
 from . import _core
 from ._arguments import Callback, Options, Path, Progress, as_callback
 from ._arrays import Allocator, Framework
-from ._batch import Batch
+from ._batch import Batch, Report, Tally
 from ._checkpoint import Checkpoint, LazyTensor, opened
 
 # Device memory is slow to allocate, so each batch loads while the next, larger one is allocated.
@@ -19,18 +19,20 @@ BATCH_GROWTH = 4
 PAGE = 4096  # mapping less saves no memory, and a process may have only so many mappings
 
 
-def run_all(batches: list[tuple[Batch, int]], progress: Progress) -> None:
+def run_all(batches: list[tuple[Batch, int]], progress: Progress) -> Report:
     """Runs batches, given with their sizes, and reports them as one."""
     report, total, before = as_callback(progress), sum(size for _, size in batches), 0
 
     def part_of(before: int, size: int) -> Callback | None:
         return report and (lambda done, _: report(before + min(done, size), total))
 
+    tally = Tally(None)
     for batch, size in batches:
-        batch.run(part_of(before, size))
+        tally.add(batch.run(part_of(before, size)))
         before += size
     if report:
         report(total, total)
+    return tally.report
 
 
 def read_tensors(
@@ -87,15 +89,51 @@ def load(
         return state
 
 
-def fill(pairs: Iterable[tuple[LazyTensor, Any]], *, progress: Progress = None) -> None:
+class Filling:
+    """A fill() that runs in the background. Dropping it, or leaving its block, cancels it."""
+
+    def __init__(self, pairs: Iterable[tuple[LazyTensor, Any]], progress: Progress) -> None:
+        self._progress, self._batches = progress, []
+        self._report: Report | None = None
+        with contextlib.ExitStack() as stack:
+            if requests := list(pairs):
+                batch = stack.enter_context(Batch(requests[0][0]._checkpoint._handle))
+                for source, target in reversed(requests):
+                    batch.handle = source._checkpoint._handle
+                    source._add_to(batch, target)
+                batch.start()
+                self._batches.append((batch, sum(source.nbytes for source, _ in requests)))
+            self._stack: contextlib.ExitStack | None = stack.pop_all()
+
+    def wait(self) -> Report:
+        """The destinations are filled, and may be used, once this has returned."""
+        if self._report is None:
+            if self._stack is None:
+                raise ValueError("the fill was cancelled, or has failed")
+            with self:
+                self._report = run_all(self._batches, self._progress)
+        return self._report
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._stack is not None:
+            self._stack.close()
+        self._stack, self._batches = None, []
+
+
+Pairs: TypeAlias = Iterable[tuple[LazyTensor, Any]]
+
+
+@overload
+def fill(pairs: Pairs, *, wait: Literal[True] = True, progress: Progress = None) -> Report: ...
+@overload
+def fill(pairs: Pairs, *, wait: Literal[False], progress: Progress = None) -> Filling: ...
+def fill(pairs: Pairs, *, wait: bool = True, progress: Progress = None) -> Report | Filling:
     """Loads each lazy tensor into the array or buffer beside it, as one plan per checkpoint.
 
     Where destinations share memory, the last one wins.
     """
-    if not (requests := list(pairs)):
-        return run_all([], progress)
-    with Batch(requests[0][0]._checkpoint._handle) as batch:
-        for source, target in reversed(requests):
-            batch.handle = source._checkpoint._handle
-            source._add_to(batch, target)
-        return run_all([(batch, sum(source.nbytes for source, _ in requests))], progress)
+    filling = Filling(pairs, progress)
+    return filling.wait() if wait else filling

@@ -11,11 +11,13 @@
 
 #include "base/options.h"
 #include "base/util.h"
+#include "plan/copy.h"
 
 #define CHECKPOINT_CAPSULE "ckptfs.checkpoint"
 
 extern PyMethodDef checkpoint_functions[], key_functions[], load_functions[], write_functions[];
-extern PyType_Spec mapping_spec;
+extern PyMethodDef regions_functions[], views_functions[];
+extern PyType_Spec mapping_spec, mode_spec;
 
 DEFINE_CLEANUP(PyObject, Py_DecRef)
 #define AUTO_DECREF CLEANUP(Py_DecRefp)
@@ -45,6 +47,9 @@ struct dims {
 };
 
 PyObject *dims_to_tuple(int count, const int64_t *terms);
+/* Takes strides in items. False with an exception. */
+bool dims_to_copy(struct copy *copy, const struct dims *shape, const struct dims *from,
+		  const struct dims *to, uint64_t item_size);
 
 /* Converters for "O&": to a struct dims, a struct ckptfs *, and options that the caller frees. */
 int to_dims(PyObject *object, void *out);

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include "client/load.h"
+
 #define LOAD_CAPSULE "ckptfs.load"
 #define HUGE_PAGE (2 * MIB)
 
@@ -139,6 +141,29 @@ static PyObject *load_wait(PyObject *Py_UNUSED(module), PyObject *args)
 			     report->fallback);
 }
 
+/* Of a started load: whether waiting for it would return at once. */
+static PyObject *load_done(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct load *load;
+	int posts = 0;
+
+	if (!to_load(capsule, &load))
+		return NULL;
+	sem_getvalue(&load->load->task.ended, &posts);
+	return PyBool_FromLong(posts > 0);
+}
+
+static PyObject *load_stop(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct load *load;
+
+	if (!to_load(capsule, &load))
+		return NULL;
+	ckptfs_load_cancel(load->load);
+	(void)WITHOUT_GIL(ckptfs_load_wait(load->load, NULL, NULL, NULL));
+	return Py_NewRef(Py_None);
+}
+
 static PyObject *buffer_address(PyObject *Py_UNUSED(module), PyObject *memoryview)
 {
 	PyObject *address;
@@ -172,6 +197,8 @@ PyMethodDef load_functions[] = {
 	{ "load_after_stream", load_after_stream, METH_VARARGS, NULL },
 	{ "load_start", load_start, METH_VARARGS, NULL },
 	{ "load_wait", load_wait, METH_VARARGS, NULL },
+	{ "load_done", load_done, METH_O, NULL },
+	{ "load_stop", load_stop, METH_O, NULL },
 	{ "buffer_address", buffer_address, METH_O, NULL },
 	{ "prefer_huge_pages", prefer_huge_pages, METH_VARARGS, NULL },
 	{ 0 },

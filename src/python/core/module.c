@@ -132,11 +132,15 @@ PyMODINIT_FUNC PyInit__core(void)
 						 .m_methods = functions };
 	AUTO_DECREF PyObject *module = PyModule_Create(&definition);
 	AUTO_DECREF PyObject *mapping = module ? PyType_FromSpec(&mapping_spec) : NULL;
+	AUTO_DECREF PyObject *mode = mapping ? PyType_FromSpec(&mode_spec) : NULL;
 
-	if (!mapping || PyModule_AddObjectRef(module, "Mapping", mapping) < 0 ||
+	if (!mode || PyModule_AddObjectRef(module, "Mapping", mapping) < 0 ||
+	    PyModule_AddObjectRef(module, "Mode", mode) < 0 ||
 	    PyModule_AddFunctions(module, checkpoint_functions) < 0 ||
 	    PyModule_AddFunctions(module, key_functions) < 0 ||
 	    PyModule_AddFunctions(module, load_functions) < 0 ||
+	    PyModule_AddFunctions(module, regions_functions) < 0 ||
+	    PyModule_AddFunctions(module, views_functions) < 0 ||
 	    PyModule_AddFunctions(module, write_functions) < 0 ||
 	    PyModule_AddStringConstant(module, "VERSION", ckptfs_version()) < 0)
 		return NULL;

@@ -1,0 +1,327 @@
+"""Loads that run in the background while more are added, and the memory that they will write."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from . import _core
+from ._arguments import Dims
+from ._arrays import dtype_code, hold, holds_its_values, in_values
+from ._batch import Report, Tally, wait_for_pinned
+
+# Two batches keep the workers busy. While both run, the next one grows.
+MOST_RUNNING = 2
+BATCH_BYTES = 32 << 20
+REQUEST_BYTES = 16 << 10  # what a request counts for besides its size
+LEAST_PIECE = 32 << 10
+
+# ckptfs rounds these as PyTorch does. From float64, PyTorch rounds twice on some devices.
+CASTS = frozenset((torch.float32, torch.float16, torch.bfloat16))
+MAX_DIMS = 15
+
+# The shape, strides, storage offset and dtype of a view. It is a plain tuple for speed.
+View: TypeAlias = tuple[Dims, Dims, int, torch.dtype]
+
+
+class Stored(NamedTuple):
+    """A checkpoint's tensor, as PyTorch would hold it."""
+
+    shape: Dims
+    dtype: torch.dtype
+    handle: _core.Handle
+    tensor: int
+    code: int
+
+
+class Joined(NamedTuple):
+    """The row-major array that views make when they are cast and laid end to end along `dim`."""
+
+    shape: Dims
+    dtype: torch.dtype
+    dim: int
+    parts: list[tuple[Stored | Joined, View]]
+
+
+Node: TypeAlias = Stored | Joined
+
+
+def whole_view(shape: Dims, dtype: torch.dtype) -> View:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return shape, tuple(reversed(strides)), 0, dtype
+
+
+def over(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
+    shape, strides, offset, dtype = view
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def new_storage(node: Node) -> torch.UntypedStorage:
+    """Takes memory only for the pages that are written."""
+    return torch.empty(node.shape, dtype=node.dtype, device="cpu").untyped_storage()
+
+
+def box_of(
+    node: Node, view: View, to_strides: Dims, to_item: int
+) -> tuple[Dims, Dims, Dims] | None:
+    shape, strides, offset, dtype = view
+    return _core.view_box(
+        node.shape, node.dtype.itemsize, shape, strides, offset, dtype.itemsize, to_strides, to_item
+    )
+
+
+def is_loadable(tensor: torch.Tensor) -> bool:
+    return (
+        holds_its_values(tensor)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.ndim <= MAX_DIMS
+    )
+
+
+def region_of(tensor: torch.Tensor, whole_storage: bool) -> tuple[int, Dims, Dims, int]:
+    if whole_storage:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr(), (storage.nbytes(),), (1,), 1
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize
+
+
+class Totals(Tally):
+    """What a queue and its helpers have done. Their loads overlap, so time is by the clock."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.eager_bytes = 0
+        self._began = time.perf_counter()
+        self._lock = threading.Lock()
+
+    def count(self, report: Report, eager: bool) -> None:
+        with self._lock:
+            self.add(report)
+            self.report = self.report._replace(seconds=time.perf_counter() - self._began)
+            self.eager_bytes += report.bytes * eager
+
+
+class Queue:
+    """Threads may share it. Its callers have turned `__torch_function__` off."""
+
+    def __init__(self, totals: Totals, eager: bool = False) -> None:
+        self.totals, self._eager = totals, eager
+        self.busy = False
+        self._lock = threading.RLock()
+        self._pending, self._exposed = _core.regions_new(), _core.regions_new()
+        self._running: list[_core.Load] = []
+        self._failure: BaseException | None = None
+        self._overlaps_caller = True
+        self._new_batch()
+
+    def _new_batch(self) -> None:
+        self._loads: dict[_core.Handle, _core.Load] = {}
+        self._streams: set[tuple[int, int]] = set()
+        self._targets: list[torch.Tensor] = []
+        self._unoffered = 0
+
+    def copy(self, target: torch.Tensor, node: Node, view: View) -> None:
+        """Like put(), but reads at once what cannot be loaded in place."""
+        if not self.put(target, node, view):
+            values = self.read(node, view)
+            if values is None:
+                values = over(self.read_whole(node), view)
+            self.clear_for(target, whole_storage=False)
+            target.copy_(values)
+
+    def put(self, target: torch.Tensor, node: Node, view: View) -> bool:
+        """Queues `target.copy_(view)`. False if PyTorch must do it, after what was queued."""
+        shape, _, _, dtype = view
+        wanted = target.dtype
+        if wanted is not dtype and not (dtype is node.dtype and dtype in CASTS and wanted in CASTS):
+            return False
+        if not is_loadable(target) or (target.requires_grad and torch.is_grad_enabled()):
+            return False
+        to_shape, to_strides, width = target.shape, target.stride(), wanted.itemsize
+        if to_shape != shape:
+            extra = len(to_shape) - len(shape)
+            if extra < 0 or to_shape != (1,) * extra + shape:
+                return False
+            to_shape, to_strides = to_shape[extra:], to_strides[extra:]
+        if 0 in shape:
+            return True
+        box = box_of(node, view, to_strides, width)
+        if box is None:
+            return self._put_pieces(target.as_strided(shape, to_strides), node, view)
+        if isinstance(node, Joined):
+            return dtype is node.dtype and self._put_parts(target, node, *box)
+        code = 0 if wanted is dtype else dtype_code(wanted)
+        return self._add(target, (to_shape, to_strides, width), node, box, code)
+
+    def _put_pieces(self, target: torch.Tensor, node: Node, view: View) -> bool:
+        """Takes apart a view such as one of interleaved heads, if that gives a few large boxes."""
+        shape, strides, offset, dtype = view
+        sizes, outer = list(shape), []
+        for dim in sorted(range(len(shape)), key=strides.__getitem__, reverse=True):
+            sizes[dim] = 1
+            outer.append(dim)
+            if math.prod(sizes) * dtype.itemsize < LEAST_PIECE or not target.stride(dim):
+                break
+            if box_of(
+                node, (tuple(sizes), strides, offset, dtype), target.stride(), target.itemsize
+            ):
+                for at in itertools.product(*(range(shape[d]) for d in outer)):
+                    piece, start = target, offset
+                    for d, i in zip(outer, at, strict=True):
+                        piece, start = piece.narrow(d, i, 1), start + i * strides[d]
+                    if not self.put(piece, node, (tuple(sizes), strides, start, dtype)):
+                        return False
+                return True
+        return False
+
+    def _put_parts(
+        self, target: torch.Tensor, node: Joined, start: Dims, size: Dims, byte_strides: Dims
+    ) -> bool:
+        if target.dtype is not node.dtype and any(v[3] is not node.dtype for _, v in node.parts):
+            return False  # each cast must round
+        if 0 in byte_strides:
+            return False
+        target = target.as_strided(size, [it // target.itemsize for it in byte_strides])
+        if not size:
+            self.copy(target, *node.parts[0])
+            return True
+        dim, end = node.dim, 0
+        for part, (shape, strides, offset, dtype) in node.parts:
+            begin, end = end, end + shape[dim]
+            first, last = max(begin, start[dim]), min(end, start[dim] + size[dim])
+            if first < last:
+                offset += sum(map(int.__mul__, start, strides))
+                offset += (first - begin - start[dim]) * strides[dim]
+                piece = target.narrow(dim, first - start[dim], last - first)
+                self.copy(piece, part, (tuple(piece.shape), strides, offset, dtype))
+        return True
+
+    def _add(
+        self,
+        target: torch.Tensor,
+        layout: tuple[Dims, Dims, int],
+        node: Stored,
+        box: tuple[Dims, Dims, Dims],
+        code: int,
+    ) -> bool:
+        (storage, address, capacity), device = hold(target), target.get_device()
+        region = address, *layout
+        start, size = in_values(box[0], node.code), in_values(box[1], node.code)
+        with self._lock:
+            if self._failure or _core.regions_meet(self._pending, *region):
+                self.wait()
+            elif self._unoffered >= BATCH_BYTES:
+                self._offer()
+            load = self._loads.get(node.handle)
+            if load is None:
+                load = self._loads[node.handle] = _core.load_new(node.handle)
+            try:
+                _core.load_add(
+                    load, node.tensor, start, size, storage, address, capacity, box[2], code,
+                    device >= 0,
+                )  # fmt: skip
+            except ValueError:  # PyTorch has its own words, or its own way
+                return False
+            self.busy = True
+            _core.regions_add(self._pending, *region)
+            self._targets.append(target)
+            if device >= 0:
+                self._streams.add((device, torch._C._cuda_getCurrentRawStream(device)))
+            self._unoffered += target.nbytes + REQUEST_BYTES
+            if not self._overlaps_caller or _core.regions_meet(self._exposed, *region):
+                self.wait()
+        return True
+
+    def _offer(self) -> None:
+        """Starts the batch, unless enough are running."""
+        self._unoffered = 0
+        self._reap([load for load in self._running if _core.load_done(load)])
+        if len(self._running) < MOST_RUNNING:
+            self._start(more_follow=True)
+
+    def _start(self, more_follow: bool) -> None:
+        try:
+            wait_for_pinned(self._targets)
+            torch.autograd.graph.increment_version(self._targets)
+            for load in self._loads.values():
+                for stream in self._streams:
+                    _core.load_after_stream(load, *stream)
+                _core.load_start(load, more_follow)
+                self._running.append(load)
+        except BaseException as failure:
+            self.cancel(failure)
+            raise
+        self._new_batch()
+
+    def _reap(self, loads: list[_core.Load]) -> None:
+        try:
+            for load in loads:
+                self.totals.count(Report(*_core.load_wait(load, None)), self._eager)
+                self._running.remove(load)
+        except BaseException as failure:
+            self.cancel(failure)
+            raise
+
+    def wait(self, more_follow: bool = True) -> None:
+        """Finishes every load. A failure is raised again by each later call."""
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            if self.busy:
+                self._start(more_follow)
+                self._reap(self._running[:])
+                self._pending, self.busy = _core.regions_new(), False
+
+    def cancel(self, failure: BaseException | None = None) -> None:
+        """Stops the loads. Nothing writes to their targets afterwards."""
+        with self._lock:
+            for load in self._running:
+                _core.load_stop(load)
+            self._running, self._failure = [], failure
+            self._new_batch()
+            self.busy = failure is not None
+
+    def clear_for(self, tensor: torch.Tensor, whole_storage: bool) -> None:
+        """Waits if a load is yet to write to the tensor, or may be."""
+        if not self.busy or tensor.is_meta:
+            return
+        with self._lock:
+            if not is_loadable(tensor) or _core.regions_meet(
+                self._pending, *region_of(tensor, whole_storage)
+            ):
+                self.wait()
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """From now on its storage may be read unseen, so loads into it finish at once."""
+        if is_loadable(tensor):
+            with self._lock:
+                _core.regions_add(self._exposed, *region_of(tensor, whole_storage=True))
+
+    def expose_all(self) -> None:
+        with self._lock:
+            self._overlaps_caller = False
+            self.wait()
+
+    def read(self, node: Node, view: View) -> torch.Tensor | None:
+        """Reads a view that is a box, and nothing around it.
+
+        The result has the view's strides and alignment, since a sum's rounding depends on them.
+        """
+        values, helper = over(new_storage(node), view), Queue(self.totals, eager=True)
+        whole = helper.put(values, node, view)
+        helper.wait()
+        return values if whole else None
+
+    def read_whole(self, node: Node) -> torch.UntypedStorage:
+        values = self.read(node, whole_view(node.shape, node.dtype))
+        assert values is not None
+        return values.untyped_storage()
