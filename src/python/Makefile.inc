@@ -6,6 +6,7 @@ python_modules = \
 	src/python/ckptfs/_checkpoint.py \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_deferred.py \
+	src/python/ckptfs/_hooks.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
@@ -15,6 +16,7 @@ python_modules = \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_shards.py \
+	src/python/ckptfs/_source.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_values.py \
 	src/python/ckptfs/_watch.py \
