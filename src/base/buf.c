@@ -93,6 +93,16 @@ size_t utf8_char_len(const char *text, size_t len)
 	return count;
 }
 
+bool utf8_is_valid(const char *text, size_t len)
+{
+	for (size_t at = 0, char_len; at < len; at += char_len) {
+		char_len = utf8_char_len(text + at, len - at);
+		if (!char_len)
+			return false;
+	}
+	return true;
+}
+
 int utf8_control(const char *text, size_t char_len)
 {
 	const uint8_t *bytes = (const uint8_t *)text;

@@ -29,6 +29,7 @@ void buf_free(struct buf *buf);
 
 /* The length of the well-formed UTF-8 character at `text`, or 0. */
 size_t utf8_char_len(const char *text, size_t len);
+bool utf8_is_valid(const char *text, size_t len);
 /* The code of a character of that length if it is a control character, else -1. */
 int utf8_control(const char *text, size_t char_len);
 

@@ -26,7 +26,7 @@ static void add_list(struct buf *out, const char *before, int count, const int64
 /* JSON cannot spell a name that is not UTF-8, so its file name stands in. */
 static void add_name(struct buf *out, const char *name, size_t len, const char *file)
 {
-	if (name_is_utf8(name, len))
+	if (utf8_is_valid(name, len))
 		buf_add_json(out, name, len);
 	else
 		add_string(out, "", file);

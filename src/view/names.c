@@ -99,13 +99,3 @@ const struct value *value_by_file_name(const struct catalog *catalog, const char
 
 	return value && !strcmp(value_file_name(value).text, name) ? value : NULL;
 }
-
-bool name_is_utf8(const char *name, size_t len)
-{
-	for (size_t at = 0, char_len; at < len; at += char_len) {
-		char_len = utf8_char_len(name + at, len - at);
-		if (!char_len)
-			return false;
-	}
-	return true;
-}

@@ -15,5 +15,3 @@ struct entry_name value_file_name(const struct value *value);
 /* The reverse, in constant time; NULL unless the name is exactly one that those give. */
 const struct tensor *tensor_by_file_name(const struct catalog *catalog, const char *name);
 const struct value *value_by_file_name(const struct catalog *catalog, const char *name);
-
-bool name_is_utf8(const char *name, size_t len);

@@ -5,13 +5,10 @@
  */
 #include <stdio.h>
 
+#include "format/safetensors/draft.h"
 #include "view/layout.h"
-#include "view/names.h"
 
 #define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
-#define HEADER_ROOM ((uint64_t)100 * 1000 * 1000 - IO_ALIGN) /* the library reads no more */
-#define DATA_ALIGN 64
-#define USUAL_METADATA "{\"format\":\"pt\"}"
 #define COMPILED "_orig_mod." /* what torch.compile adds to names */
 
 struct entry {
@@ -72,10 +69,7 @@ static int name_entry(struct model *model, struct entry *entry, struct ckptfs_er
 			name[entry->len++] = tensor->name[at++];
 	}
 	entry->name = name;
-	if (!name_is_utf8(name, entry->len) ||
-	    (entry->len == strlen("__metadata__") && !strcmp(name, "__metadata__")))
-		return tensor_error(err, ENOTSUP, model->catalog->path, tensor,
-				    "safetensors does not allow this name");
+	TRY(safetensors_check(model->catalog->path, tensor, name, entry->len, err));
 	other = table_get(&model->names, name, entry->len);
 	if (other)
 		return tensor_error(err, EINVAL, model->catalog->path, tensor,
@@ -87,10 +81,6 @@ static int name_entry(struct model *model, struct entry *entry, struct ckptfs_er
 static int check_tensor(const struct catalog *catalog, const struct tensor *tensor,
 			struct ckptfs_error *err)
 {
-	if (!dtype_is_in_safetensors(tensor->dtype))
-		return tensor_error(err, ENOTSUP, catalog->path, tensor,
-				    "safetensors has no dtype %s (%s); leave it out with exclude",
-				    dtypes[tensor->dtype].name, dtypes[tensor->dtype].torch_name);
 	if (tensor->has_holes)
 		return tensor_error(err, EBADMSG, catalog->path, tensor,
 				    "incomplete: some of it lies in no chunk");
@@ -118,7 +108,8 @@ static int plan_shards(struct model *model, struct ckptfs_error *err)
 		TRY(check_tensor(model->catalog, tensor, err));
 		TRY(name_entry(model, entry, err));
 		if ((size && size + bytes > SHARD_SIZE) ||
-		    (header && model->metadata.size + header + header_bound(entry) > HEADER_ROOM)) {
+		    (header && model->metadata.size + header + header_bound(entry) >
+				       SAFETENSORS_HEADER_ROOM)) {
 			model->shards++;
 			size = header = 0;
 		}
@@ -130,23 +121,11 @@ static int plan_shards(struct model *model, struct ckptfs_error *err)
 	return 0;
 }
 
-static unsigned alignment(const struct tensor *tensor)
-{
-	unsigned size = dtypes[tensor->dtype].cell_size;
-
-	return size & -size;
-}
-
-/* Within a shard the widest dtypes come first, which aligns every tensor for mmap. */
 static int compare_entries(const void *left, const void *right)
 {
 	const struct entry *a = left, *b = right;
 
-	if (a->shard != b->shard)
-		return COMPARE(a->shard, b->shard);
-	if (alignment(a->tensor) != alignment(b->tensor))
-		return COMPARE(alignment(b->tensor), alignment(a->tensor));
-	return COMPARE(a->tensor->index, b->tensor->index);
+	return COMPARE(a->shard, b->shard) ?: safetensors_compare(a->tensor, b->tensor);
 }
 
 /* The file has no view yet. */
@@ -164,14 +143,10 @@ static int add_entry(struct model *model, const struct view_file *shard, const s
 {
 	const struct tensor *tensor = entry->tensor;
 	struct view *view = shard->view;
-	uint64_t before = model->metadata.size + 1, begin = view->body_size - before;
 
+	safetensors_add(&view->head, tensor, entry->name, entry->len,
+			view->body_size - model->metadata.size - 1);
 	TRY(view_add_box(view, tensor, NULL, NULL, err));
-	buf_add_json(&view->head, entry->name, entry->len);
-	buf_printf(&view->head, ":{\"dtype\":\"%s\",\"shape\":[", dtypes[tensor->dtype].name);
-	add_terms(&view->head, tensor->ndim, tensor->shape, ",");
-	buf_printf(&view->head, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]},", begin,
-		   view->body_size - before);
 	buf_puts(&model->weight_map, model->weight_map.len ? ",\n    " : "\n    ");
 	buf_add_json(&model->weight_map, entry->name, entry->len);
 	buf_printf(&model->weight_map, ": \"%s\"", shard->name);
@@ -184,8 +159,6 @@ static int add_shard(struct model *model, size_t number, size_t *next, struct vi
 {
 	char name[NAME_MAX];
 	struct view_file *shard;
-	struct buf *head;
-	uint64_t length;
 
 	if (model->shards > 1)
 		snprintf(name, sizeof(name), "%s-%05zu-of-%05zu.safetensors", model->stem, number,
@@ -196,22 +169,14 @@ static int add_shard(struct model *model, size_t number, size_t *next, struct vi
 	shard->view = view_new(model->catalog, 0);
 	if (!shard->view)
 		return error_no_memory(err);
-	head = &shard->view->head;
-	buf_extend(head, sizeof(length));
-	buf_puts(head, "{");
+	safetensors_begin(&shard->view->head);
 	/* The metadata may lie in a file, so it ends the header, as the start of the view's body.
 	 */
 	TRY(view_add_bytes(shard->view, &model->metadata, err));
 	TRY(view_add_bytes(shard->view, &(struct bytes){ .literal = "}", .size = 1 }, err));
 	for (; *next < model->count && model->entries[*next].shard == number; ++*next)
 		TRY(add_entry(model, shard, &model->entries[*next], err));
-	buf_puts(head, "\"__metadata__\":");
-	length = head->len + model->metadata.size + 1;
-	buf_printf(head, "%*s", (int)(round_up(length, DATA_ALIGN) - length), "");
-	TRY(buf_check(head, err));
-	length = htole64(round_up(length, DATA_ALIGN) - sizeof(length));
-	memcpy(head->data, &length, sizeof(length));
-	return 0;
+	return safetensors_end(&shard->view->head, model->metadata.size, err);
 }
 
 static int add_index(const struct model *model, struct view_folder *folder,

@@ -171,6 +171,12 @@ static int encode(struct batch *batch, struct ckptfs_error *err)
 {
 	CLEANUP(planes_freep) struct planes *planes = NULL;
 
+	/* Without a table of frames, the address space is the file. */
+	if (!batch->run->frames) {
+		batch->stored = batch->size;
+		pad_to_page(batch);
+		return 0;
+	}
 	if (batch->run->writer->compress && !(planes = planes_new()))
 		return error_no_memory(err);
 	for (uint64_t at = 0; at < batch->size; at += PACK_FRAME_SIZE) {
@@ -223,7 +229,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 {
 	const struct ckptfs_writer *writer = run->writer;
 	CLEANUP(batch_free) struct batch batch = { .run = run, .begin = index * SLOT_SIZE };
-	uint64_t offset = IO_ALIGN + batch.begin;
+	uint64_t offset = (run->frames ? IO_ALIGN : 0) + batch.begin;
 
 	TRY(progress_check(run->progress, err));
 	batch.size = MIN(SLOT_SIZE, writer->header.data_size - batch.begin);
@@ -237,7 +243,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 	TRY(encode(&batch, err));
 	if (writer->compress && !take_place(run, index, batch.stored, &offset))
 		return 0;
-	for (uint64_t at = 0; at < batch.size; at += PACK_FRAME_SIZE)
+	for (uint64_t at = 0; run->frames && at < batch.size; at += PACK_FRAME_SIZE)
 		run->frames[(batch.begin + at) / PACK_FRAME_SIZE].offset += offset;
 	THROUGH_GATE(&run->gate);
 	TRY(output_write(&writer->out, batch.data, batch.stored, offset, err));

@@ -240,7 +240,7 @@ START_TEST(any_name_has_one_file_name)
 		file = tensor_file_name(tensor);
 		ck_assert(strlen(file.text) + strlen(".npy") <= NAME_MAX &&
 			  !strchr(file.text, '/'));
-		ck_assert(name_is_utf8(file.text, strlen(file.text)));
+		ck_assert(utf8_is_valid(file.text, strlen(file.text)));
 		ck_assert_ptr_eq(tensor_by_file_name(catalog, file.text), tensor);
 	}
 	catalog_free(catalog);

@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/format/safetensors/draft.c \
+	src/format/safetensors/draft.h \
 	src/format/safetensors/folder.c \
 	src/format/safetensors/folder.h \
 	src/format/safetensors/header.c \

@@ -273,14 +273,14 @@ static void add_member(struct buf *zip, struct buf *directory, const char *name,
 	buf_add(zip, data, len);
 }
 
-static int write_zip(const struct buf *pickle, struct buf *zip, struct ckptfs_error *err)
+int blob_of_pickle(const char *pickle, size_t len, struct buf *zip, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf directory = { 0 };
 	size_t offset;
 
-	if (pickle->len > MAX_PICKLE_SIZE)
+	if (len > MAX_PICKLE_SIZE)
 		return error_set(err, EFBIG, "its pickle is past the limit of 2 GiB");
-	add_member(zip, &directory, FOLDER "data.pkl", pickle->data, pickle->len);
+	add_member(zip, &directory, FOLDER "data.pkl", pickle, len);
 	add_member(zip, &directory, FOLDER "version", "3\n", 2);
 	TRY(buf_check(&directory, err));
 	offset = zip->len;
@@ -321,7 +321,7 @@ int blob_pickle_class(struct blob_writer *w, pickle_ref dict)
 int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)
 {
 	TRY(blob_pickle(w, ref));
-	return write_zip(&w->out, blob, w->err);
+	return blob_of_pickle(w->out.data, w->out.len, blob, w->err);
 }
 
 void blob_writer_free(struct blob_writer *w)

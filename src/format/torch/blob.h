@@ -27,5 +27,8 @@ int blob_pickle(struct blob_writer *writer, pickle_ref ref);
 int blob_pickle_class(struct blob_writer *writer, pickle_ref dict);
 void blob_writer_free(struct blob_writer *writer);
 
-/* Whether blob_write() made it, and not PyTorch. */
+/* Makes a torch.save file, in the empty `zip`, of a pickle without tensors. */
+int blob_of_pickle(const char *pickle, size_t len, struct buf *zip, struct ckptfs_error *err);
+
+/* Whether this library made it, and not PyTorch. */
 bool blob_is_rewritten(const struct buf *blob);

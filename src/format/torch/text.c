@@ -257,16 +257,6 @@ static int write_nested(struct writer *w, pickle_ref ref)
 	return 0;
 }
 
-static bool is_utf8(const char *text, size_t left)
-{
-	for (size_t len = 0; left; text += len, left -= len) {
-		len = utf8_char_len(text, left);
-		if (!len)
-			return false;
-	}
-	return true;
-}
-
 /* Notes what the text loses of this object itself, apart from what is in it. */
 static void note_losses(struct writer *w, pickle_ref ref)
 {
@@ -274,7 +264,7 @@ static void note_losses(struct writer *w, pickle_ref ref)
 	size_t count = pickle_count(w->pickle, ref);
 
 	if (type == PICKLE_STRING)
-		w->not_json |= !is_utf8(pickle_string(w->pickle, ref), count);
+		w->not_json |= !utf8_is_valid(pickle_string(w->pickle, ref), count);
 	else
 		w->not_json |= type == PICKLE_DICT ? count > 0 :
 						     type > PICKLE_FLOAT && type != PICKLE_LIST;
