@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	src/catalog/build.c \
 	src/catalog/build.h \
+	src/catalog/cast.c \
+	src/catalog/cast.h \
 	src/catalog/catalog.c \
 	src/catalog/catalog.h \
 	src/catalog/chunk_index.c \

@@ -1,21 +1,30 @@
 #include "catalog/select.h"
 
-#include <stdio.h>
+#include <ctype.h>
 
 #include "catalog/build.h"
+#include "catalog/cast.h"
+
+size_t shared_name_len(const char *name, size_t len)
+{
+	size_t end = len, mark = strlen(RANK_MARK);
+
+	while (end && isdigit((unsigned char)name[end - 1]))
+		end--;
+	return end < len && end >= mark && !memcmp(name + end - mark, RANK_MARK, mark) ?
+		       end - mark :
+		       len;
+}
 
 /* A rank's own entry, NAME@rankN, goes where NAME goes, unless the glob has an @ itself. */
 static bool entry_matches(const char *glob, const char *name)
 {
-	const char *at = strrchr(name, '@');
+	size_t len = shared_name_len(name, strlen(name));
 	char shared[MAX_NAME_LEN];
-	int end = 0;
 
-	if (at && !strchr(glob, '@'))
-		(void)sscanf(at, "@rank%*[0-9]%n", &end);
-	if (!end || at[end])
+	if (!name[len] || strchr(glob, '@'))
 		return glob_matches(glob, name);
-	*(char *)mempcpy(shared, name, (size_t)(at - name)) = '\0';
+	*(char *)mempcpy(shared, name, len) = '\0';
 	return glob_matches(glob, shared);
 }
 
@@ -120,11 +129,13 @@ int catalog_select(struct catalog *catalog, const struct ckptfs_options *options
 	TRY(check_globs(catalog, "select", &options->select, err));
 	TRY(check_globs(catalog, "exclude", &options->exclude, err));
 	TRY(check_globs(catalog, "keep", &options->keep, err));
-	for (size_t i = 0; options->dtype && i < catalog->tensors.count; i++) {
+	if (options->dtype)
+		TRY(catalog_cast(catalog, options->dtype, err));
+	for (size_t i = 0; options->keep.count && i < catalog->tensors.count; i++) {
 		struct tensor *tensor = catalog->tensors.items[i];
 
-		if (dtype_is_castable(tensor->stored) && !any_matches(&options->keep, tensor->name))
-			tensor->dtype = options->dtype;
+		if (any_matches(&options->keep, tensor->name))
+			tensor->dtype = tensor->stored;
 	}
 	if (!options->select.count && !options->exclude.count && !options->strip.count)
 		return 0;
