@@ -1,8 +1,10 @@
 import contextlib
 import itertools
+import os
+import subprocess
 
 import pytest
-from support import mounted
+from support import BUILD, mounted, wait_until
 
 
 @pytest.fixture
@@ -17,3 +19,23 @@ def mount(tmp_path_factory):
             return point
 
         yield make
+
+
+@pytest.fixture
+def bucket(tmp_path_factory):
+    """bucket(folder, *switches) shows a folder as a mounted bucket; see faults/bucketfs.c."""
+    daemons = {}
+
+    def make(folder, *switches):
+        point = tmp_path_factory.mktemp("bucket")
+        daemon = subprocess.Popen([BUILD / "tests/faults/bucketfs", folder, point, *switches])
+        daemons[point] = daemon
+        wait_until(lambda: daemon.poll() is not None or os.path.ismount(point))
+        assert daemon.poll() is None
+        return point
+
+    yield make
+    for point, daemon in daemons.items():
+        subprocess.run(["fusermount3", "-uz", point], check=False)
+        daemon.terminate()
+        daemon.wait(60)

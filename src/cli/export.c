@@ -25,21 +25,23 @@ struct round {
 	const struct output *output;
 	struct progress *progress;
 	uint64_t begin, middle, end;
+	uint64_t write_size;
 };
 
 /* The first step is the read. */
 static int round_step(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct round *round = arg;
-	uint64_t offset = index ? round->begin + (index - 1) * WRITE_SIZE : round->middle;
-	uint64_t length = MIN(WRITE_SIZE, round->middle - offset);
+	uint64_t offset = index ? round->begin + (index - 1) * round->write_size : round->middle;
+	uint64_t length = MIN(round->write_size, round->middle - offset);
+	uint64_t padded = round->output->sequential ? length : round_up(length, IO_ALIGN);
 	uint8_t *data = round->exporter->batches + offset % (2 * BATCH_SIZE);
 
 	if (!index)
 		return view_read_next(round->view, round->exporter->engine, data, offset,
 				      round->end - offset, err);
-	memset(data + length, 0, round_up(length, IO_ALIGN) - length);
-	TRY(output_write(round->output, data, round_up(length, IO_ALIGN), offset, err));
+	memset(data + length, 0, padded - length);
+	TRY(output_write(round->output, data, padded, offset, err));
 	round->progress->done += length;
 	return 0;
 }
@@ -57,9 +59,11 @@ static int write_file(const struct exporter *exporter, const struct view_file *f
 	TRY(buf_check(&path, err));
 	TRY(output_open(&output, path.data, engine->settings.io != IO_BUFFERED, err));
 	TRY(output_reserve(&output, round_up(size, IO_ALIGN), err));
+	round.write_size = output.sequential ? BATCH_SIZE : WRITE_SIZE;
 	for (; round.begin < size; round.begin = round.middle, round.middle = round.end) {
 		round.end = MIN(round.middle + BATCH_SIZE, size);
-		TRY(workers_for(engine->workers, 1 + div_up(round.middle - round.begin, WRITE_SIZE),
+		TRY(workers_for(engine->workers,
+				1 + div_up(round.middle - round.begin, round.write_size),
 				1 + WRITERS, round_step, &round, progress, err));
 	}
 	return output_publish(&output, size, err);

@@ -3,6 +3,8 @@ libcore_la_SOURCES += \
 	src/write/commit.c \
 	src/write/output.c \
 	src/write/output.h \
+	src/write/temporary.c \
+	src/write/temporary.h \
 	src/write/writer.c \
 	src/write/writer.h
 

@@ -3,86 +3,17 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
-#include "format/format.h"
-
-#define KERNEL_ID_LEN 8
-#define ABANDONED_AFTER_S 3600
-
-DEFINE_CLEANUP(DIR, closedir)
+#include "write/temporary.h"
 
 static int failed(const struct output *out, struct ckptfs_error *err)
 {
 	return error_set(err, errno, "%s: %m", out->path);
-}
-
-/* Names the running kernel, in all its containers alike. Without /proc it is a constant. */
-struct kernel_id {
-	char text[KERNEL_ID_LEN + 1];
-};
-
-static struct kernel_id kernel_id(void)
-{
-	AUTO_CLOSE int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-	struct kernel_id id = { 0 };
-
-	return read(fd, id.text, KERNEL_ID_LEN) == KERNEL_ID_LEN ? id :
-								   (struct kernel_id){ "--------" };
-}
-
-static DIR *list_folder(int fd)
-{
-	int own = openat(fd, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	DIR *folder = own < 0 ? NULL : fdopendir(own);
-
-	if (!folder)
-		closep(&own);
-	return folder;
-}
-
-static void remove_temp(int parent_fd, const char *name, int fd, bool is_folder)
-{
-	CLEANUP(closedirp) DIR *folder = is_folder ? list_folder(fd) : NULL;
-
-	for (const struct dirent *entry; folder && (entry = readdir(folder));)
-		unlinkat(fd, entry->d_name, 0);
-	unlinkat(parent_fd, name, is_folder ? AT_REMOVEDIR : 0);
-}
-
-/*
- * A writer holds a lock on its output. Network filesystems may keep locks to one machine, so the
- * output of another kernel must also have lain untouched for long.
- */
-static void remove_if_abandoned(int folder_fd, const char *name)
-{
-	AUTO_CLOSE int fd = openat(folder_fd, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-	struct kernel_id id = kernel_id();
-	bool local = id.text[0] != '-' &&
-		     !strncmp(name + strlen(OUTPUT_TEMP_PREFIX), id.text, KERNEL_ID_LEN);
-	struct stat status;
-
-	if (fd < 0 || fstat(fd, &status))
-		return;
-	if (flock(fd, LOCK_SH | LOCK_NB)) {
-		if (errno == EWOULDBLOCK)
-			return;
-		local = false;
-	}
-	if (local || time(NULL) - status.st_mtime > ABANDONED_AFTER_S)
-		remove_temp(folder_fd, name, fd, S_ISDIR(status.st_mode));
-}
-
-static void sweep(int folder_fd)
-{
-	CLEANUP(closedirp) DIR *folder = list_folder(folder_fd);
-
-	for (const struct dirent *entry; folder && (entry = readdir(folder));)
-		if (format_is_temporary(entry->d_name))
-			remove_if_abandoned(folder_fd, entry->d_name);
 }
 
 static const char *last_component(const char *path)
@@ -95,17 +26,17 @@ static const char *last_component(const char *path)
 /* 1 if made and locked; 0 if another process swept it away before the lock was taken. */
 static int try_create(struct output *out, const char *parent, mode_t mode, struct ckptfs_error *err)
 {
+	struct temp_name hidden;
 	const char *name;
-	uint64_t random;
 	struct stat status;
 
 	closep(&out->fd);
 	out->fd = -1;
 	free(TAKE(out->temp));
-	if (getrandom(&random, sizeof(random), 0) < 0)
+	if (temp_name_new(out->parent_fd, &hidden))
 		return failed(out, err);
-	if (asprintf(&out->temp, "%s/" OUTPUT_TEMP_PREFIX "%s-%016" PRIx64, parent,
-		     kernel_id().text, random) < 0) {
+	if (asprintf(&out->temp, "%s/%s", parent,
+		     out->in_place ? last_component(out->path) : hidden.text) < 0) {
 		out->temp = NULL;
 		return error_no_memory(err);
 	}
@@ -113,13 +44,15 @@ static int try_create(struct output *out, const char *parent, mode_t mode, struc
 	if (out->is_folder && mkdirat(out->parent_fd, name, mode))
 		return failed(out, err);
 	out->fd = openat(out->parent_fd, name,
-			 O_CLOEXEC | (out->is_folder ? O_DIRECTORY : O_RDWR | O_CREAT | O_EXCL),
+			 O_CLOEXEC | (out->is_folder ? O_DIRECTORY : O_WRONLY | O_CREAT | O_EXCL),
 			 mode);
 	if (out->fd < 0)
 		return out->is_folder && errno == ENOENT ? 0 : failed(out, err);
 	(void)TEMP_FAILURE_RETRY(flock(out->fd, LOCK_EX));
 	return !fstatat(out->parent_fd, name, &status, 0) || errno != ENOENT;
 }
+
+DEFINE_CLEANUP(DIR, closedir)
 
 static bool is_empty_folder(const char *path)
 {
@@ -167,11 +100,12 @@ static void inherit_access(int fd, const struct stat *old)
 	fchmod(fd, old->st_mode & (same_group ? 0777 : 0707));
 }
 
-static int create(struct output *out, const char *path, bool is_folder, struct ckptfs_error *err)
+static int create(struct output *out, const char *path, bool is_folder, mode_t mode,
+		  struct ckptfs_error *err)
 {
 	/* A folder cannot be renamed over a link to one. */
 	AUTO_FREE char *copy = (is_folder ? realpath(path, NULL) : NULL) ?: strdup(path);
-	mode_t mode = is_folder ? 0777 : 0666;
+	struct statfs filesystem;
 	const char *parent;
 	struct stat old;
 	bool replaces;
@@ -192,7 +126,10 @@ static int create(struct output *out, const char *path, bool is_folder, struct c
 	out->parent_fd = open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (out->parent_fd < 0)
 		return failed(out, err);
-	sweep(out->parent_fd);
+	out->sequential =
+		!fstatfs(out->parent_fd, &filesystem) && filesystem.f_type == FUSE_SUPER_MAGIC;
+	out->in_place = !replaces && strstr(parent, "/" OUTPUT_TEMP_PREFIX);
+	temp_sweep(out->parent_fd);
 	while (!made)
 		made = try_create(out, parent, replaces ? mode & 0700 : mode, err);
 	TRY(made);
@@ -201,24 +138,25 @@ static int create(struct output *out, const char *path, bool is_folder, struct c
 	return 0;
 }
 
-int output_open(struct output *out, const char *path, bool direct, struct ckptfs_error *err)
+int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
+		   struct ckptfs_error *err)
 {
-	TRY(create(out, path, false, err));
-	if (direct)
+	TRY(create(out, path, false, mode, err));
+	if (direct && !out->sequential)
 		fcntl(out->fd, F_SETFL, O_DIRECT);
 	return 0;
 }
 
 int output_open_folder(struct output *out, const char *path, struct ckptfs_error *err)
 {
-	return create(out, path, true, err);
+	return create(out, path, true, 0777, err);
 }
 
 int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err)
 {
 	int rc;
 
-	if (!TEMP_FAILURE_RETRY(fallocate(out->fd, 0, 0, (off_t)size)) ||
+	if (out->sequential || !TEMP_FAILURE_RETRY(fallocate(out->fd, 0, 0, (off_t)size)) ||
 	    (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))
 		return 0;
 	rc = failed(out, err);
@@ -254,12 +192,29 @@ static bool synced(int fd, bool is_folder)
 	return !TEMP_FAILURE_RETRY(fsync(fd)) || (is_folder && errno == EINVAL);
 }
 
+static bool has_size(const struct output *out, uint64_t size)
+{
+	struct stat status;
+
+	return (out->sequential && !fstat(out->fd, &status) && (uint64_t)status.st_size == size) ||
+	       !TEMP_FAILURE_RETRY(ftruncate(out->fd, (off_t)size));
+}
+
+/* A bucket may upload, and fail, only at close. Closing a duplicate does that and keeps the lock.
+ */
+static bool flushed(int fd)
+{
+	int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+
+	return copy >= 0 && !close(copy);
+}
+
 int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err)
 {
-	if ((!out->is_folder && TEMP_FAILURE_RETRY(ftruncate(out->fd, (off_t)size))) ||
-	    !synced(out->fd, out->is_folder) ||
-	    renameat(out->parent_fd, last_component(out->temp), out->parent_fd,
-		     last_component(out->path)))
+	if ((!out->is_folder && !has_size(out, size)) || !synced(out->fd, out->is_folder) ||
+	    !flushed(out->fd) ||
+	    (!out->in_place &&
+	     temp_move(out->parent_fd, last_component(out->temp), last_component(out->path))))
 		return failed(out, err);
 	out->published = true;
 	if (!synced(out->parent_fd, true))
@@ -272,9 +227,10 @@ void output_close(struct output *out)
 {
 	if (!out->path)
 		return;
-	if (out->temp && !out->published)
-		remove_temp(out->parent_fd, last_component(out->temp), out->fd, out->is_folder);
+	/* A network filesystem keeps an open file that is deleted, under another name. */
 	closep(&out->fd);
+	if (out->temp && !out->published)
+		temp_remove(out->parent_fd, last_component(out->temp));
 	closep(&out->parent_fd);
 	free(out->path);
 	free(out->temp);

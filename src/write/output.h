@@ -1,7 +1,8 @@
 /*
  * A new file or folder that gets its name only when it is complete and synced. Until then it has a
  * hidden name beside the final one. What a killed process leaves under such a name is removed by
- * the next output in that folder.
+ * the next output in that folder. Where a filesystem cannot rename it, as in a mounted bucket, it
+ * is moved file by file, and what makes it a checkpoint goes last.
  */
 #pragma once
 
@@ -14,13 +15,24 @@ struct output {
 	char *path; /* the final name, for messages; NULL when closed */
 	char *temp; /* where it lies meanwhile */
 	int fd;
+	/* It may be a bucket: write front to back, one write at a time, and no padding. */
+	bool sequential;
 	/* private */
 	int parent_fd;
 	bool is_folder, published;
+	bool in_place; /* it lies in an unfinished folder, so it needs no hidden name */
 };
 
 /* With `direct`, writes go around the page cache where the filesystem allows it. */
-int output_open(struct output *out, const char *path, bool direct, struct ckptfs_error *err);
+int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
+		   struct ckptfs_error *err);
+
+static inline int output_open(struct output *out, const char *path, bool direct,
+			      struct ckptfs_error *err)
+{
+	return output_open_as(out, path, direct, 0666, err);
+}
+
 /* Before any write: allocates `size` bytes where the filesystem can, so writes run in parallel. */
 int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err);
 /*
@@ -30,8 +42,9 @@ int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error 
 int output_write(const struct output *out, const void *data, size_t len, uint64_t offset,
 		 struct ckptfs_error *err);
 /*
- * Cuts a file to `size` bytes, syncs it, and renames it over whatever file had the name. If only
- * the last step, syncing the parent folder, fails, the name already holds the new, whole output.
+ * Cuts a file to `size` bytes, syncs and flushes it, and renames it over whatever file had the
+ * name. If only the last step, syncing the parent folder, fails, the name already holds the new,
+ * whole output.
  */
 int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err);
 /* Removes the output unless it was published. */
