@@ -106,7 +106,7 @@ class Chunk:
     transforms: list | None = None
 
 
-def dcp(size, *chunks, dtype="uint8"):
+def dcp(size, *chunks, dtype="uint8", saved_in=None):
     """The files of a DCP checkpoint, in the order in which a save writes them."""
     module, files, boxes, items = "torch.distributed.checkpoint.metadata.", {}, [], []
     for chunk in chunks:
@@ -130,6 +130,7 @@ def dcp(size, *chunks, dtype="uint8"):
     state = {
         "state_dict_metadata": {"w": instance(module + "TensorStorageMetadata", entry)},
         "storage_data": pairs(*items),
+        "storage_meta": instance(module + "StorageMeta", {"checkpoint_id": saved_in}),
     }
     return files | {".metadata": pickled(instance(module + "Metadata", state))}
 

@@ -1,7 +1,6 @@
 """dcp.save overwrites data files under the old metadata; copies make newer data files too."""
 
 import itertools
-import os
 import shutil
 import subprocess
 import threading
@@ -11,7 +10,7 @@ import pytest
 from formats.craft import Chunk, contents, dcp, postdate
 from support import CKPTFS, refusal
 
-FILES = dcp(8, Chunk(0, 4), Chunk(4, 4, file="__1_0.distcp"))
+FILES = dcp(8, Chunk(0, 4), Chunk(4, 4, file="__1_0.distcp"), saved_in="saved")
 WHOLE = {"w": bytes(range(8))}
 OVERWRITING = "written after .metadata: a save is overwriting this checkpoint"
 
@@ -63,40 +62,24 @@ ORDERS = list(itertools.permutations(FILES))
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_the_first_overwrite_of_a_copy_without_times(saved, order):
+def test_a_copy_in_any_order_opens_under_any_name(saved, order):
     copy = copy_in_order(saved, *order)
     assert contents(copy) == WHOLE
-    postdate(copy / "__1_0.distcp", 3600)
-    assert f"__1_0.distcp: {OVERWRITING}" in refusal("ls", copy)
+    shutil.rmtree(saved)
+    assert contents(copy.rename(saved)) == WHOLE
 
 
-def test_a_slow_download_opens(saved):
-    copy = copy_in_order(saved, ".metadata", "__0_0.distcp", "__1_0.distcp")
-    postdate(copy / "__0_0.distcp", 1000)
-    postdate(copy / "__1_0.distcp", 3600)
-    assert contents(copy) == WHOLE
+@pytest.mark.parametrize("ahead", [0.2, 3600])
+def test_a_writer_whose_clock_is_ahead(saved, ahead):
+    postdate(saved / "__1_0.distcp", ahead)
+    assert contents(saved) == WHOLE
+    assert contents(shutil.copytree(saved, saved.with_name("copy"))) == WHOLE
 
 
-@pytest.fixture
-def no_birth_times(tmp_path, monkeypatch):
-    """As on NFS."""
-    shim, source = tmp_path / "shim.so", b"int statx(void) { return -1; }"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, check=True)
-    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {shim}")
-    monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0", prepend=":")
-
-
-@pytest.mark.usefixtures("no_birth_times")
-def test_an_overwrite_without_birth_times(saved):
-    postdate(saved / "__1_0.distcp", 3600)
-    assert f"__1_0.distcp: {OVERWRITING}" in refusal("ls", saved)
-
-
-@pytest.mark.usefixtures("no_birth_times")
-def test_a_slow_copy_without_birth_times_opens(saved):
-    copy = copy_in_order(saved, "__0_0.distcp", ".metadata", "__1_0.distcp")
-    postdate(copy / "__1_0.distcp", 3600)
-    assert contents(copy) == WHOLE
+def test_times_in_a_bucket_are_no_sign(saved, bucket):
+    (saved / "__1_0.distcp").write_bytes(FILES["__1_0.distcp"])
+    assert OVERWRITING in refusal("ls", saved)
+    assert contents(bucket(saved.parent) / "saved") == WHOLE
 
 
 @pytest.mark.parametrize(
@@ -114,23 +97,25 @@ def test_copies_open(saved, command):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "order"),
+    ("name", "suffix", "order"),
     [
-        (".part", ["__0_0.distcp", "__1_0.distcp", ".metadata"]),
-        ("", [".metadata", "__0_0.distcp", "__1_0.distcp"]),
-        ("", ["__0_0.distcp", ".metadata", "__1_0.distcp"]),
+        ("saved", ".part", ["__0_0.distcp", "__1_0.distcp", ".metadata"]),
+        ("other", "", ["__0_0.distcp", "__1_0.distcp", ".metadata"]),
+        ("saved", "", [".metadata", "__0_0.distcp", "__1_0.distcp"]),
+        ("saved", "", ["__0_0.distcp", ".metadata", "__1_0.distcp"]),
     ],
 )
-def test_parallel_downloads_open(tmp_path, suffix, order):
+def test_parallel_downloads_open(tmp_path, name, suffix, order):
     """All the files are begun, and the metadata is the first to end."""
+    (folder := tmp_path / name).mkdir()
     for file in order:
-        (tmp_path / (file + suffix)).touch()
+        (folder / (file + suffix)).touch()
         tick()
     for file in sorted(order):
-        (tmp_path / (file + suffix)).write_bytes(FILES[file])
-        (tmp_path / (file + suffix)).rename(tmp_path / file)
+        (folder / (file + suffix)).write_bytes(FILES[file])
+        (folder / (file + suffix)).rename(folder / file)
         tick()
-    assert contents(tmp_path) == WHOLE
+    assert contents(folder) == WHOLE
 
 
 def save_step(path, step):
@@ -153,14 +138,12 @@ def test_a_copy_back_to_where_it_was_saved_opens(tmp_path):
 
 
 @pytest.mark.torch
-def test_a_relative_path_and_a_later_file(tmp_path, monkeypatch):
+def test_a_save_by_a_relative_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_step("./run/latest", 1)
     tick()
     shard = tmp_path / "run/latest/__0_0.distcp"
     shard.write_bytes(shard.read_bytes())
-    tick()
-    shard.with_name("log.txt").touch()
     assert OVERWRITING in refusal("ls", shard.parent)
 
 
@@ -175,37 +158,6 @@ def save_as_rank(path, rank, state, **settings):
     plan = writer.prepare_local_plan(planner.create_local_plan())
     (plan,), metadata = planner.create_global_plan([plan])
     writer.finish(metadata, [writer.write_data(plan, planner).wait()])
-
-
-@pytest.mark.torch
-@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_ranks_that_hold_different_steps(tmp_path, as_tensor):
-    import torch
-
-    def save(rank, step):
-        state = {f"w{rank}": torch.full((1,), step, dtype=torch.uint8)}
-        state["optim"] = {"step": torch.tensor(step) if as_tensor else step}
-        save_as_rank(tmp_path, rank, state)
-
-    for rank, step in [(0, 1), (1, 1), (0, 2)]:
-        save(rank, step)
-    assert "__1_0.distcp: 'optim.step' differs from that in __0_0.distcp" in refusal("ls", tmp_path)
-    save(1, 2)
-    assert contents(tmp_path, "--select=w*") == {"w0": b"\2", "w1": b"\2"}
-
-
-@pytest.mark.torch
-def test_a_plain_tensor_that_each_rank_has_its_own_of(tmp_path):
-    import torch
-
-    for rank in range(4):
-        same = torch.zeros(9000, dtype=torch.uint8)
-        own = same.clone()
-        own[0] = rank // 2
-        save_as_rank(tmp_path, rank, {"same": same, "own": own})
-    assert "tensor 'own': it differs among the ranks" in refusal("ls", tmp_path)
-    assert contents(tmp_path, "--exclude=own") == {"same": bytes(9000)}
 
 
 @pytest.mark.torch

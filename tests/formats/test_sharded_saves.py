@@ -44,7 +44,6 @@ def test_save_pretrained_that_dies_between_two_shards(tmp_path, monkeypatch):
         save_file(tensors, file, **options)
 
     save()
-    time.sleep(1.1)
     save()
     assert contents(tmp_path) == by_safetensors(tmp_path)
     time.sleep(0.02)
@@ -66,6 +65,15 @@ def test_a_copy_in_any_order_opens_with_any_one_shard_resumed(tmp_path, order):
     assert contents(tmp_path) == WHOLE
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(FILES))[::5])
+def test_a_copy_over_an_older_one_opens(tmp_path, order):
+    write(tmp_path, FILES)
+    for file in order:
+        time.sleep(0.02)
+        write(tmp_path, {file: FILES[file]})
+    assert contents(tmp_path) == WHOLE
+
+
 def test_an_edited_config_opens(tmp_path):
     postdate(write(tmp_path, FILES) / FIRST, 60)
     postdate(tmp_path / "config.json", 3600)
@@ -74,8 +82,9 @@ def test_an_edited_config_opens(tmp_path):
 
 def test_a_hub_cache_opens_and_touch_is_the_way_out(tmp_path):
     blobs, snapshot = write(tmp_path / "blobs", FILES), tmp_path / "snapshot"
-    postdate(blobs / "config.json", 60)
-    postdate(blobs / FIRST, 120)
+    time.sleep(0.02)
+    (blobs / FIRST).unlink()
+    write(blobs, {file: FILES[file] for file in ("config.json", FIRST)})
     shutil.copytree(blobs, snapshot, copy_function=os.symlink)
     assert contents(snapshot) == WHOLE
     assert f"touch {blobs / INDEX}" in refusal("ls", blobs)
