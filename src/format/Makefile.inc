@@ -14,6 +14,8 @@ libcore_la_SOURCES += \
 	src/format/mount.h \
 	src/format/overwrite.c \
 	src/format/overwrite.h \
+	src/format/ranks.c \
+	src/format/ranks.h \
 	src/format/reader.c \
 	src/format/reader.h \
 	src/format/walk.c

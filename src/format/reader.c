@@ -62,26 +62,35 @@ void comparer_close(struct comparer *comparer)
 	cursor_close(&comparer->b);
 }
 
-int items_match(struct comparer *comparer, const struct item *a, const struct item *b, uint64_t len,
-		struct ckptfs_error *err)
+int sources_match(const struct source *a, uint64_t a_offset, const struct source *b,
+		  uint64_t b_offset, uint64_t len, struct ckptfs_error *err)
 {
 	size_t step = MIN(len, 256 * KIB);
 	AUTO_FREE uint8_t *bytes = malloc(2 * step + 1);
-	int left, right;
 
 	if (!bytes)
 		return error_no_memory(err);
-	TRY(left = cursor_move(&comparer->a, a, err));
-	TRY(right = cursor_move(&comparer->b, b, err));
 	for (uint64_t at = 0; at < len; at += step) {
 		size_t part = MIN(step, len - at);
 
-		TRY(file_read(a->store->file, left, bytes, part, a->offset + at, err));
-		TRY(file_read(b->store->file, right, bytes + step, part, b->offset + at, err));
+		TRY(source_read(a, bytes, part, a_offset + at, err));
+		TRY(source_read(b, bytes + step, part, b_offset + at, err));
 		if (memcmp(bytes, bytes + step, part) != 0)
 			return 0;
 	}
 	return 1;
+}
+
+int items_match(struct comparer *comparer, const struct item *a, const struct item *b, uint64_t len,
+		struct ckptfs_error *err)
+{
+	struct source left, right;
+
+	TRY(cursor_move(&comparer->a, a, err));
+	TRY(cursor_move(&comparer->b, b, err));
+	left = source_of_file(a->store->file, comparer->a.fd);
+	right = source_of_file(b->store->file, comparer->b.fd);
+	return sources_match(&left, a->offset, &right, b->offset, len, err);
 }
 
 /* Until the options have had their say, such a tensor is a value with this for its blob. */
@@ -113,19 +122,6 @@ int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err)
 			return error_set(err, ENOTSUP, "%s; exclude it to read the rest",
 					 catalog->values.items[i]->text.literal);
 	return 0;
-}
-
-int name_after_rank(struct buf *name, unsigned long rank, struct ckptfs_error *err)
-{
-	buf_printf(name, "@rank%lu", rank);
-	return buf_check(name, err);
-}
-
-int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,
-		    struct ckptfs_error *err)
-{
-	return error_set(err, ENOTSUP, "%s: tensor '%s': %s; exclude it to read the rest", where,
-			 tensor->name - tensor->stripped, why);
 }
 
 int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,

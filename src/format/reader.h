@@ -41,7 +41,10 @@ struct comparer {
 };
 
 void comparer_close(struct comparer *comparer);
-/* 1 if `len` bytes are the same at the start of two items, 0 if not. */
+/* 1 if `len` bytes are the same at two places, 0 if not. */
+int sources_match(const struct source *a, uint64_t a_offset, const struct source *b,
+		  uint64_t b_offset, uint64_t len, struct ckptfs_error *err);
+/* The same at the start of two items. */
 int items_match(struct comparer *comparer, const struct item *a, const struct item *b, uint64_t len,
 		struct ckptfs_error *err);
 
@@ -53,14 +56,6 @@ int unsupported_add(struct catalog *catalog, const char *where, const char *name
 		    const struct ckptfs_error *fault, struct ckptfs_error *err);
 /* Call it once the options are applied. */
 int unsupported_check(const struct catalog *catalog, struct ckptfs_error *err);
-
-/* Makes NAME into NAME@rankN, under which a rank's own value or scalar is listed. */
-int name_after_rank(struct buf *name, unsigned long rank, struct ckptfs_error *err);
-
-#define RANKS_DIFFER "it differs among the ranks, but is no DTensor"
-/* For a tensor on which the ranks disagree, and that the options have kept. */
-int refuse_disputed(const char *where, const struct tensor *tensor, const char *why,
-		    struct ckptfs_error *err);
 
 /* Yields `rc`. If that is a failure, makes its message "PATH: KIND 'NAME': cause". */
 int blame_entry(struct ckptfs_error *err, int rc, const char *path, const char *kind,

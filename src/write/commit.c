@@ -1,12 +1,21 @@
-/* A folder of packs: each rank writes a part, and the commit file, renamed last, picks the save. */
+/*
+ * A folder of packs: each rank writes a part, and the commit file, renamed last, picks the save.
+ * Saves may overlap, so none deletes what one with a higher id is writing.
+ */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/random.h>
 
 #include "format/format.h"
 #include "format/pack/pack.h"
 #include "write/writer.h"
+
+/* The ids that we give out are this mark and a time, so their order is that of their saves. */
+#define ID_TIME_BITS 48
+#define ID_MARK ((uint64_t)0xffc4 << ID_TIME_BITS)
+#define ID_TICK_NS 50000
 
 DEFINE_CLEANUP(DIR, closedir)
 
@@ -54,11 +63,55 @@ static const char *next_part(const struct folder *folder, uint64_t *save_id, uin
 	return NULL;
 }
 
+static bool is_timed(uint64_t save_id)
+{
+	return (save_id ^ ID_MARK) >> ID_TIME_BITS == 0;
+}
+
+int ckptfs_new_save_id(const char *folder, uint64_t *save_id, struct ckptfs_error *err)
+{
+	CLEANUP(closedirp) DIR *listing = opendir(folder);
+	struct timespec now;
+	uint64_t other_id;
+	uint32_t part;
+	uint8_t gap;
+
+	if ((!listing && errno != ENOENT) || getrandom(&gap, sizeof(gap), 0) < 0)
+		return error_set(err, errno, "%s: %m", folder);
+	clock_gettime(CLOCK_REALTIME, &now);
+	*save_id = ID_MARK | ((uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec) / ID_TICK_NS;
+	/* This clock may be behind the last writer's, and so may that of a second save. */
+	while (listing && next_part(&(struct folder){ .listing = listing }, &other_id, &part))
+		if (is_timed(other_id) && other_id >= *save_id)
+			*save_id = other_id + 1 + gap;
+	return 0;
+}
+
+/* Fails as pack_read_commit() does. */
+static int read_committed(const struct folder *folder, uint64_t *save_id)
+{
+	AUTO_FREE uint64_t *checksums = NULL;
+	size_t parts;
+
+	return pack_read_commit(folder->catalog, save_id, &checksums, &parts, NULL);
+}
+
+static int refuse_overtaken(const char *folder, uint64_t save_id, uint64_t committed,
+			    struct ckptfs_error *err)
+{
+	if (is_timed(save_id) && is_timed(committed) && committed > save_id)
+		return error_set(err, EEXIST,
+				 "%s: a save that began after this one has finished, and stands",
+				 folder);
+	return 0;
+}
+
 /*
- * Deletes this rank's parts of saves that were never committed, except the newest: on a network
- * filesystem, its commit file may just not be visible here yet. `committed` may be NULL.
+ * Deletes this rank's parts of earlier saves that were never committed, except the newest: it may
+ * be running, or its commit file may just not be visible here yet. `committed` may be NULL.
  */
-static void drop_abandoned(const struct folder *folder, uint32_t rank, const uint64_t *committed)
+static void drop_abandoned(const struct folder *folder, uint64_t own_id, uint32_t rank,
+			   const uint64_t *committed)
 {
 	uint64_t save_id, newest_id = 0;
 	int64_t newest = -1;
@@ -70,7 +123,7 @@ static void drop_abandoned(const struct folder *folder, uint32_t rank, const uin
 		uint64_t older_id = save_id;
 		bool first = newest < 0;
 
-		if (part != rank || (committed && save_id == *committed) ||
+		if (part != rank || save_id > own_id || (committed && save_id == *committed) ||
 		    fstatat(folder->fd, name, &status, 0))
 			continue;
 		if (file_id_of(&status).ctime_ns > newest) {
@@ -89,9 +142,7 @@ int ckptfs_writer_new_part(const char *folder, uint64_t save_id, uint32_t part, 
 {
 	CLEANUP(folder_close) struct folder opened = { 0 };
 	CLEANUP(buf_free) struct buf path = { 0 };
-	AUTO_FREE uint64_t *checksums = NULL;
 	uint64_t committed;
-	size_t parts;
 	int rc;
 
 	if (part >= PACK_MAX_PARTS)
@@ -100,12 +151,14 @@ int ckptfs_writer_new_part(const char *folder, uint64_t save_id, uint32_t part, 
 	if (mkdir(folder, 0777) && errno != EEXIST)
 		return error_set(err, errno, "%s: %m", folder);
 	TRY(folder_open(&opened, folder, LOCK_SH, err));
-	rc = pack_read_commit(opened.catalog, &committed, &checksums, &parts, NULL);
+	rc = read_committed(&opened, &committed);
 	if (rc == 0 && committed == save_id)
 		return error_set(err, EEXIST, "%s: save %016" PRIx64 " is already committed",
 				 folder, save_id);
+	if (rc == 0)
+		TRY(refuse_overtaken(folder, save_id, committed, err));
 	if (rc == 0 || rc == -ENOENT)
-		drop_abandoned(&opened, part, rc == 0 ? &committed : NULL);
+		drop_abandoned(&opened, save_id, part, rc == 0 ? &committed : NULL);
 	buf_printf(&path, "%s/%s", folder, pack_part_name(save_id, part).text);
 	TRY(buf_check(&path, err));
 	TRY(ckptfs_writer_new(path.data, flags, options, out, err));
@@ -145,7 +198,7 @@ int ckptfs_commit(const char *folder, uint64_t save_id, uint32_t parts, struct c
 {
 	CLEANUP(folder_close) struct folder opened = { 0 };
 	AUTO_FREE uint64_t *checksums = NULL;
-	uint64_t other_id;
+	uint64_t other_id, replaced = 0;
 	const char *name;
 	uint32_t part;
 
@@ -156,13 +209,15 @@ int ckptfs_commit(const char *folder, uint64_t save_id, uint32_t parts, struct c
 	if (!checksums)
 		return error_no_memory(err);
 	TRY(folder_open(&opened, folder, LOCK_EX, err));
+	if (read_committed(&opened, &replaced) == 0)
+		TRY(refuse_overtaken(folder, save_id, replaced, err));
 	for (part = 0; part < parts; part++)
 		TRY(pack_add_part(opened.catalog, save_id, part, &checksums[part], err));
 	TRY(writer_check_tensors(opened.catalog, true, true, err));
 	sync_parent(&opened);
 	TRY(write_commit(&opened, save_id, checksums, parts, err));
 	while ((name = next_part(&opened, &other_id, &part)))
-		if (other_id != save_id)
+		if (other_id < save_id || (other_id == replaced && other_id != save_id))
 			unlinkat(opened.fd, name, 0);
 	return 0;
 }

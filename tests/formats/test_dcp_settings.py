@@ -3,7 +3,6 @@
 import pickle
 
 import pytest
-from formats.test_overwrite import save_as_rank
 from support import refusal, run
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -57,23 +56,3 @@ def test_packed_columns_in_safetensors_items(tmp_path):
     dcp.save({"w": tensor}, storage_writer=writer)
     assert len(list(tmp_path.glob("*.distcp"))) == 2
     assert run("cat", tmp_path, "w").stdout == bytes(range(32))
-
-
-def test_one_odd_rank_that_differs(tmp_path):
-    import torch
-
-    for rank in range(5):
-        save_as_rank(tmp_path, rank, {"w": torch.full([2], rank == 3)})
-    assert "tensor 'w': it differs among the ranks" in refusal("ls", tmp_path)
-
-
-def test_ranks_that_differ_without_a_crc_to_show_it(tmp_path):
-    import torch
-    from torch.utils.serialization import config
-
-    for rank in range(2):
-        state = torch.zeros(5056, dtype=torch.uint8)
-        state[0] = rank
-        with config.patch({"save.compute_crc32": False}):
-            save_as_rank(tmp_path, rank, {"generator": state})
-    assert "tensor 'generator': it differs among the ranks" in refusal("ls", tmp_path)

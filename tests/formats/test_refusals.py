@@ -230,10 +230,6 @@ FOLDERS = {
         {f"model_world_size_{size}_rank_0.pt": torch_zip({}) for size in (1, 2)},
         "it mixes two saves",
     ),
-    "ranks with plain shards": (
-        {f"model_world_size_2_rank_{r}.pt": torch_zip(FOUR, bytes([r] * 4)) for r in (0, 1)},
-        "rank_1.pt: tensor 'w': it differs among the ranks",
-    ),
 }
 
 

@@ -210,7 +210,7 @@ def test_plain_tensors_of_ranks(tmp_path, kind):
             torch.save(state, path, _use_new_zipfile_serialization=kind != "legacy")
     shards = ["late", "view", "uneven", "turned"]
     for name in shards:
-        assert f"rank_1.pt: tensor '{name}': " in refusal("ls", tmp_path, f"--select={name}")
+        assert {*contents(tmp_path, f"--select={name}")} == {f"{name}@rank0", f"{name}@rank1"}
     found = contents(tmp_path, *(f"--exclude={name}" for name in shards))
     assert found == {"same": raw(whole), "same_view": raw(whole)}
 

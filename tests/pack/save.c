@@ -1,4 +1,4 @@
-/* Usage: save FOLDER ID PARTS PART|commit. One step of a save by several ranks. */
+/* Usage: save FOLDER ID PARTS PART|commit|id. One step of a save by several ranks. */
 #include <ckptfs/ckptfs.h>
 #include <stdio.h>
 
@@ -16,7 +16,7 @@ static int save_part(const char *folder, const char *id, int64_t parts, int64_t 
 		  (int64_t[]){ 1, ROW }, row, CKPTFS_MEMORY_HOST },
 		{ "replica", 7, CKPTFS_I32, 1, (int64_t[]){ REPLICA }, .data = replica },
 	};
-	int64_t save_id = strtol(id, NULL, 10);
+	uint64_t save_id = strtoull(id, NULL, 10);
 	struct ckptfs_writer *writer;
 	int rc;
 
@@ -35,6 +35,15 @@ static int save_part(const char *folder, const char *id, int64_t parts, int64_t 
 	return rc;
 }
 
+static int print_new_id(const char *folder, struct ckptfs_error *err)
+{
+	uint64_t save_id;
+
+	TRY(ckptfs_new_save_id(folder, &save_id, err));
+	printf("%" PRIu64 "\n", save_id);
+	return 0;
+}
+
 int main(int argc, char **argv)
 {
 	struct ckptfs_error err;
@@ -44,8 +53,10 @@ int main(int argc, char **argv)
 	if (argc != 5)
 		return 1;
 	parts = strtol(argv[3], NULL, 10);
-	if (!strcmp(argv[4], "commit"))
-		rc = ckptfs_commit(argv[1], strtol(argv[2], NULL, 10), parts, &err);
+	if (!strcmp(argv[4], "id"))
+		rc = print_new_id(argv[1], &err);
+	else if (!strcmp(argv[4], "commit"))
+		rc = ckptfs_commit(argv[1], strtoull(argv[2], NULL, 10), parts, &err);
 	else
 		rc = save_part(argv[1], argv[2], parts, strtol(argv[4], NULL, 10), &err);
 	if (rc < 0)

@@ -1,5 +1,6 @@
 """Folders of per-rank packs."""
 
+import itertools
 import json
 import os
 import shutil
@@ -49,6 +50,42 @@ def test_abandoned_saves_do_not_pile_up(folder):
         assert save(folder, save_id, 2, 0).returncode == 0
     assert len(list(folder.glob("*-00000.pack"))) == 3
     assert spec_reader.read(folder) == saved(1, 3)
+
+
+def new_id(folder):
+    return int(save(folder, 0, 0, "id").stdout)
+
+
+@pytest.mark.parametrize("order", sorted(set(itertools.permutations("oonn"))), ids="".join)
+def test_the_newer_of_two_overlapping_saves_survives(folder, order):
+    ids = {"o": new_id(folder), "n": new_id(folder)}
+    steps = {which: iter([0, "commit"]) for which in ids}
+    done = [(which, save(folder, ids[which], 1, next(steps[which]))) for which in order]
+    assert [step.stderr for which, step in done if which == "n"] == ["", ""]
+    assert int(run("cat", folder, "step").stdout) == ids["n"]
+    assert set(os.listdir(folder)) == {"pack.commit", part(folder, ids["n"], 0).name}
+    if order[-1] == "o":
+        assert "a save that began after this one has finished" in done[-1][1].stderr
+
+
+def test_a_slow_save_deletes_no_later_ones(folder):
+    first, *later = (new_id(folder) for _ in range(3))
+    for save_id in (*later, first):
+        assert save(folder, save_id, 1, 0).returncode == 0
+    for save_id in (first, *later):
+        assert save(folder, save_id, 1, "commit").returncode == 0
+
+
+def test_ids_grow_though_the_clock_is_behind(folder):
+    ahead = new_id(folder) + 10**9
+    save_folder(folder, ahead, 1)
+    assert new_id(folder) > ahead
+
+
+def test_ids_of_ones_own_may_come_in_any_order(folder):
+    for save_id in new_id(folder), 9, 4:
+        save_folder(folder, save_id, 1)
+        assert set(os.listdir(folder)) == {"pack.commit", part(folder, save_id, 0).name}
 
 
 def test_a_committed_save_is_not_rewritten(folder):

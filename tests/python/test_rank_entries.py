@@ -1,4 +1,4 @@
-"""A save without collectives leaves each rank values and scalars of its own, under one name."""
+"""A save without collectives leaves each rank entries of its own, under one name."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 
 import ckptfs
 import pytest
+from formats.craft import Chunk, contents, dcp, tensor, torch_zip, write
 from formats.test_overwrite import save_as_rank
 from support import refusal, run
 
@@ -23,6 +24,8 @@ def state_of(rank):
     return {
         "seed": torch.tensor(7 + rank),
         "w": torch.ones(2),
+        "rng": torch.full((3,), rank // 2, dtype=torch.uint8),
+        "env_step": 5 + rank,
         "scale": torch.tensor(0.5),
         "position": 100 + rank,
         "exhausted": rank == 3,
@@ -88,30 +91,55 @@ def test_each_rank_gets_what_pytorch_gives_it(saved, source):
 
 
 def test_only_what_differs_is_listed(source):
-    names = {
-        f"job.{name}@rank{rank}" for name in ("seed", "position", "buffer") for rank in (1, 2, 3)
-    }
-    assert own_names(source) == names | {"job.exhausted@rank3"}
+    names = "seed", "rng", "env_step", "position", "buffer", "exhausted"
+    assert own_names(source) == {f"job.{name}@rank{rank}" for name in names for rank in RANKS}
+    assert "job.seed" in refusal("cat", source, "job.seed")
+    assert run("cat", source, "job.rng@rank2").stdout == b"\1\1\1"
     run("verify", source)
 
 
 def test_a_stream_has_the_ranks_own_scalars(source):
     got = dict(ckptfs.stream(source, strip="job.", rank=2))
-    assert plain(got) == {"seed": 9, "w": [1, 1], "scale": 0.5}
+    assert plain(got) == {"seed": 9, "rng": [1, 1, 1], "w": [1, 1], "scale": 0.5}
 
 
 def test_globs_take_a_ranks_entry_with_its_name(source):
     got = ckptfs.load(source, select=["job.seed", "*.position"], rank=1)
     assert got == {"job.seed": 8, "job.position": 101}
-    assert own_names(source, "--exclude=*[dnr]") == set()
-    assert own_names(source, "--select=job.exhausted", "--select=job.w") == {"job.exhausted@rank3"}
+    assert own_names(source, "--exclude=*[dnrgp]") == set()
+    assert own_names(source, "--select=job.exhausted", "--select=job.w") == {
+        f"job.exhausted@rank{rank}" for rank in RANKS
+    }
     assert own_names(source, "--exclude=*@rank*") == set()
     assert "exclude=*1 matches nothing" in refusal("ls", source, "--exclude=*1")
 
 
-def test_any_other_rank_gets_the_lowest_ranks(saved):
-    for rank in None, 4:
-        assert plain(ckptfs.load(saved, strip="job.", rank=rank)) == pytorch_reads(saved, 0)
+def test_a_new_rank_gets_what_is_shared_and_nothing_else(source):
+    from ckptfs.dcp import Reader
+
+    shared = {"w": [1, 1], "scale": 0.5, "epoch": 2}
+    got = ckptfs.load(source, strip="job.", rank=4)
+    assert plain({name: it for name, it in got.items() if "@" not in name}) == shared
+    for name, own in state_of(-9).items():
+        if name in shared:
+            assert (
+                plain(read_as_rank(Reader(source), 4, {"job": {name: own}})["job"])[name]
+                == shared[name]
+            )
+            continue
+        with pytest.raises((KeyError, ValueError), match=name):
+            ckptfs.load_into({"job": {name: own}}, source, rank=4)
+        with pytest.raises(RuntimeError, match=f"Missing key.*{name}"):
+            read_as_rank(Reader(source), 4, {"job": {name: own}})
+
+
+def test_an_older_pack_lists_only_the_ranks_that_differ_from_the_lowest(tmp_path):
+    ckptfs.save({"seed": 1, "seed@rank2": 2, "seed@rank3": 3}, path := tmp_path / "old.pack")
+    assert [ckptfs.load(path, rank=rank) for rank in RANKS] == [{"seed": n} for n in (1, 1, 2, 3)]
+
+
+def test_outside_a_job_the_rank_is_0(saved):
+    assert plain(ckptfs.load(saved, strip="job.")) == pytorch_reads(saved, 0)
     with pytest.raises(ValueError, match="rank: '1' is not an int"):
         ckptfs.open(saved, rank="1")
 
@@ -147,33 +175,81 @@ def test_the_rank_is_that_of_the_process(tmp_path, monkeypatch):
             job.kill()
 
 
-def test_step_counters_that_differ_past_the_first(tmp_path):
+def test_entries_that_differ_in_kind_or_that_some_ranks_lack(tmp_path):
     import torch
 
-    for rank in 0, 19, 32:
-        state = {f"{i}.step": torch.tensor(19 if (i, rank) == (9, 19) else 5) for i in range(10)}
-        save_as_rank(tmp_path, rank, state)
-    assert own_names(tmp_path) == {"9.step@rank19"}
-    assert ckptfs.load(tmp_path, rank=19)["9.step"] == 19
+    states = [
+        {"queue": torch.ones(0), "last": None, "first": torch.ones(1)},
+        {"queue": torch.ones(0), "last": torch.tensor(3), "stage": torch.ones(2)},
+        {"queue": torch.ones(2), "last": None, "stage": torch.zeros(2)},
+    ]
+    for rank, state in enumerate(states):
+        save_as_rank(tmp_path / "save", rank, state)
+    run("pack", tmp_path / "save", tmp_path / "pack")
+    for source in tmp_path / "save", tmp_path / "pack":
+        for rank, state in enumerate(states):
+            got = {n: it for n, it in ckptfs.load(source, rank=rank).items() if "@" not in n}
+            assert plain(got) == {"first": [1], **plain(state)}
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "zstd"])
-def test_other_kinds_of_items(tmp_path, kind):
-    import torch
+def save_with(kind, path, rank, state):
     from torch.distributed.checkpoint._extension import ZStandard
     from torch.distributed.checkpoint.filesystem import SerializationFormat
+    from torch.utils.serialization import config
 
-    settings = {"serialization_format": SerializationFormat.SAFETENSORS}
-    for rank in range(3):
-        state = {"seed": torch.tensor(rank // 2), "position": rank // 2}
-        save_as_rank(
-            tmp_path,
-            rank,
-            state,
-            **({"_extensions": [ZStandard()]} if kind == "zstd" else settings),
-        )
-    assert own_names(tmp_path) == {"seed@rank2", "position@rank2"}
-    assert ckptfs.load(tmp_path, rank=2) == {"seed": 1, "position": 1}
+    settings = {
+        "zstd": {"_extensions": [ZStandard()]},
+        "safetensors": {"serialization_format": SerializationFormat.SAFETENSORS},
+    }
+    with config.patch({"save.compute_crc32": kind != "no crc"}):
+        save_as_rank(path, rank, state, **settings.get(kind, {}))
+
+
+KINDS = "plain", "no crc", "zstd", "safetensors"
+
+
+@pytest.mark.parametrize("kinds", [*([kind] * 4 for kind in KINDS), KINDS], ids=[*KINDS, "mixed"])
+def test_copies_are_compared_whatever_the_writers_settings(tmp_path, kinds):
+    import torch
+
+    same = torch.randint(256, (300_000,), dtype=torch.uint8, generator=torch.manual_seed(0))
+    for rank, kind in enumerate(kinds):
+        own = same.clone()
+        own[150_000] = rank // 3
+        save_with(kind, tmp_path, rank, {"same": same, "own": own, "seed": torch.tensor(rank // 3)})
+    assert own_names(tmp_path) == {f"{name}@rank{n}" for name in ("own", "seed") for n in RANKS}
+    for rank in RANKS:
+        got = ckptfs.load(tmp_path, rank=rank)
+        assert got["own"][150_000] == got["seed"] == rank // 3
+    assert torch.equal(ckptfs.load(tmp_path, rank=9)["same"], same)
+
+
+def test_copies_of_a_shard_must_agree(tmp_path):
+    def save(rank, chunk):
+        chunk.file = f"__{rank}_0.distcp"
+        files = dcp(8, chunk)
+        write(tmp_path, {chunk.file: files[chunk.file], f"__{rank}.metadata": files[".metadata"]})
+
+    for rank in RANKS:
+        save(rank, Chunk(rank % 2 * 4, 4))
+    assert contents(tmp_path) == {"w": bytes(range(8))}
+    save(3, Chunk(4, 4, torch_zip(tensor([4]), b"else")))
+    assert "tensor 'w': it is sharded, and ranks that should agree" in refusal("ls", tmp_path)
+
+
+def test_the_newer_of_two_overlapping_saves_survives(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as torch_dcp
+    from ckptfs.dcp import Writer
+
+    class Overtaken(Writer):
+        def write_data(self, *args):
+            torch_dcp.save({"step": torch.tensor(2)}, storage_writer=Writer(tmp_path))
+            return super().write_data(*args)
+
+    with pytest.raises(torch_dcp.CheckpointException, match="began after this one"):
+        torch_dcp.save({"step": torch.tensor(1)}, storage_writer=Overtaken(tmp_path))
+    assert ckptfs.load(tmp_path) == {"step": 2}
 
 
 def test_a_later_ranks_value_that_is_cut_short(tmp_path):
@@ -193,9 +269,12 @@ def test_values_in_a_torch_file_for_each_rank(tmp_path):
         files.append(folder / f"model_world_size_11_rank_{rank}.pt")
         # JSON shows a tuple as a list, so only the blobs of these differ.
         state = {"position": rank // 10, "ids": (1, 2) if rank == 2 else [1, 2], "same": {3}}
+        state["rng"] = torch.tensor(rank // 9)
         torch.save(state, files[-1])
     run("pack", folder, tmp_path / "actor.pack")
     for source in folder, tmp_path / "actor.pack":
-        assert own_names(source) == {"position@rank10", "ids@rank2"}
+        assert own_names(source) == {
+            f"{name}@rank{n}" for name in ("position", "ids", "rng") for n in range(11)
+        }
         for rank, file in enumerate(files):
             assert ckptfs.load(source, rank=rank) == torch.load(file)

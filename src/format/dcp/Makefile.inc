@@ -4,7 +4,5 @@ libcore_la_SOURCES += \
 	src/format/dcp/item.h \
 	src/format/dcp/metadata.c \
 	src/format/dcp/metadata.h \
-	src/format/dcp/replicas.c \
-	src/format/dcp/replicas.h \
 	src/format/dcp/zstd_item.c \
 	src/format/dcp/zstd_item.h

@@ -4,7 +4,6 @@
 
 #include "format/dcp/item.h"
 #include "format/dcp/metadata.h"
-#include "format/dcp/replicas.h"
 #include "format/folder.h"
 #include "format/overwrite.h"
 #include "format/reader.h"
@@ -37,7 +36,7 @@ static int probe_folder(const struct listing *folder, struct string_list *member
 	return members->count > 0;
 }
 
-static int read_metadata(struct catalog *catalog, const char *name, struct dcp_ranks *ranks,
+static int read_metadata(struct catalog *catalog, const char *name, struct ranks *ranks,
 			 struct ckptfs_error *err)
 {
 	CLEANUP(pickle_free) struct pickle pickle = { 0 };
@@ -105,7 +104,7 @@ static int require_coverage(struct catalog *catalog, struct ckptfs_error *err)
 static int scan(struct catalog *catalog, const struct string_list *members,
 		struct ckptfs_error *err)
 {
-	CLEANUP(dcp_ranks_free) struct dcp_ranks ranks = { 0 };
+	CLEANUP(ranks_free) struct ranks ranks = { .catalog = catalog, .match = dcp_copies_match };
 
 	catalog->locate = dcp_locate;
 	if (names_find(members, ".metadata"))
@@ -113,8 +112,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 	for (size_t i = 0; i < members->count; i++) {
 		if (!is_rank_metadata(members->items[i]))
 			continue;
-		ranks.rank = strtoul(members->items[i] + 2, NULL, 10);
-		ranks.steps = 0;
+		TRY(ranks_begin(&ranks, strtoul(members->items[i] + 2, NULL, 10), err));
 		TRY(read_metadata(catalog, members->items[i], &ranks, err));
 	}
 	if (!catalog->files.count)
@@ -124,7 +122,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 			"that hidden file behind",
 			catalog->path);
 	TRY(require_ranks(catalog, members, err));
-	TRY(dcp_add_own_entries(catalog, &ranks, err));
+	TRY(ranks_settle(&ranks, err));
 	return require_coverage(catalog, err);
 }
 
@@ -132,6 +130,5 @@ const struct format format_dcp = {
 	.name = "dcp",
 	.probe_folder = probe_folder,
 	.scan = scan,
-	.check_selected = dcp_check_disputes,
 	.verify = dcp_verify,
 };

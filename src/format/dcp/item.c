@@ -112,6 +112,8 @@ int format_render_blob(const struct source *blob, struct buf *text, struct ckptf
 struct open_item {
 	const struct item *item;
 	int fd;
+	struct source stored, decoded;
+	const struct source *content; /* one of those, after decompress() */
 };
 
 static int read_item(const struct source *source, void *to, size_t len, uint64_t offset,
@@ -123,19 +125,129 @@ static int read_item(const struct source *source, void *to, size_t len, uint64_t
 			 err);
 }
 
+static int item_open(struct open_item *open, const struct item *item, struct ckptfs_error *err)
+{
+	TRY(open->fd = file_open(item->store->file, err));
+	open->item = item;
+	open->stored =
+		(struct source){ item->store->file->path, item->length, read_item, open, -1 };
+	open->content = &open->stored;
+	return 0;
+}
+
+static void item_close(struct open_item *open)
+{
+	zstd_source_close(&open->decoded);
+	if (open->item)
+		closep(&open->fd);
+}
+
+/* Where an item's content has its values: those of a tensor, or all of it without one. */
+struct values {
+	struct open_item open;
+	struct torch_extent extent;
+	int64_t strides[CKPTFS_MAX_DIMS];
+};
+
+static void values_close(struct values *values)
+{
+	item_close(&values->open);
+}
+
+static int values_open(struct values *values, const struct tensor *tensor,
+		       const struct chunk *chunk, struct ckptfs_error *err)
+{
+	struct open_item *open = &values->open;
+	struct torch_tensor stored;
+
+	TRY(item_open(open, &chunk->item, err));
+	if (chunk->item.kind == DCP_ZSTD)
+		TRY(decompress(&open->content, &open->decoded, err));
+	values->extent.room = open->content->size;
+	if (!tensor)
+		return 0;
+	dense_strides(tensor->stored, tensor->ndim, chunk->size, values->strides);
+	if (chunk->item.kind == DCP_SAFETENSORS)
+		return 0;
+	TRY(find_bytes(tensor, chunk, &open->stored, &stored, &values->extent, err));
+	for (int d = 0; d < tensor->ndim; d++)
+		if (chunk->size[d] > 1)
+			values->strides[d] = stored.strides[d];
+	return 0;
+}
+
+/* For items that may have been written with different settings. */
+static int values_match(const struct tensor *tensor, const struct chunk *left,
+			const struct chunk *right, struct ckptfs_error *err)
+{
+	CLEANUP(values_close) struct values a = { 0 }, b = { 0 };
+	uint64_t reach;
+
+	TRY(values_open(&a, tensor, left, err));
+	TRY(values_open(&b, tensor, right, err));
+	reach = a.extent.room;
+	if (a.extent.fixups != b.extent.fixups ||
+	    memcmp(a.strides, b.strides, sizeof(a.strides)) != 0 ||
+	    (tensor ? strides_reach(tensor->stored, tensor->ndim, left->size, a.strides, &reach) <
+			      0 :
+		      b.extent.room != reach))
+		return 0;
+	return sources_match(a.open.content, a.extent.offset, b.open.content, b.extent.offset,
+			     reach, err);
+}
+
+/* 1 if the zip's directory has a CRC of the tensor's bytes. Writers can turn those off. */
+static int has_crc(struct ranks *ranks, const struct tensor *tensor, const struct chunk *chunk,
+		   struct ckptfs_error *err)
+{
+	static const int answers[] = { 0, 1 };
+	const size_t key_len = offsetof(struct item, kind);
+	const int *answer = table_get(&ranks->memo, &chunk->item, key_len);
+	CLEANUP(values_close) struct values values = { 0 };
+
+	if (answer)
+		return *answer;
+	TRY(values_open(&values, tensor, chunk, err));
+	answer = &answers[values.extent.crc != 0];
+	return table_put(&ranks->memo, &chunk->item, key_len, answer) ? error_no_memory(err) :
+									*answer;
+}
+
+static int bytes_match(struct ranks *ranks, const struct tensor *tensor, const struct chunk *lowest,
+		       const struct chunk *own, struct ckptfs_error *err)
+{
+	struct item a = lowest->item, b = own->item;
+	int by_crc = 0;
+
+	if (a.length != b.length || a.kind != b.kind)
+		return 0;
+	if (tensor && a.kind == DCP_ZIP && a.length > SMALL_ITEM)
+		TRY(by_crc = has_crc(ranks, tensor, lowest, err));
+	if (!by_crc)
+		return items_match(&ranks->comparer, &a, &b, a.length, err);
+	a.offset += a.length - LOCATE_PREFETCH;
+	b.offset += b.length - LOCATE_PREFETCH;
+	return items_match(&ranks->comparer, &a, &b, LOCATE_PREFETCH, err);
+}
+
+/* An item that is damaged differs, and fails only for the rank that reads it. */
+int dcp_copies_match(struct ranks *ranks, const struct tensor *tensor, const struct chunk *lowest,
+		     const struct chunk *own, struct ckptfs_error *err)
+{
+	int same = bytes_match(ranks, tensor, lowest, own, err) ?:
+			   values_match(tensor, lowest, own, err);
+
+	return is_bad_content(same) ? 0 : same;
+}
+
 static int verify_item(const struct item *item, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = file_open(item->store->file, err);
-	struct open_item open = { item, fd };
-	const struct source stored = { item->store->file->path, item->length, read_item, &open,
-				       -1 };
-	const struct source *source = &stored;
-	CLEANUP(zstd_source_close) struct source content = { 0 };
+	CLEANUP(item_close) struct open_item open = { 0 };
 	CLEANUP(zip_free) struct zip zip = { 0 };
 
-	TRY(fd);
-	TRY(decompress(&source, &content, err));
-	TRY(zip_read(&zip, source, err));
+	TRY(item_open(&open, item, err));
+	TRY(decompress(&open.content, &open.decoded, err));
+	TRY(zip_read(&zip, open.content, err));
 	for (size_t i = 0; i < zip.count; i++)
 		TRY(zip_verify(&zip, &zip.members[i], err));
 	return 0;

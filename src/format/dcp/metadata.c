@@ -41,7 +41,7 @@ struct scan {
 	struct catalog *catalog;
 	const struct pickle *pickle;
 	const char *where;
-	struct dcp_ranks *ranks; /* NULL unless the metadata is one rank's */
+	struct ranks *ranks; /* NULL unless the metadata is one rank's */
 	struct entry *entries;
 	size_t entry_count, box_count;
 	ARRAY(struct data_file *) files;
@@ -380,11 +380,9 @@ static int describe(const struct pickle *pickle, pickle_ref description, enum ck
 
 static int add_tensor(struct scan *scan, struct entry *entry)
 {
-	struct tensor *tensor =
-		scan->ranks ? catalog_tensor(scan->catalog, entry->name, entry->name_len) : NULL;
 	struct pickle_items boxes = pickle_items(
 		scan->pickle, pickle_field(scan->pickle, entry->description, "chunks"));
-	size_t known = tensor ? tensor->chunks.count : 0;
+	struct tensor *tensor;
 	int64_t shape[CKPTFS_MAX_DIMS];
 	struct ckptfs_error fault;
 	enum ckptfs_dtype dtype;
@@ -393,11 +391,8 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	if (ndim < 0)
 		return unsupported_add(scan->catalog, scan->where, entry->name, entry->name_len,
 				       &fault, scan->err);
-	if (!tensor)
-		TRY(catalog_add_tensor(scan->catalog, scan->where, entry->name, entry->name_len,
-				       dtype, ndim, shape, &tensor, scan->err));
-	else if (!tensor_is_like(tensor, dtype, ndim, shape))
-		return refuse(scan, entry, "the ranks disagree on its dtype or shape");
+	TRY(ranks_add_tensor(scan->ranks, scan->catalog, scan->where, entry->name, entry->name_len,
+			     dtype, ndim, shape, &tensor, scan->err));
 	tensor->nesting = entry->nesting;
 	/* A chunk takes dozens of bytes of the pickle, unless it is a reference to another. */
 	scan->box_count += boxes.count;
@@ -407,12 +402,7 @@ static int add_tensor(struct scan *scan, struct entry *entry)
 	TRY(sort_items(scan, entry));
 	for (size_t i = 0; i < boxes.count; i++)
 		TRY(add_chunk(scan, entry, tensor, boxes.at[i], i));
-	if (!known || tensor->chunks.count == known)
-		return 0;
-	if (ndim)
-		return dcp_compare_replicas(scan->ranks, tensor, scan->err);
-	return dcp_note_repeat(scan->ranks, tensor, NULL, &tensor->chunks.items[known].item,
-			       scan->err);
+	return 0;
 }
 
 static int add_value(struct scan *scan, const struct entry *entry)
@@ -425,15 +415,15 @@ static int add_value(struct scan *scan, const struct entry *entry)
 		return error_set(scan->err, EBADMSG,
 				 "%s: value '%s': it has no item in storage_data", scan->where,
 				 entry->name);
-	if (value && (!value->blob.stored || !value->blob.size))
-		return 0;
-	if (value)
-		return dcp_note_repeat(scan->ranks, NULL, value,
-				       &(struct item){ &stored->file->file->store, stored->offset,
-						       stored->length, stored->kind },
-				       scan->err);
-	TRY(catalog_add_value(scan->catalog, scan->where, entry->name, entry->name_len, &value,
-			      scan->err));
+	if (value && value->blob.size && stored->length &&
+	    stored->offset + stored->length <= stored->file->file->store.size)
+		return ranks_repeat_value(scan->ranks, value,
+					  &(struct item){ &stored->file->file->store,
+							  stored->offset, stored->length,
+							  stored->kind },
+					  scan->err);
+	TRY(ranks_add_value(scan->ranks, scan->catalog, scan->where, entry->name, entry->name_len,
+			    &value, scan->err));
 	value->nesting = entry->nesting;
 	return blame_entry(scan->err,
 			   catalog_store_bytes(scan->catalog, &stored->file->file->store,
@@ -443,7 +433,7 @@ static int add_value(struct scan *scan, const struct entry *entry)
 }
 
 int dcp_metadata_add(struct catalog *catalog, const struct pickle *pickle, const char *where,
-		     struct dcp_ranks *ranks, struct ckptfs_error *err)
+		     struct ranks *ranks, struct ckptfs_error *err)
 {
 	CLEANUP(scan_free)
 	struct scan scan = {

@@ -1,7 +1,7 @@
 /* Enters what DCP's metadata files describe into a catalog. */
 #pragma once
 
-#include "format/dcp/replicas.h"
+#include "format/ranks.h"
 #include "parse/pickle.h"
 
 /*
@@ -9,4 +9,4 @@
  * it is one rank's, and an entry may be there already from a lower rank's.
  */
 int dcp_metadata_add(struct catalog *catalog, const struct pickle *pickle, const char *where,
-		     struct dcp_ranks *ranks, struct ckptfs_error *err);
+		     struct ranks *ranks, struct ckptfs_error *err);

@@ -1,7 +1,7 @@
 #include "format/torch/entries.h"
 
 #include "catalog/nesting.h"
-#include "format/reader.h"
+#include "format/ranks.h"
 #include "format/torch/blob.h"
 #include "format/torch/dtensor.h"
 #include "format/torch/file.h"
@@ -16,7 +16,7 @@ struct flattener {
 	const struct torch_file *file;
 	const struct pickle *pickle;
 	const char *where;
-	bool merge;
+	struct ranks *ranks; /* NULL unless the file is one rank's */
 	struct allowance allowance;
 	struct buf name, nesting, text;
 	struct blob_writer blobs;
@@ -42,68 +42,20 @@ static int keep_nesting(const struct flattener *flat, const char **out)
 				    flat->err);
 }
 
-/*
- * A tensor on which the ranks disagree may be a shard, and nothing says of what. The catalog's
- * state is a list of them, since the options may yet leave them out.
- */
-struct dispute {
-	const struct tensor *tensor;
-	const char *where, *why;
-	struct dispute *next;
-};
-
-static int note_dispute(const struct flattener *flat, const struct tensor *tensor, const char *why)
-{
-	struct dispute dispute = { tensor, flat->shard->file->file.path, why,
-				   flat->catalog->state };
-
-	flat->catalog->state = arena_copy(&flat->catalog->arena, &dispute, sizeof(dispute));
-	return flat->catalog->state ? 0 : error_no_memory(flat->err);
-}
-
-int torch_check_disputes(const struct catalog *catalog, struct ckptfs_error *err)
-{
-	for (const struct dispute *at = catalog->state; at; at = at->next)
-		if (catalog_tensor(catalog, at->tensor->name, at->tensor->name_len) == at->tensor)
-			return refuse_disputed(at->where, at->tensor, at->why, err);
-	return 0;
-}
-
-/* 1 if two ranks' copies of a plain tensor are the same. Views may share a storage and differ. */
-static int copies_match(const struct tensor *tensor, const struct chunk *a, const struct chunk *b,
-			struct ckptfs_error *err)
-{
-	CLEANUP(comparer_close) struct comparer comparer = { 0 };
-	const struct layout *left = a->layout, *right = b->layout;
-	uint64_t reach;
-
-	if (left->fixups != right->fixups ||
-	    memcmp(left->strides, right->strides, (size_t)tensor->ndim * sizeof(int64_t)) != 0 ||
-	    strides_reach(tensor->stored, tensor->ndim, a->size, left->strides, &reach) < 0)
-		return 0;
-	if (a->item.kind && a->item.kind == b->item.kind && a->item.length == b->item.length)
-		return 1;
-	return items_match(&comparer, &a->item, &b->item, reach, err);
-}
-
 /* An item's `kind` is the CRC of its storage. `part` is NULL for a plain tensor. */
 static int add_chunk(const struct flattener *flat, const struct torch_tensor *stored,
 		     const struct dtensor *part)
 {
 	const struct store *store = &flat->shard->file->store;
 	const int64_t *shape = part ? part->shape : stored->shape;
-	struct tensor *tensor =
-		flat->merge ? catalog_tensor(flat->catalog, flat->name.data, flat->name.len) : NULL;
+	struct tensor *tensor;
 	struct torch_extent extent;
 	struct chunk *chunk;
 	struct item item;
-	int same;
 
-	if (!tensor)
-		TRY(catalog_add_tensor(flat->catalog, flat->where, flat->name.data, flat->name.len,
-				       stored->dtype, stored->ndim, shape, &tensor, flat->err));
-	else if (!tensor_is_like(tensor, stored->dtype, stored->ndim, shape))
-		return note_dispute(flat, tensor, "the ranks disagree on its dtype or shape");
+	TRY(ranks_add_tensor(flat->ranks, flat->catalog, flat->where, flat->name.data,
+			     flat->name.len, stored->dtype, stored->ndim, shape, &tensor,
+			     flat->err));
 	TRY(keep_nesting(flat, &tensor->nesting));
 	TRY(blame(flat, torch_file_locate(flat->file, stored, &extent, flat->err), "tensor"));
 	item = (struct item){ store, extent.offset, extent.room, extent.crc };
@@ -111,12 +63,8 @@ static int add_chunk(const struct flattener *flat, const struct torch_tensor *st
 			      part ? part->size : NULL, &item, &chunk, flat->err));
 	if (!chunk)
 		return 0;
-	TRY(chunk_place(tensor, chunk, store, extent.offset, extent.room, stored->strides,
-			extent.fixups, flat->err));
-	if (part || tensor->chunks.count == 1)
-		return 0;
-	TRY(same = copies_match(tensor, tensor->chunks.items, chunk, flat->err));
-	return same ? 0 : note_dispute(flat, tensor, RANKS_DIFFER);
+	return chunk_place(tensor, chunk, store, extent.offset, extent.room, stored->strides,
+			   extent.fixups, flat->err);
 }
 
 static int add_tensor(const struct flattener *flat, pickle_ref ref)
@@ -165,26 +113,18 @@ static bool holds(const struct bytes *kept, const struct buf *bytes)
 	       (!bytes->len || !memcmp(kept->literal, bytes->data, bytes->len));
 }
 
-/* Of model_world_size_W_rank_R.pt. */
-static unsigned long rank_of(const struct shard *shard)
-{
-	return strtoul(strrchr(file_name(&shard->file->file), '_') + 1, NULL, 10);
-}
-
 static int add_value(struct flattener *flat, pickle_ref ref)
 {
 	struct value *value =
-		flat->merge ? catalog_value(flat->catalog, flat->name.data, flat->name.len) : NULL;
-	CLEANUP(buf_free) struct buf name = { 0 }, blob = { 0 };
+		flat->ranks ? catalog_value(flat->catalog, flat->name.data, flat->name.len) : NULL;
+	CLEANUP(buf_free) struct buf blob = { 0 };
 	int kind = write_forms(flat, ref, &blob);
 
 	TRY(blame(flat, kind, "value"));
 	if (value && holds(&value->text, &flat->text) && holds(&value->blob, &blob))
-		return 0;
-	buf_add(&name, flat->name.data, flat->name.len);
-	TRY(value ? name_after_rank(&name, rank_of(flat->shard), flat->err) :
-		    buf_check(&name, flat->err));
-	TRY(catalog_add_value(flat->catalog, flat->where, name.data, name.len, &value, flat->err));
+		return ranks_repeat_value(flat->ranks, value, NULL, flat->err);
+	TRY(ranks_add_value(flat->ranks, flat->catalog, flat->where, flat->name.data,
+			    flat->name.len, &value, flat->err));
 	value->kind = kind;
 	TRY(keep_nesting(flat, &value->nesting));
 	TRY(keep(flat, &flat->text, &value->text));
@@ -397,7 +337,7 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 	return 0;
 }
 
-static int add_entries(struct catalog *catalog, const struct shard *shard, bool merge,
+static int add_entries(struct catalog *catalog, const struct shard *shard, struct ranks *ranks,
 		       struct ckptfs_error *err)
 {
 	struct source source = source_of_file(&shard->file->file, shard->fd);
@@ -408,7 +348,7 @@ static int add_entries(struct catalog *catalog, const struct shard *shard, bool 
 				  .file = &file,
 				  .pickle = &file.pickle,
 				  .where = source.name,
-				  .merge = merge,
+				  .ranks = ranks,
 				  .err = err };
 
 	TRY(torch_file_read(&file, &source, err));
@@ -424,11 +364,15 @@ static int add_entries(struct catalog *catalog, const struct shard *shard, bool 
 
 int torch_add_entries(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err)
 {
-	return add_entries(catalog, shard, false, err);
+	return add_entries(catalog, shard, NULL, err);
 }
 
 int torch_merge_entries(struct catalog *catalog, const struct shard *shard,
 			struct ckptfs_error *err)
 {
-	return add_entries(catalog, shard, true, err);
+	/* The name is model_world_size_W_rank_R.pt. */
+	const char *rank = strrchr(file_name(&shard->file->file), '_') + 1;
+
+	TRY(ranks_begin(catalog->state, strtoul(rank, NULL, 10), err));
+	return add_entries(catalog, shard, catalog->state, err);
 }

@@ -5,8 +5,6 @@
 
 /* A shard_reader for a file whose names are its own. */
 int torch_add_entries(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err);
-/* The same for one rank's file, whose names the other ranks repeat. */
+/* The same for one rank's file, whose names the others repeat. The catalog's state is the ranks. */
 int torch_merge_entries(struct catalog *catalog, const struct shard *shard,
 			struct ckptfs_error *err);
-/* Refuses a tensor on which the ranks disagree, unless the options have left it out. */
-int torch_check_disputes(const struct catalog *catalog, struct ckptfs_error *err);

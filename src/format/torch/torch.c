@@ -2,7 +2,7 @@
 #include <fnmatch.h>
 
 #include "format/folder.h"
-#include "format/reader.h"
+#include "format/ranks.h"
 #include "format/torch/entries.h"
 #include "format/torch/file.h"
 
@@ -34,6 +34,35 @@ static int probe_folder(const struct listing *folder, struct string_list *member
 	return members->count > 0;
 }
 
+/* An item's `kind` is the CRC of its storage, if it has one. Views may share that and differ. */
+static int copies_match(struct ranks *ranks, const struct tensor *tensor, const struct chunk *a,
+			const struct chunk *b, struct ckptfs_error *err)
+{
+	const struct layout *left = a->layout, *right = b->layout;
+	uint64_t reach;
+
+	if (left->fixups != right->fixups ||
+	    memcmp(left->strides, right->strides, (size_t)tensor->ndim * sizeof(int64_t)) != 0 ||
+	    strides_reach(tensor->stored, tensor->ndim, a->size, left->strides, &reach) < 0)
+		return 0;
+	if (reach > SMALL_ITEM && a->item.kind && a->item.kind == b->item.kind &&
+	    a->item.length == b->item.length)
+		return 1;
+	return items_match(&ranks->comparer, &a->item, &b->item, reach, err);
+}
+
+static int scan_ranks(struct catalog *catalog, const struct string_list *members,
+		      struct ckptfs_error *err)
+{
+	CLEANUP(ranks_free) struct ranks ranks = { .catalog = catalog, .match = copies_match };
+	int rc;
+
+	catalog->state = &ranks;
+	rc = shards_scan(catalog, members, torch_merge_entries, err);
+	catalog->state = NULL;
+	return rc ?: ranks_settle(&ranks, err);
+}
+
 static int scan(struct catalog *catalog, const struct string_list *members,
 		struct ckptfs_error *err)
 {
@@ -49,7 +78,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 		return error_set(err, EINPROGRESS,
 				 "%s: shards are missing: it has %zu of %lu ranks", catalog->path,
 				 members->count, ranks);
-	return shards_scan(catalog, members, torch_merge_entries, err);
+	return scan_ranks(catalog, members, err);
 }
 
 static bool lies_in(const struct tensor *tensor, const struct store *store,
@@ -128,6 +157,5 @@ const struct format format_torch = {
 	.probe_folder = probe_folder,
 	.scan = scan,
 	.read_shard = torch_add_entries,
-	.check_selected = torch_check_disputes,
 	.verify = verify,
 };

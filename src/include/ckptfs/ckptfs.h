@@ -268,6 +268,8 @@ struct ckptfs_writer;
 /* `options` may be NULL; only the engine's settings and `assets` apply. */
 int ckptfs_writer_new(const char *path, unsigned flags, const struct ckptfs_options *options,
 		      struct ckptfs_writer **out, struct ckptfs_error *err);
+/* An id for a save that begins now, higher than that of any earlier one in `folder`. */
+int ckptfs_new_save_id(const char *folder, uint64_t *save_id, struct ckptfs_error *err);
 /* One rank's pack in `folder`. No reader sees it before ckptfs_commit() with the same id. */
 int ckptfs_writer_new_part(const char *folder, uint64_t save_id, uint32_t part, unsigned flags,
 			   const struct ckptfs_options *options, struct ckptfs_writer **out,
@@ -288,7 +290,10 @@ int ckptfs_writer_after_stream(struct ckptfs_writer *writer, int device, void *s
 int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progress, void *arg,
 			 struct ckptfs_error *err);
 void ckptfs_writer_free(struct ckptfs_writer *writer);
-/* Makes parts 0 to `parts` - 1 of a save the folder's checkpoint, then deletes older packs. */
+/*
+ * Makes parts 0 to `parts` - 1 of a save the folder's checkpoint, then deletes the one that it
+ * replaces and the parts of lower ids. -EEXIST if a later ckptfs_new_save_id() is committed.
+ */
 int ckptfs_commit(const char *folder, uint64_t save_id, uint32_t parts, struct ckptfs_error *err);
 
 #pragma GCC visibility pop

@@ -61,8 +61,9 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         self._list_entries(rank)
 
     def _list_entries(self, rank: int | None) -> None:
-        self._tensors = own_entries(_core.tensor_names(self._handle), rank)
-        self._values = own_entries(_core.value_names(self._handle), rank)
+        self._tensors = _core.tensor_names(self._handle)
+        self._values = _core.value_names(self._handle)
+        self._rank_entries = own_entries(rank, self._tensors, self._values)
 
     @property
     def _handle(self) -> _core.Handle:
@@ -120,8 +121,13 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     def _steps(self, name: str, weights_only: bool = True) -> tuple[Step, ...] | None:
         if name not in self._tensors and name not in self._values:
             raise KeyError(name)
-        nesting = _core.nesting(self._handle, name.encode(errors="surrogateescape"))
-        return steps_of(name, nesting, weights_only)
+        return steps_of(name, self._nesting(name), weights_only)
+
+    def _nesting(self, name: str) -> bytes | None:
+        listed = self._rank_entries.get(name, name)
+        if listed is None:
+            return None
+        return _core.nesting(self._handle, listed.encode(errors="surrogateescape"))
 
     def close(self) -> None:
         """Frees the files, threads and buffers, once the loads that are running have ended."""

@@ -1,4 +1,4 @@
-"""The values and scalars that each rank saved under one name, which are listed as NAME@rankN."""
+"""The entries that ranks saved differently under one name, which are listed as NAME@rankN."""
 
 import sys
 
@@ -10,15 +10,34 @@ def current_rank() -> int:
     return dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
 
 
-def own_entries(indexes: dict[str, int], rank: int | None) -> dict[str, int]:
-    """Points each NAME at this rank's entry, if it has one, and drops every NAME@rankN."""
-    if MARK not in "".join(indexes):
-        return indexes
+def own_entries(rank: int | None, *tables: dict[str, int]) -> dict[str, str | None]:
+    """Renames this rank's NAME@rankN to NAME, and drops those of the other ranks.
+
+    A rank that saved none finds no NAME, and sees them all as they are listed. A NAME that is
+    listed beside them comes from an older pack, where it stands for each rank that has no entry.
+
+    Returns the listed name that has each changed name's key path; None for another rank's entry.
+    """
+    sources: dict[str, str | None] = {}
+    if not any(MARK in "".join(table) for table in tables):
+        return sources
     own = str(current_rank() if rank is None else rank)
-    for listed in [*indexes]:
-        name, mark, number = listed.rpartition(MARK)
-        if mark and number.isdecimal() and name in indexes:
-            index = indexes.pop(listed)
+    groups: dict[str, dict[str, dict[str, int]]] = {}
+    for table in tables:
+        for listed in table:
+            name, mark, number = listed.rpartition(MARK)
+            if mark and number.isdecimal():
+                groups.setdefault(name, {})[number] = table
+    for name, group in groups.items():
+        listed_too = any(name in table for table in tables)
+        if not listed_too and len(group) == 1:
+            continue
+        if not listed_too and own not in group:
+            sources |= dict.fromkeys(f"{name}{MARK}{number}" for number in group)
+            continue
+        sources[name] = name if listed_too else f"{name}{MARK}{own}"
+        for number, table in group.items():
+            index = table.pop(f"{name}{MARK}{number}")
             if number == own:
-                indexes[name] = index
-    return indexes
+                table[name] = index
+    return sources

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
@@ -37,7 +36,7 @@ from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
 from ._keys import spell_dcp_path, steps_of
 from ._plain import is_rewritten
-from ._save import Pack, encode
+from ._save import Pack
 from ._values import Kind, Opaque, read_text, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
@@ -76,9 +75,9 @@ class _KeyPaths(Mapping[str, Any]):
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._path, handle = checkpoint.path, checkpoint._handle
+        self._path = checkpoint.path
         names = (*checkpoint, *checkpoint.value_names)
-        self._nestings = {name: _core.nesting(handle, encode(name)) for name in names}
+        self._nestings = {name: checkpoint._nesting(name) for name in names}
 
     def __getitem__(self, name: str) -> Any:
         steps = steps_of(name, self._nestings[name], weights_only=True)
@@ -104,7 +103,6 @@ class Reader(StorageReader):
         encode_options(options)
         self.path, self._progress, self._options = path, progress, options
         self._open: Checkpoint | None = None
-        self._rank: int | None = None
 
     @property
     def checkpoint_id(self) -> str:
@@ -120,6 +118,9 @@ class Reader(StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """Shows each tensor as one chunk: the library reshards far faster than a planner can."""
         checkpoint = self._open = Checkpoint(self.path, **self._options)
+        return self._describe(checkpoint)
+
+    def _describe(self, checkpoint: Checkpoint) -> Metadata:
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
         for name, index in checkpoint._tensors.items():
             dtype, shape = as_torch(name, *_core.tensor_info(checkpoint._handle, index)[:2])
@@ -135,7 +136,13 @@ class Reader(StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._rank = kwargs.get("rank")
+        """Only now is the rank known, which is that in the group that dcp.load was given."""
+        checkpoint = self._open = (
+            Checkpoint(self.path, **self._options) if self._open is None else self._open
+        )
+        if checkpoint._rank_entries and self._options.get("rank") is None:
+            checkpoint._list_entries(kwargs.get("rank"))
+            vars(metadata).update(vars(self._describe(checkpoint)))
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -146,8 +153,6 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         checkpoint, self._open = self._open, None
         with Checkpoint(self.path, **self._options) if checkpoint is None else checkpoint as source:
-            if self._options.get("rank") is None:
-                source._list_entries(self._rank)  # in the group that dcp.load was given
             items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
             if _resolves_in_place(planner):
                 _read_tensors(source, items, planner, self._progress)
@@ -237,7 +242,7 @@ class Writer(StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not all(plan.usable for plan in plans):
             raise ValueError("a plan that was cached for another writer cannot be used")
-        self._save_id = secrets.randbits(63) + 1
+        self._save_id = _core.new_save_id(os.fsencode(self.path))
         return [
             dataclasses.replace(plan, storage_data=(self._save_id, part))
             for part, plan in enumerate(plans)

@@ -94,6 +94,19 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 		WITHOUT_GIL(ckptfs_writer_finish(writer, report_progress, progress, &err)), &err);
 }
 
+static PyObject *new_save_id(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct ckptfs_error err;
+	const char *folder;
+	uint64_t save_id;
+
+	if (!PyArg_ParseTuple(args, "y", &folder))
+		return NULL;
+	if (WITHOUT_GIL(ckptfs_new_save_id(folder, &save_id, &err)) < 0)
+		return raise_error(&err);
+	return PyLong_FromUnsignedLongLong(save_id);
+}
+
 static PyObject *commit(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	unsigned long long save_id;
@@ -108,6 +121,7 @@ static PyObject *commit(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef write_functions[] = {
 	{ "write_pack", write_pack, METH_VARARGS, NULL },
+	{ "new_save_id", new_save_id, METH_VARARGS, NULL },
 	{ "commit", commit, METH_VARARGS, NULL },
 	{ 0 },
 };
