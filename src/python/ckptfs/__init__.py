@@ -8,6 +8,7 @@ from ._checkpoint import Checkpoint, LazyTensor, open
 from ._core import VERSION as __version__  # noqa: F401
 from ._load import Filling, fill, load
 from ._load_into import LoadResult, load_into
+from ._pretrained import from_pretrained
 from ._save import save
 from ._stream import Stream, stream
 from ._values import Opaque
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "Stream",
     "fill",
+    "from_pretrained",
     "load",
     "load_into",
     "open",

@@ -17,7 +17,8 @@ Hooks: TypeAlias = Mapping[str, Callable[..., Any]]
 
 
 class Active(threading.local):
-    hooks: Hooks = {}
+    def __init__(self) -> None:
+        self.hooks: Hooks = {}
 
 
 def require(signature: str) -> tuple[Any, str]:
