@@ -3,26 +3,32 @@ python_modules = \
 	src/python/ckptfs/_arguments.py \
 	src/python/ckptfs/_arrays.py \
 	src/python/ckptfs/_batch.py \
+	src/python/ckptfs/_builder.py \
 	src/python/ckptfs/_checkpoint.py \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_diffusers.py \
+	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
+	src/python/ckptfs/_modules.py \
 	src/python/ckptfs/_overlap.py \
 	src/python/ckptfs/_plain.py \
 	src/python/ckptfs/_pretrained.py \
 	src/python/ckptfs/_queue.py \
 	src/python/ckptfs/_ranks.py \
+	src/python/ckptfs/_replay.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_shards.py \
 	src/python/ckptfs/_source.py \
+	src/python/ckptfs/_stored.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_transformers.py \
 	src/python/ckptfs/_values.py \
 	src/python/ckptfs/_watch.py \
+	src/python/ckptfs/_writes.py \
 	src/python/ckptfs/dcp.py \
 	src/python/ckptfs/deferred.py \
 	src/python/ckptfs/py.typed

@@ -40,11 +40,35 @@ def is_array(value: object) -> bool:
     return not instance_of(value, "numpy", "generic") and isinstance(interface_of(value), dict)
 
 
+def is_stateful(value: object) -> bool:
+    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_state and not isinstance(value, type)
+
+
+def local_tensor(tensor: Any) -> Any:
+    with sys.modules["torch"].no_grad():
+        return tensor.to_local().detach()
+
+
+def memory_of(array: Any) -> tuple[Any, ...]:
+    """Equal for tied arrays. The first item is equal for views of one tensor."""
+    if not is_torch(array) or hasattr(array, "local_shards"):
+        return (id(array),)
+    local = local_tensor(array) if is_dtensor(array) else array
+    storage = local.untyped_storage()
+    return storage, local.storage_offset(), local.shape, local.stride(), local.dtype
+
+
 @functools.cache
 def plain_types() -> frozenset[type]:
     import torch
 
     return frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def loaded_plain_types() -> frozenset[type]:
+    """The same, without importing PyTorch."""
+    return plain_types() if sys.modules.get("torch") else frozenset()
 
 
 def has_own_memory(tensor: Any) -> bool:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import bisect
+import collections
+import contextlib
 import functools
-import itertools
 import operator
-import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Unpack
 
-from . import _core
+from . import _modules
 from ._arguments import Options, Path, Progress, as_callback
-from ._arrays import Allocator, as_torch, instance_of, is_array, is_dtensor, is_torch
-from ._batch import Batch, Report
-from ._checkpoint import Checkpoint, misfit, opened
-from ._shards import local_tensor
-from ._values import Opaque, read_value, rebuilt
-
-NAMES_IN_MESSAGE = 8
-COMPILED = "_orig_mod."  # what torch.compile() adds to names
-INTEGER = re.compile("0|-?[1-9][0-9]*")
+from ._arrays import instance_of, is_array, is_stateful, is_torch, memory_of
+from ._batch import Report
+from ._builder import Builder, arrays_in, is_optimizer_state
+from ._checkpoint import Checkpoint, opened
+from ._hooked import Hooked
+from ._modules import is_lazy
+from ._shards import is_sharded
+from ._stored import Stored, device_for, listed
+from ._values import rebuilt
+from ._writes import Fill, Source, Writes
 
 
 class LoadResult(NamedTuple):
@@ -31,109 +30,84 @@ class LoadResult(NamedTuple):
     report: Report
 
 
-def is_stateful(value: object) -> bool:
-    has_state = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_state and not isinstance(value, type)
-
-
-def memory_of(array: Any) -> object:
-    """Equal for tied arrays."""
-    if not is_torch(array):
-        return id(array)
-    local = local_tensor(array) if is_dtensor(array) else array
-    storage = local.untyped_storage()
-    return storage, local.storage_offset(), local.shape, local.stride(), local.dtype
-
-
-def nest(entries: dict[str, Any]) -> dict[Any, Any]:
-    """Undoes the flattening of names whose keys have no dots of their own."""
-    nested: dict[str, Any] = {}
-    groups: dict[str, dict[str, Any]] = {}
-    for name, entry in entries.items():
-        key, dot, rest = name.partition(".")
-        if dot and key not in entries:
-            groups.setdefault(key, {})[rest] = entry
-        else:
-            nested[name] = entry
-    for key, group in groups.items():
-        inner = nest(group)
-        # An optimizer's state is a dict, though its keys count from 0.
-        is_list = is_counted(inner) and not (key == "state" and "param_groups" in groups)
-        nested[key] = in_order(inner) if is_list else inner
-    return {int(key) if INTEGER.fullmatch(key) else key: it for key, it in nested.items()}
-
-
-def is_counted(items: dict[Any, Any]) -> bool:
-    return items.keys() == set(range(len(items)))
-
-
-def in_order(items: dict[Any, Any]) -> list[Any]:
-    return [items[i] for i in range(len(items))]
-
-
-class Matcher:
-    """Pairs a destination's entries with a checkpoint's, changing nothing.
+class Loader:
+    """Pairs a destination's entries with a checkpoint's, and only then changes the destination.
 
     The checkpoint decides what is a leaf, since formats flatten containers differently.
     """
 
-    def __init__(self, checkpoint: Checkpoint, weights_only: bool) -> None:
-        self.checkpoint, self.weights_only = checkpoint, weights_only
-        self.names: list[str] = []
-        self.arrays: list[Any] = []
-        self.unused = checkpoint._tensors.copy()  # the tensors that plan() has found no place for
-        self.used_values: set[str] = set()
-        self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state dict
-        self.objects: tuple[str, ...] = ()  # the prefixes of all that have a state dict
-        self.in_object = False
-        self.missing: list[str] = []
-        self.mismatched: dict[str, str] = {}
-        self.updates: list[Callable[[], object]] = []  # to make once the arrays are filled
-        self.unstored = "" if COMPILED in "".join(checkpoint) else COMPILED
+    def __init__(self, stored: Stored, undo: contextlib.ExitStack) -> None:
+        self.stored, self.checkpoint = stored, stored.checkpoint
+        self.undo = undo
+        self.fresh: list[Fill] = []  # of new arrays, which can be filled at any time
+        self.fills: list[Fill] = []  # those that follow the other steps so far
+        self.steps: list[list[Fill] | Hooked | Callable[[], object]] = [self.fills]
+        self.updates: list[Callable[[], object]] = []  # of dicts and lists, which come last
+        self.absent: list[tuple[str, Any]] = []  # arrays whose names are not stored
+
+    def then(self, step: Hooked | Callable[[], object]) -> None:
+        self.fills = []
+        self.steps += step, self.fills
 
     def visit(self, name: str, prefix: str, node: Any) -> Any:
         """Returns what is to take the node's place, which is the node if it can be filled."""
-        checkpoint = self.checkpoint
-        is_value = bool(prefix) and name in checkpoint._values
-        if is_value and is_torch(node):
-            self.mismatched[name] = "it is stored as a value, not as a tensor"
-        elif not is_value and is_array(node):
-            self.names.append(name)
-            self.arrays.append(node)
+        stored = self.stored
+        is_value = bool(prefix) and name in self.checkpoint._values
+        if is_torch(node) or (not is_value and is_array(node)):
+            self.visit_array(name, node)
+        elif instance_of(node, "torch.nn", "Module"):
+            self.visit_module(prefix, node)
         elif is_stateful(node):
-            self.visit_stateful(name, prefix, node)
+            self.visit_object(prefix, node)
         elif is_value:
             return self.visit_value(name, node)
-        elif prefix and name in checkpoint:
-            return self.visit(name, prefix, self.new_array(name))
+        elif is_sharded(node):
+            stored.mismatched[name] = "a shard must be a tensor, as for dcp.load"
+        elif prefix and name in self.checkpoint:
+            return self.build(prefix, None)
         elif prefix and isinstance(node, dict | list) and not node:
             self.visit_empty(prefix, node)
+        elif is_optimizer_state(node):
+            made = self.build(prefix, node, {id(it) for it in arrays_in(node)})
+            self.updates.append(functools.partial(node.update, made))
         elif isinstance(node, Mapping):
-            self.visit_mapping(prefix, node)
+            self.visit_items(prefix, node, node.items())
         elif isinstance(node, list | tuple):
             return self.visit_sequence(name, prefix, node)
         else:
-            self.missing.append(name)
+            stored.missing.append(name)
         return node
 
-    def visit_empty(self, prefix: str, node: Any) -> None:
-        stored = self.lacking(prefix, {})
-        self.visit_items(prefix, stored, stored.items())
-        if isinstance(node, dict):
-            self.updates.append(functools.partial(node.update, stored))
-        elif is_counted(stored):
-            self.updates.append(lambda: node.extend(in_order(stored)))
+    def visit_array(self, name: str, array: Any) -> None:
+        stored = self.stored
+        if stored.unused.pop(name, None) is None and not stored.has(name):
+            self.absent.append((name, array))
+        elif reason := stored.misfit(name, array):
+            stored.mismatched[name] = reason
         else:
-            self.mismatched[prefix[:-1]] = "a dict is stored, not a list"
+            self.fills.append((name, array))
+
+    def visit_value(self, name: str, like: object) -> Any:
+        value = self.stored.value(name, like)
+        if isinstance(like, dict) and type(value) is dict and not value and value is not like:
+            self.updates.append(like.clear)  # which keeps its class
+            return like
+        return value
+
+    def visit_empty(self, prefix: str, node: Any) -> None:
+        made = self.build(prefix, node)
+        if isinstance(node, dict):
+            items = made.items() if isinstance(made, dict) else enumerate(made)
+            self.updates += [functools.partial(operator.setitem, node, *it) for it in items]
+        elif isinstance(made, dict):
+            self.stored.mismatched[prefix[:-1]] = "a dict is stored, not a list"
+        else:
+            self.updates.append(functools.partial(node.extend, made))
 
     def visit_sequence(self, name: str, prefix: str, node: Any) -> Any:
         beyond = f"{prefix}{len(node)}"
-        if (
-            beyond in self.checkpoint
-            or beyond in self.checkpoint._values
-            or self.under(beyond + ".")
-        ):
-            self.mismatched[name] = f"more than {len(node)} items are stored"
+        if self.stored.has(beyond) or self.stored.under(beyond + "."):
+            self.stored.mismatched[name] = f"more than {len(node)} items are stored"
         if isinstance(node, list):
             self.visit_items(prefix, node, enumerate(node))
             return node
@@ -141,166 +115,145 @@ class Matcher:
         return rebuilt(node, items) if any(map(operator.is_not, items, node)) else node
 
     def visit_items(self, prefix: str, node: Any, items: Iterable[tuple[object, Any]]) -> None:
+        unstored, plain = self.stored.unstored, self.stored.plain_types
         for key, item in items:
-            name = f"{prefix}{key}".replace(self.unstored, "")
-            new = self.visit(name, name + ".", item)
-            if new is not item:
+            name = f"{prefix}{key}".replace(unstored, "")
+            if type(item) in plain:
+                self.visit_array(name, item)
+            elif (new := self.visit(name, name + ".", item)) is not item:
                 self.updates.append(functools.partial(operator.setitem, node, key, new))
 
-    def visit_mapping(self, prefix: str, node: Any, optimizer: Any = None) -> None:
-        if isinstance(node.get("state"), dict) and isinstance(node.get("param_groups"), list):
-            completed = self.complete_optimizer(prefix, node, optimizer)
-            # State that is still empty belongs to no parameter here.
-            stored = prefix + "state" in self.checkpoint._values
-            items = [item for item in completed.items() if stored or item != ("state", {})]
-            self.visit_items(prefix, completed, items)
-            self.updates.append(functools.partial(node.update, completed))
-        else:
-            self.visit_items(prefix, node, node.items())
-            if self.in_object and (added := self.lacking(prefix, node, tensors=False)):
-                self.visit_items(prefix, added, added.items())
-                self.updates.append(functools.partial(node.update, added))
+    def build(
+        self, prefix: str, like: Any, reusable: Iterable[int] = (), optimizer: Any = None
+    ) -> Any:
+        builder = Builder(self.stored, lambda name, node: self.visit(name, name + ".", node))
+        builder.reusable.update(reusable)
+        if optimizer:
+            builder.arrange(prefix, like, optimizer)
+        made = builder.build(prefix, like, required=True)
+        self.fresh += builder.fills
+        self.fills += builder.refills
+        return made
 
-    def visit_value(self, name: str, like: object) -> Any:
-        value = read_value(self.checkpoint, name, like, self.weights_only)
-        self.used_values.add(name)
-        if isinstance(value, Opaque):
-            self.mismatched[name] = (
-                "the value is not plain data; if you trust it, weights_only=False unpickles it"
-                if value.blob
-                else "only a description of the value can be read"
+    def visit_object(self, prefix: str, node: Any) -> None:
+        """It gets new tensors, since its present ones may be another's too."""
+        state, stored = node.state_dict(), self.stored
+        faults = len(stored.missing) + len(stored.mismatched)
+        if instance_of(node, "torch.optim", "Optimizer") and is_optimizer_state(state):
+            state = self.build(prefix, state, unshared(node, state), node)
+            is_whole = faults == len(stored.missing) + len(stored.mismatched)
+            groups = [len(it["params"]) for it in node.param_groups]
+            if not is_whole and groups != [len(it["params"]) for it in state["param_groups"]]:
+                return
+        else:
+            state = self.build(prefix, state)
+        self.then(functools.partial(node.load_state_dict, state))
+
+    def visit_module(self, prefix: str, module: Any) -> None:
+        stored, (state, is_plain) = self.stored, _modules.state_of(module)
+        names = stored.under(prefix)
+        entries = _modules.stored_entries(self.checkpoint, prefix, names, module, state)
+        for name in names:
+            stored.unused.pop(name, None)
+        if stored.unstored and stored.unstored in "".join(state):
+            keys = {key.replace(stored.unstored, ""): key for key in state}
+            entries = {keys.get(key, key): source for key, source in entries.items()}
+        absent = [] if state.keys() <= entries.keys() else self.share_ties(state, entries)
+        if any(it.is_meta for it in state.values() if is_torch(it)):
+            self.materialise(prefix, module, state, entries)
+        # With an entry absent, even BatchNorm has a say.
+        if is_plain and not (absent and _modules.loading_code(module)):
+            self.visit_plain(prefix, state, entries, absent)
+        else:
+            self.then(hooked := Hooked(stored, prefix, module, state, entries))
+            self.fresh += hooked.fills
+
+    def share_ties(self, state: dict[str, Any], entries: dict[str, str | Source]) -> list[str]:
+        """Savers often keep one name of a tied weight. Returns the keys that stay absent."""
+        memory = {k: memory_of(it) for k, it in state.items() if is_torch(it) and not is_lazy(it)}
+        sources = {memory[key]: entries[key] for key in memory if key in entries}
+        entries |= {
+            k: sources[it] for k, it in memory.items() if k not in entries and it in sources
+        }
+        return [key for key in state if key not in entries]
+
+    def materialise(
+        self, prefix: str, module: Any, state: dict[str, Any], entries: dict[str, str | Source]
+    ) -> None:
+        tensors = ((k, it) for k, it in state.items() if is_torch(it) and not is_lazy(it))
+        filled = [
+            it for k, it in tensors if k in entries and not self.stored.misfit(entries[k], it)
+        ]
+        if unset := [repr(prefix + name) for name in _modules.unset_tensors(module, filled)]:
+            raise ValueError(
+                f"{self.checkpoint.path}: nothing stored would set {listed(unset, ', ')}, on the "
+                "meta device: make these on a real device"
             )
-        elif isinstance(like, dict) and type(value) is dict and not value:
-            self.updates.append(like.clear)  # which keeps its class
-            return like
-        return like if name in self.mismatched else value
+        _modules.materialise(module, lambda it: device_for(it, self.stored.device), self.undo)
 
-    def visit_stateful(self, name: str, prefix: str, node: Any) -> None:
-        self.objects += (prefix,)
-        outer, self.in_object = self.in_object, True
-        if instance_of(node, "torch.nn", "Module"):
-            state = node.state_dict(keep_vars=True)
-            self.visit_items(prefix, state, state.items())
-            self.modules.append((node, state))
-        else:
-            state = node.state_dict()
-            if instance_of(node, "torch.optim", "Optimizer") and isinstance(state, Mapping):
-                self.visit_mapping(prefix, state, node)
+    def visit_plain(
+        self,
+        prefix: str,
+        state: dict[str, Any],
+        entries: dict[str, str | Source],
+        absent: list[str],
+    ) -> None:
+        fills = self.fills
+        for key, tensor in state.items():
+            if (source := entries.get(key)) is None:
+                self.absent.append((self.stored.name_of(prefix, key), tensor))
+            elif reason := self.stored.misfit(source, tensor):
+                self.stored.mismatched[self.stored.name_of(prefix, key)] = reason
             else:
-                state = self.visit(name, prefix, state)
-            self.updates.append(functools.partial(node.load_state_dict, state))
-        self.in_object = outer
+                fills.append((source, tensor))
+        if len(entries) > len(state) - len(absent):
+            self.stored.refuse(prefix, [key for key in entries if key not in state], entries)
+            self.stored.is_astray |= len(absent) == len(state) > 0
 
-    def complete_optimizer(self, prefix: str, state: Any, optimizer: Any) -> dict[str, Any]:
-        """An optimizer has no state before its first step, so add what the checkpoint has."""
-        groups, slots, unlisted = [], {}, dict(state["state"])
-        for g, group in enumerate(state["param_groups"]):
-            at = f"{prefix}param_groups.{g}."
-            groups.append({**group, **self.lacking(at, group)})
-            ids = stored_ids = group.get("params", [])
-            if at + "params" in self.checkpoint.value_names:
-                stored_ids = self.checkpoint.value(at + "params")
-            if len(stored_ids) != len(ids):
-                self.mismatched[at + "params"] = f"{len(stored_ids)} are stored, not {len(ids)}"
-                continue
-            # Parameters are matched by position, unless both sides name them.
-            named = all(isinstance(it, str) for it in (*ids, *stored_ids))
-            params = optimizer.param_groups[g]["params"] if optimizer else [None] * len(ids)
-            for own, stored, param in zip(ids, ids if named else stored_ids, params, strict=True):
-                slot = unlisted.pop(own, {})
-                if slot := {**slot, **self.lacking(f"{prefix}state.{stored}.", slot, param)}:
-                    slots[stored] = slot
-        return {**state, "state": unlisted | slots, "param_groups": groups}
+    def find_missing(self) -> None:
+        if self.absent:
+            arrays = (it for step in self.steps if isinstance(step, list) for _, it in step)
+            filled = set(map(memory_of, arrays))
+            self.stored.missing += [name for name, it in self.absent if memory_of(it) not in filled]
 
-    def lacking(
-        self, prefix: str, node: Mapping[Any, Any], param: Any = None, tensors: bool = True
-    ) -> dict[Any, Any]:
-        """A place for each stored entry under `prefix` that belongs to no key of the node."""
-        own, added = {f"{key}".replace(self.unstored, "") for key in node}, {}
-        for name in self.under(prefix):
-            rest, is_tensor = name.removeprefix(prefix), name in self.checkpoint
-            keys = itertools.accumulate(rest.split("."), "{}.{}".format)
-            if (tensors or not is_tensor) and own.isdisjoint(keys):
-                like = None if rest == "step" else param
-                added[rest] = self.new_array(name, like) if is_tensor else None
-        return nest(added)
+    def write(self, writes: Writes) -> None:
+        hooked = [it for it in self.steps if isinstance(it, Hooked)]
+        if not hooked:  # one plan is faster than two
+            self.steps[0][:0], self.fresh = self.fresh, []  # type: ignore[index]
+        steps, is_risky = [it for it in self.steps if it != []], any(it.may_fail for it in hooked)
+        if is_risky:  # what an object does with its state cannot be undone
+            steps.sort(key=callable)
+        batches = {id(it): writes.plan(it) for it in steps if isinstance(it, list)}
+        if self.fresh:
+            writes.run(writes.plan(self.fresh))
 
-    def under(self, prefix: str) -> list[str]:
-        names, end = self.sorted_names, prefix[:-1] + "/"  # the character after a dot
-        stop = bisect.bisect_left(names, end) if prefix else None
-        return names[bisect.bisect_left(names, prefix) : stop]
-
-    @functools.cached_property
-    def sorted_names(self) -> list[str]:
-        return sorted([*self.checkpoint, *self.checkpoint.value_names])
-
-    def new_array(self, name: str, like: Any = None) -> Any:
-        """An array for a stored tensor, placed and sharded as `like` is if it has that shape."""
-        index = self.checkpoint._tensors[name]
-        dtype, shape, _, _ = _core.tensor_info(self.checkpoint._handle, index)
-        if like is not None and like.shape == shape:
-            return sys.modules["torch"].empty_like(like, dtype=as_torch(name, dtype, shape)[0])
-        return Allocator(None).empty(name, dtype, shape)
-
-    def plan(self, batch: Batch) -> None:
-        """As in load_state_dict(), the last of several names for one array wins."""
-        checkpoint = self.checkpoint
-        handle, indexes = checkpoint._handle, checkpoint._tensors
-        absent = []
-        for name, array in zip(reversed(self.names), reversed(self.arrays), strict=True):
-            index = indexes.get(name)
-            if index is None:
-                absent.append((name, array))
-                continue
-            self.unused.pop(name, None)
-            dtype, shape, _, _ = _core.tensor_info(handle, index)
-            if reason := misfit(dtype, shape, array):
-                self.mismatched[name] = reason
-            elif is_dtensor(array):
-                checkpoint[name]._add_to(batch, array)
+        at_risk: list[Any] = []
+        if is_risky:
+            at_risk += [it for step in steps if isinstance(step, list) for _, it in step]
+            for module in (it.module for it in hooked):
+                at_risk += [it for _, it in _modules.tensors_of(module)]
+                _modules.back_up_attributes(module, self.undo)
+        before_writing = functools.cache(lambda: _modules.back_up_values(at_risk, self.undo))
+        for step in steps:
+            if isinstance(step, list):
+                writes.pending.append(batches[id(step)])
+            elif isinstance(step, Hooked):
+                step.load(writes, before_writing)
             else:
-                batch.add(index, None, None, array)
-        if absent:
-            # Savers often keep one name of a tied weight.
-            pairs = zip(self.names, self.arrays, strict=True)
-            filled = {memory_of(array) for name, array in pairs if name in indexes}
-            self.missing += [name for name, it in reversed(absent) if memory_of(it) not in filled]
-
-    def require_match(self) -> None:
-        faults = [f"{name!r} is missing" for name in self.missing]
-        faults += [f"{name!r}: {reason}" for name, reason in self.mismatched.items()]
-        faults += self.left_over()
-        if len(faults) > NAMES_IN_MESSAGE:
-            faults[NAMES_IN_MESSAGE:] = [f"and {len(faults) - NAMES_IN_MESSAGE} more"]
-        if faults:
-            kind = KeyError if self.missing and not self.mismatched else ValueError
-            raise kind(f"{self.checkpoint.path}: {'; '.join(faults)}")
-
-    def left_over(self) -> list[str]:
-        """A module that would drop some of its stored tensors is not the one that was saved."""
-        owned = sorted(name for name in self.unused if name.startswith(self.objects))
-        return [f"{name!r} is stored but has no place here" for name in owned]
-
-    def unexpected(self) -> list[str]:
-        values = (name for name in self.checkpoint._values if name not in self.used_values)
-        return [*self.unused, *values]
+                writes.flush()
+                step()
+        writes.flush()
+        for update in self.updates:
+            update()
 
 
-def is_own_state(parts: list[Any], state: dict[str, Any]) -> bool:
-    """False if hooks made copies or added values, which only load_state_dict() can put back."""
-    own = {id(it) for part in parts for it in part._parameters.values()}
-    own.update(id(it) for part in parts for it in part._buffers.values())
-    return own.issuperset(map(id, state.values()))
-
-
-def post_hooks(parts: list[Any]) -> list[Callable[[], object]]:
-    """What load_state_dict() would call last, such as to refresh a cache. Children come first."""
-    keys = sys.modules["torch.nn.modules.module"]._IncompatibleKeys
-    return [
-        functools.partial(hook, part, keys([], []))
-        for part in reversed(parts)
-        for hook in part._load_state_dict_post_hooks.values()
-    ]
+def unshared(optimizer: Any, state: dict[str, Any]) -> list[int]:
+    """The ids of the tensors in an optimizer's state whose memory nothing else in it uses."""
+    tensors = [it for it in arrays_in(state["state"]) if is_torch(it) and not it.is_meta]
+    params = [it for group in optimizer.param_groups for it in group["params"]]
+    storages = [memory_of(it)[0] for it in tensors + params]
+    users = collections.Counter(storages)
+    return [id(it) for it, storage in zip(tensors, storages, strict=False) if users[storage] == 1]
 
 
 def load_into(
@@ -308,32 +261,29 @@ def load_into(
     source: Path | Checkpoint,
     *,
     strict: bool = True,
+    device: Any = None,
     weights_only: bool = True,
     progress: Progress = None,
     **options: Unpack[Options],
 ) -> LoadResult:
-    """Fills a module, an optimizer, or a nested dict of those, of arrays and of values, in place.
+    """Loads a module, an optimizer, or a nested dict of those, of arrays and of values, in place.
+
+    Each object ends as its load_state_dict() would leave it. A module on the meta device gets
+    memory on `device`.
 
     An entry that the checkpoint lacks is a KeyError and one that does not fit is a ValueError,
-    as is a stored tensor for which its module has no place. They are raised before anything is
-    written. With strict=False such entries are skipped and listed in the result.
+    as is a stored tensor for which its module has no place. They leave the target as it was.
+    With strict=False such entries are skipped and listed in the result, unless nothing matches.
     """
     if not isinstance(target, Mapping | list) and not is_stateful(target):
         raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
-    with opened(source, options) as checkpoint, Batch(checkpoint._handle) as batch:
-        matcher = Matcher(checkpoint, weights_only)
-        matcher.visit("", "", target)
-        matcher.plan(batch)
-        if strict:
-            matcher.require_match()
-        batch.start()
-        unexpected = matcher.unexpected()
-        for module, state in matcher.modules:
-            if is_own_state(parts := [*module.modules()], state):
-                matcher.updates += post_hooks(parts)
-            else:
-                matcher.updates += [functools.partial(module.load_state_dict, state, strict=False)]
-        report = batch.run(as_callback(progress))
-    for update in matcher.updates:
-        update()
-    return LoadResult(matcher.missing, matcher.mismatched, unexpected, report)
+    with opened(source, options) as checkpoint, contextlib.ExitStack() as undo:
+        stored = Stored(checkpoint, strict, weights_only, device)
+        loader = Loader(stored, undo)
+        loader.visit("", "", target)
+        loader.find_missing()
+        stored.require_match()
+        with Writes(checkpoint, as_callback(progress)) as writes:
+            loader.write(writes)
+        undo.pop_all()
+    return LoadResult(stored.missing, stored.mismatched, [*stored.unused], writes.tally.report)

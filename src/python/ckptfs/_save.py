@@ -16,11 +16,12 @@ from ._arrays import (
     interface_of,
     is_array,
     is_dtensor,
+    is_stateful,
     is_torch,
+    memory_of,
 )
 from ._batch import wait_for_pinned
 from ._keys import spell_class, spell_key
-from ._load_into import is_stateful, memory_of
 from ._values import Kind, stored_forms
 
 

@@ -1,13 +1,12 @@
 """Which boxes of a sharded tensor this rank holds."""
 
 import itertools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from . import _core
 from ._arguments import Dims
-from ._arrays import dtype_code, in_values, instance_of, is_dtensor
+from ._arrays import dtype_code, in_values, instance_of, is_dtensor, local_tensor
 from ._batch import Batch
 
 Runs = list[range]  # indices along one dimension of the global tensor, in local order
@@ -96,11 +95,6 @@ def holds_zeros(tensor: Any, coordinate: list[int]) -> bool:
         if operation not in ("sum", "avg", "min", "max"):
             raise ValueError(f"cannot load into a DTensor with a pending {operation}")
     return any(operation == "sum" and part for operation, part in pending)
-
-
-def local_tensor(tensor: Any) -> Any:
-    with sys.modules["torch"].no_grad():
-        return tensor.to_local().detach()
 
 
 def local_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...], Any]]:

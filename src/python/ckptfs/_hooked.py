@@ -1,0 +1,107 @@
+"""Loading a module that has hooks, overrides or extra state, through its load_state_dict()."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _core
+from ._arrays import is_dtensor, is_torch
+from ._builder import Builder
+from ._modules import EXTRA_STATE, is_lazy, loading_code
+from ._shards import is_sharded
+from ._stored import Stored, on_cpu
+from ._writes import Source, Writes
+
+if TYPE_CHECKING:
+    from ._replay import Replay
+
+
+class Hooked:
+    """The state dict that a module is to get. `fills` must have run before load()."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        prefix: str,
+        module: Any,
+        state: dict[str, Any],
+        entries: dict[str, str | Source],
+    ) -> None:
+        self.stored, self.prefix, self.module = stored, prefix, module
+        self.state, self.entries, self.code = state, entries, loading_code(module)
+        self.builder = Builder(stored)
+        self.fills = self.builder.fills
+        self.ready: dict[str, Any] = {}  # the items that are read beforehand
+        self.unread: dict[str, Source] = {}
+        doubts = [key for key, source in entries.items() if not self.add(key, source)]
+        absent = [key for key in state if key not in self.ready and key not in self.unread]
+        # It fails, unless its code mends the difference between its entries and the stored ones.
+        self.may_fail = bool(doubts or absent) and (stored.strict or len(absent) == len(state))
+        self.versions = self.stored_versions(absent)
+
+    def add(self, key: str, source: str | Source) -> bool:
+        """Whether the module has a place that the entry fits."""
+        stored, state = self.stored, self.state
+        # Extra state may be a container, which is stored as several entries.
+        above = () if key in state else itertools.accumulate(key.split("."), "{}.{}".format)
+        whole = next((it for it in above if is_extra_state(it) or self.is_container(it)), key)
+        like = state.get(whole)
+        if whole != key or is_extra_state(key) or source in stored.checkpoint._values:
+            if whole not in self.ready:
+                name = source if whole == key else stored.name_of(self.prefix, whole)
+                self.ready[whole] = self.builder.build(f"{name}.", like)
+            return whole in state and (is_extra_state(whole) or not is_torch(like))
+        fits = is_torch(like) and not is_lazy(like) and not stored.misfit(source, like)
+        lazy = stored.checkpoint[source] if isinstance(source, str) else source
+        is_shard = fits and is_sharded(like)
+        # PyTorch would not notice a layer's own kernel reading the weights.
+        is_foreign = any(map(is_outside_torch, self.code.get(key[: key.rfind(".") + 1], ())))
+        if (is_shard or is_foreign) and not is_dtensor(like):
+            dtype, model = _core.dtype_parse(lazy.dtype), like if is_shard else on_cpu()
+            self.ready[key] = stored.new_array(key, dtype, lazy.shape, model)
+            self.fills.append((source, self.ready[key]))
+        else:
+            self.unread[key] = lazy
+        return fits
+
+    def is_container(self, key: str) -> bool:
+        return key in self.state and not is_torch(self.state[key])
+
+    def stored_versions(self, absent: list[str]) -> Any:
+        """A state dict's `_metadata`, by which a module tells an older layout from its own."""
+        older = {key.rpartition(".")[0] for key in absent}
+        own = getattr(self.state, "_metadata", {})
+        return {name: it for name, it in own.items() if name not in older}
+
+    def state_dict(self, replay: Replay) -> Any:
+        state: Any = collections.OrderedDict(self.ready)
+        state |= {key: replay.stand_in(key, source) for key, source in self.unread.items()}
+        for key in self.state:  # so that hooks see the order in which it was saved
+            if key in state:
+                state.move_to_end(key)
+        state._metadata = self.versions
+        return state
+
+    def load(self, writes: Writes, before_writing: Callable[[], None]) -> None:
+        from ._replay import Replay
+
+        stored, replay = self.stored, Replay(writes, before_writing)
+        verdict = replay.load(self.module, lambda: self.state_dict(replay), stored.strict)
+        stored.missing += [stored.name_of(self.prefix, key) for key in verdict.missing]
+        for key, reason in verdict.mismatched.items():
+            stored.mismatched[stored.name_of(self.prefix, key)] = reason
+        stored.refuse(self.prefix, verdict.unexpected, self.entries)
+        if verdict.missing and verdict.unexpected:
+            stored.is_astray |= self.entries.keys() <= {*verdict.unexpected}
+        stored.require_match()
+
+
+def is_extra_state(key: str) -> bool:
+    return key.rpartition(".")[2] == EXTRA_STATE
+
+
+def is_outside_torch(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] != "torch"

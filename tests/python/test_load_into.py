@@ -1,0 +1,276 @@
+"""load_into beside load_state_dict(torch.load()), on modules and objects with code of their own."""
+
+import collections
+import copy
+import random
+import weakref
+
+import ckptfs
+import pytest
+from python.helpers import DEVICE, assert_same
+
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
+KEYS = ["a", "b.c", "7", 7, -1, 0, 1, 0.5, (1, "x"), None, "", "x.0", b"raw", "state"]
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    return torch
+
+
+@pytest.fixture(scope="module")
+def zoo(torch):
+    from python import zoo
+
+    return zoo
+
+
+@pytest.fixture(params=["torch", "pack"])
+def saved(request, torch, tmp_path):
+    """Writes a state in one of the two formats that record all of it."""
+
+    def write(state):
+        state = state.state_dict() if hasattr(state, "state_dict") else state
+        (torch.save if request.param == "torch" else ckptfs.save)(state, tmp_path / "saved")
+        return tmp_path / "saved"
+
+    return write
+
+
+def random_state(rng, torch, depth=0):
+    kind = rng.choice(["dict"] if not depth else ["dict", "list", "tuple", "tensor", "value"] * 2)
+    if kind == "value" or depth > 2:
+        return rng.choice([3, 0.25, "text", None, (1, 2), [], {}, [1.5]])
+    if kind == "tensor":
+        return torch.randn(rng.randrange(4)).to(rng.choice([torch.float32, torch.int64]))
+    items = [random_state(rng, torch, depth + 1) for _ in range(rng.randint(1, 3))]
+    if kind == "dict":
+        keys = {str(key): key for key in rng.sample(KEYS, len(items))}.values()
+        return rng.choice([dict, collections.OrderedDict])(zip(keys, items, strict=False))
+    return items if kind == "list" else tuple(items)
+
+
+def random_job(zoo, torch, seed, values, is_source):
+    """The same seed gives the same structure. A source may lack the ties and have an entry more."""
+    rng = random.Random(seed)
+    torch.manual_seed(values)
+    model = zoo.random_module(rng, is_source)
+    if rng.random() < 0.7 and not (rng.random() < 0.5 and is_source):
+        zoo.alias_weights(random.Random(seed), model)
+    if is_source:
+        zoo.initialise(model)
+    holder = zoo.Holder({"data": random_state(random.Random(values), torch) if is_source else {}})
+    job = [("model", model), ("holder", holder), ("average", zoo.Average(model, is_source))]
+    random.Random(seed).shuffle(job)
+    return dict(job)
+
+
+def compare(torch, zoo, saved, seed):
+    """Whether PyTorch took the state."""
+    state = {k: it.state_dict() for k, it in random_job(zoo, torch, seed, seed, True).items()}
+    rng = random.Random(-seed)
+    if rng.random() < 0.3:
+        zoo.damage(rng, state["model"], rng.choice([*state["model"]]))
+    ours, theirs, before = (random_job(zoo, torch, seed, -1, False) for _ in range(3))
+    path, state = saved(state), copy.deepcopy(state)
+    try:
+        for key, item in theirs.items():
+            item.load_state_dict(state[key])
+    except RuntimeError as error:
+        if zoo.only_misses_ties(error, before["model"]):
+            return False
+        with pytest.raises((KeyError, ValueError, RuntimeError)):
+            ckptfs.load_into(ours, path)
+        theirs = before
+    else:
+        ckptfs.load_into(ours, path)
+    assert_same(zoo.everything(ours), zoo.everything(theirs))
+    return theirs is not before
+
+
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_random_jobs_load_as_in_pytorch(torch, zoo, saved, first):
+    taken = 0
+    for seed in range(first, first + 40):
+        print("seed", seed)
+        taken += compare(torch, zoo, saved, seed)
+    assert 20 < taken < 40
+
+
+def test_renaming_hooks_keep_one_load_and_need_no_copy(torch, zoo, saved, monkeypatch):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def model(wrap):
+        layers = (torch.nn.Sequential(torch.nn.Linear(3, 3)) for _ in range(5))
+        return torch.nn.Sequential(*map(wrap, layers)).to(DEVICE)
+
+    want, got = model(lambda it: it), model(checkpoint_wrapper)
+    path, addresses, add = saved(want), collections.defaultdict(set), ckptfs._core.load_add
+
+    def spy(*args):
+        addresses[args[0]].add(args[5])
+        add(*args)
+
+    monkeypatch.setattr(ckptfs._core, "load_add", spy)
+    ckptfs.load_into(got, path)
+    assert_same(got.state_dict(), want.state_dict())
+    assert [*addresses.values()] == [{it.data_ptr() for it in got.parameters()}]
+
+
+@pytest.mark.parametrize("keep", ["parameter", "data", "assign", "dict", "numpy"])
+def test_a_parent_may_keep_what_it_is_given(torch, saved, keep):
+    class Parent(torch.nn.Sequential):
+        def load_state_dict(self, state):
+            weight = state["0.weight"]
+            if keep == "parameter":
+                self[0].weight = torch.nn.Parameter(weight)
+            elif keep == "data":
+                self[0].weight.data = weight
+            elif keep == "numpy":
+                self[0].weight.data = torch.tensor(weight.numpy())
+            else:
+                self.kept = state if keep == "dict" else None
+                super().load_state_dict(state, assign=keep == "assign")
+
+    want, got = (Parent(torch.nn.Linear(30, 30, bias=False)) for _ in range(2))
+    ckptfs.load_into(got, saved(want))
+    assert_same(got.state_dict(), want.state_dict())
+    assert type(got[0].weight) is torch.nn.Parameter
+    if keep == "dict":
+        assert_same(got.kept, want.state_dict())
+
+
+def test_old_layouts_and_lenient_loads_go_through_hooks(torch, saved):
+    nn = torch.nn
+    old = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3), nn.Linear(3, 2))
+    state = {k: it for k, it in old.state_dict().items() if "num_batches" not in k}
+    new = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 5, bias=False))
+    nn.utils.parametrizations.weight_norm(new[0])
+    before = copy.deepcopy(new.state_dict())
+    with pytest.raises(ValueError, match=r"'2\.weight'"):
+        ckptfs.load_into(new, saved(state))
+    assert_same(new.state_dict(), before)
+    result = ckptfs.load_into(new, saved(state), strict=False)
+    assert (result[0], [*result[1]], result[2]) == ([], ["2.weight"], ["2.bias"])
+    assert_same([new[0].weight, new[2].weight], [old[0].weight, before["2.weight"]])
+
+
+def test_an_optimizer_leaves_alone_what_its_state_aliases(torch, saved):
+    def job(value):
+        model = torch.nn.Linear(2, 2, bias=False, device=DEVICE)
+        optimizer = torch.optim.SGD(model.parameters())
+        anchor = model.weight.detach() if value is None else torch.full_like(model.weight, value)
+        optimizer.state[model.weight] = {"anchor": anchor, "own": anchor + 1}
+        return {"model": model, "optim": optimizer}
+
+    want, got = {key: it.state_dict() for key, it in job(5).items()}, job(None)
+    own = got["optim"].state_dict()["state"][0]["own"]
+    ckptfs.load_into(got, saved(want))
+    assert_same({key: it.state_dict() for key, it in got.items()}, want)
+    assert_same(own, want["optim"]["state"][0]["own"])
+
+
+def test_a_meta_model_gets_memory_and_keeps_its_ties(torch, saved):
+    def job():
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        model[1].weight = model[0].weight
+        model[2].weight = torch.nn.Parameter(model[0].weight.detach().T, requires_grad=False)
+        model.append(torch.nn.BatchNorm1d(4))
+        return {"optim": torch.optim.Adam(model.parameters()), "model": model}
+
+    want = job()
+    want["model"](torch.randn(3, 4)).square().sum().backward()
+    want["optim"].step()
+    state = {key: it.state_dict() for key, it in want.items()}
+    with torch.device("meta"):
+        got = job()
+    model, path = got["model"], saved(state)
+    with pytest.raises(KeyError, match="'step' is missing"):
+        ckptfs.load_into(got | {"step": 0}, path, device=DEVICE)
+    assert all(it.is_meta for it in model.parameters())
+    ckptfs.load_into(got, path, device=DEVICE)
+    assert_same({key: it.state_dict() for key, it in got.items()}, state)
+    assert model[1].weight is model[0].weight is got["optim"].param_groups[0]["params"][0]
+    assert model[2].weight.data_ptr() == model[0].weight.data_ptr()
+    assert [model[i].weight.requires_grad for i in (0, 2)] == [True, False]
+    assert {it.device.type for it in model.state_dict().values()} == {torch.device(DEVICE).type}
+
+
+@pytest.mark.parametrize("kind", ["buffer", "attribute", "missing"])
+def test_a_meta_tensor_that_nothing_sets_is_named(torch, saved, kind):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, device="meta"))
+    table = torch.ones(2, device="meta")
+    if kind == "attribute":
+        model[0].table = table
+    else:
+        model[0].register_buffer("table", table, persistent=kind == "missing")
+    with pytest.raises(ValueError, match=r"set '0\.table'"):
+        ckptfs.load_into(model, saved(torch.nn.Sequential(torch.nn.Linear(2, 2))), strict=False)
+    assert model[0].weight.is_meta
+
+
+@pytest.mark.parametrize("layer", ["Linear", "BatchNorm1d"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_load_that_matches_nothing_suggests_the_prefix(torch, saved, layer, strict):
+    model = getattr(torch.nn, layer)(2, 2)
+    path = saved({"run": {"module": model.state_dict()}, "step": 1})
+    with pytest.raises(KeyError, match=r"try strip='run\.module\.'"):
+        ckptfs.load_into(model, path, strict=strict)
+    with pytest.raises(KeyError, match=r"'run\.' here .* 'run\.module\.'"):
+        ckptfs.load_into({"run": model, "step": 0}, path, strict=strict)
+    with pytest.raises(KeyError, match=r"'head\.' here"):
+        ckptfs.load_into({"head": model.state_dict()}, path, strict=strict)
+    assert ckptfs.load_into({"other": model, "step": 0}, path, strict=False).missing_keys
+
+
+def test_shards_with_their_own_offsets(torch, zoo, saved, monkeypatch):
+    from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
+
+    whole = torch.arange(24.0).reshape(6, 4)
+    path = saved({"w": whole})
+
+    def fielded():
+        local = torch.full((5, 4), -1.0, device=DEVICE)
+        local.global_shape, local.global_offsets = (6, 4), ((0, 0), (4, 0))
+        local.local_offsets, local.local_sizes = ((3, 0), (0, 0)), ((2, 4), (2, 4))
+        return local
+
+    holder, hooked = zoo.Holder({"w": fielded()}), torch.nn.Module()
+    hooked.register_buffer("w", fielded())
+    hooked.register_load_state_dict_pre_hook(lambda *_: None)
+    for target in (state := {"w": fielded()}), holder, hooked:
+        ckptfs.load_into(target, path)
+    want = torch.cat([whole[4:], torch.full((1, 4), -1.0), whole[:2]])
+    assert_same([state["w"], holder.state["w"], hooked.w], [want] * 3)
+    state["w"].global_offsets = (0, 0), (5, 0)
+    with pytest.raises(ValueError, match="outside"):
+        ckptfs.load_into(state, path)
+
+    ckptfs.load_into({"w": (chunked := torch.zeros(6, 4).as_subclass(zoo.Chunked))}, path)
+    assert_same(chunked.part, whole[1:3, 2:])
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shards = [
+            Shard(torch.zeros(6, 2), ShardMetadata([0, at], [6, 2], "rank:0/cpu")) for at in (2, 0)
+        ]
+        ckptfs.load_into({"w": ShardedTensor._init_from_local_shards(shards, 6, 4)}, path)
+    finally:
+        dist.destroy_process_group()
+    assert_same([it.tensor for it in shards], [whole[:, 2:], whole[:, :2]])
+
+
+def test_a_load_keeps_the_memory_that_it_writes(torch, saved):
+    model, alive = torch.nn.Linear(64, 64, bias=False, device=DEVICE), []
+    storage = weakref.ref(model.weight.untyped_storage())
+
+    def swap(*_):
+        model.weight.data = torch.zeros_like(model.weight)
+        alive.append(storage() is not None)
+
+    ckptfs.load_into(model, saved(model), progress=swap)
+    assert alive and all(alive) and storage() is None
