@@ -137,3 +137,34 @@ def test_a_forked_child_loads_into_host_memory(saved):
         finally:
             os._exit(not right)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_cupy_is_filled_after_its_current_stream(saved):
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        array = cupy.zeros(1 << 20, cupy.float32)
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            scribble_later([torch.from_dlpack(array)])
+        ckptfs.load_into({"t4": array}, saved[0])
+        stream.synchronize()
+    assert torch.equal(torch.from_dlpack(array), saved[1]["t4"].float())
+
+
+def test_a_meta_model_with_hooks_and_aliases_loads_onto_the_gpu(tmp_path):
+    def make():
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(3)))
+        model[2].weight = torch.nn.Parameter(model[0].weight.detach().T)
+        model[1].register_load_state_dict_post_hook(lambda it, _: sums.append(it.weight.sum()))
+        return model
+
+    sums, state = [], {key: torch.randn_like(it) for key, it in make().state_dict().items()}
+    torch.save(state, tmp_path / "saved.pt")
+    want = make().cuda()
+    want[2].weight = torch.nn.Parameter(want[0].weight.detach().T)
+    want.load_state_dict(state)
+    with torch.device("meta"):
+        got = make()
+    ckptfs.load_into(got, tmp_path / "saved.pt", device="cuda")
+    assert all(it.is_cuda for it in got.parameters())
+    assert_same([got.state_dict(), sums[1]], [want.state_dict(), sums[0]])

@@ -16,6 +16,7 @@ from ._arrays import (
     hold,
     holds_its_values,
     in_values,
+    instance_of,
     interface_of,
     is_torch,
 )
@@ -80,6 +81,7 @@ class Batch:
         self._tensors: list[Any] = []
         self._zeros: list[Any] = []
         self._devices: set[int] = set()
+        self._cupy_devices: set[int] = set()
         self._streams_known = True
         self._planned = self._started = False
 
@@ -152,7 +154,10 @@ class Batch:
             self._add_strided(request, array, strides)
         else:
             self._add(request, address, capacity)
-        self._streams_known &= not cuda
+        if instance_of(array, "cupy", "ndarray"):
+            self._cupy_devices.add(array.device.id)
+        else:
+            self._streams_known &= not cuda
 
     def _add_strided(self, request: tuple[Any, ...], array: Any, strides: Dims) -> None:
         address = Request(*request).address
@@ -204,6 +209,9 @@ class Batch:
         if self._streams_known:
             for device in self._devices:
                 _core.load_after_stream(load, device, current_stream(device).cuda_stream)
+            for device in self._cupy_devices:
+                stream = sys.modules["cupy"].cuda.get_current_stream(device)
+                _core.load_after_stream(load, device, stream.ptr)
         _core.load_start(load, more_follow)
 
     def run(self, progress: Callback | None = None) -> Report:
