@@ -274,3 +274,83 @@ def test_a_load_keeps_the_memory_that_it_writes(torch, saved):
 
     ckptfs.load_into(model, saved(model), progress=swap)
     assert alive and all(alive) and storage() is None
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_pack_without_key_paths_resumes_a_job(torch, zoo, tmp_path, monkeypatch, steps):
+    from python.test_torch import plain, trained
+
+    want = plain(trained(torch, 3)) | {"data": {"seen": {"a.tar": 1, 7: [torch.ones(2)]}}}
+    ckptfs.save(want, tmp_path / "saved")
+    monkeypatch.setattr(ckptfs.Checkpoint, "_steps", lambda *_: None)
+    got = trained(torch, steps) | {"data": zoo.Holder({"seen": {"a.tar": 0}})}
+    assert not ckptfs.load_into(got, tmp_path / "saved").unexpected_keys
+    assert_same(plain(got), want)
+
+
+@pytest.mark.parametrize("kind", ["LBFGS", "RMSprop", "NAdam"])
+def test_other_optimizers_resume(torch, saved, kind):
+    def made(steps):
+        weight = torch.arange(3.0, device=DEVICE, requires_grad=True)
+        optimizer = getattr(torch.optim, kind)([("layer.weight", weight)], lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (weight - 5).pow(4).sum()).backward()
+            return loss
+
+        for _ in range(steps):
+            optimizer.step(closure)
+        return optimizer
+
+    for before, after in (0, 2), (2, 1), (1, 0):
+        want, got = made(after).state_dict(), made(before)
+        ckptfs.load_into(got, saved(want))
+        assert_same(got.state_dict(), want)
+
+
+def test_fsdp_on_the_meta_device(torch, saved, monkeypatch):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    class App:
+        def __init__(self, model):
+            self.model, self.optimizer = model, torch.optim.Adam(model.parameters())
+
+        def state_dict(self):
+            return dict(zip("mo", get_state_dict(self.model, self.optimizer), strict=True))
+
+        def load_state_dict(self, state):
+            parts = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
+            set_state_dict(self.model, self.optimizer, **parts)
+
+    def model():
+        return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 3))
+
+    want, inputs, dist = App(model()), torch.randn(2, 3), torch.distributed
+    path = saved(want)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        with torch.device("meta"):
+            got = fully_shard(model(), mesh=mesh)
+        ckptfs.load_into({"m": got}, path)
+        app = App(fully_shard(model(), mesh=mesh))
+        ckptfs.load_into(app, path)
+        assert_same(app.state_dict(), want.state_dict())
+        for it in got, app.model:
+            assert_same(it(inputs), want.model(inputs))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_hooks_where_parameters_are_swapped(torch, saved):
+    want, hooked = (torch.nn.Sequential(torch.nn.Linear(3, 3)) for _ in range(2))
+    hooked.register_load_state_dict_pre_hook(lambda *_: None)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        ckptfs.load_into(hooked, saved(want))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_same(hooked.state_dict(), want.state_dict())
