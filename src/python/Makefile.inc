@@ -10,6 +10,7 @@ python_modules = \
 	src/python/ckptfs/_diffusers.py \
 	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
+	src/python/ckptfs/_flatten.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
@@ -29,6 +30,7 @@ python_modules = \
 	src/python/ckptfs/_values.py \
 	src/python/ckptfs/_watch.py \
 	src/python/ckptfs/_writes.py \
+	src/python/ckptfs/_zero.py \
 	src/python/ckptfs/dcp.py \
 	src/python/ckptfs/deferred.py \
 	src/python/ckptfs/py.typed

@@ -5,6 +5,8 @@ libcore_la_SOURCES += \
 	src/write/output.h \
 	src/write/temporary.c \
 	src/write/temporary.h \
+	src/write/safetensors.c \
+	src/write/safetensors.h \
 	src/write/writer.c \
 	src/write/writer.h
 

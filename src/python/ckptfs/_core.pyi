@@ -37,6 +37,10 @@ def tensor_info(handle: Handle, tensor: int, /) -> tuple[int, Dims, int, int]: .
 def read_value(handle: Handle, value: int, blob: bool, /) -> bytes | None: ...
 def value_kind(handle: Handle, value: int, /) -> int: ...
 def nesting(handle: Handle, name: bytes, /) -> bytes | None: ...
+
+# The text of a pickle's value, if that gives all of it when it is read as JSON.
+def pickle_to_json(pickle: bytes, /) -> str | None: ...
+def pickle_to_blob(pickle: bytes, /) -> bytes: ...
 def load_new(handle: Handle, /) -> Load: ...
 def load_add(
     load: Load,
@@ -84,11 +88,14 @@ def write_pack(
     save_id: int,
     part: int,
     compress: bool,
+    safetensors: bool,
     options: Options,
     # name, nesting, dtype, shape, start, size, owner, address, whether in CUDA memory
     tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]],
     # name, nesting, kind, text, blob
     values: list[tuple[bytes, str, int, str | None, bytes | None]],
+    # each CUDA device, and the stream to wait for
+    streams: list[tuple[int, int]],
     progress: Progress,
     /,
 ) -> None: ...

@@ -1,32 +1,35 @@
-"""Writing packs."""
+"""Writing packs and safetensors files."""
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from . import _core
 from ._arguments import Dims, Path, Progress, WriteOptions, as_callback, encode_options
 from ._arrays import (
     dtype_code,
+    hold,
     holds_its_values,
     in_values,
     instance_of,
     interface_of,
     is_array,
     is_dtensor,
-    is_stateful,
     is_torch,
     memory_of,
 )
-from ._batch import wait_for_pinned
-from ._keys import spell_class, spell_key
+from ._batch import current_stream, wait_for_pinned
+from ._flatten import Flattener
+from ._shards import is_sharded
 from ._values import Kind, stored_forms
+from ._zero import refuse_partitioned
 
 
 class Pack:
-    """The entries of one pack. It keeps the arrays alive until they are written."""
+    """The entries of one file. It keeps their memory until they are written."""
 
     def __init__(self, compress: bool, options: Mapping[str, Any]) -> None:
         self._compress, self._options = compress, encode_options(options, WriteOptions)
@@ -34,44 +37,65 @@ class Pack:
         self._values: list[tuple[bytes, str, int, str | None, bytes | None]] = []
         self._copies: dict[object, Any] = {}
         self._torch_sources: list[Any] = []
+        self._empty: dict[str, Any] = {}
+        self._devices: set[int] = set()
+        self._streams_known = True
 
-    def add_tensor(self, name: str, nesting: str, array: Any, shape: Dims, start: Dims) -> None:
-        """One chunk of a tensor of the given shape."""
-        dtype = dtype_code(array.dtype)
+    def add_tensor(
+        self,
+        name: str,
+        nesting: str,
+        array: Any,
+        shape: Dims | None = None,
+        start: Dims | None = None,
+        borrowed: bool = False,
+    ) -> None:
+        """A tensor, or one chunk of a tensor of that shape. A `borrowed` one is copied at once."""
+        dtype, size = dtype_code(array.dtype), tuple(array.shape)
         if not dtype:
             raise TypeError(f"tensor {name!r}: a pack cannot hold {array.dtype}")
         if is_torch(array):
-            array = self._dense_tensor(name, array)
-            address, cuda = array.data_ptr(), array.is_cuda
-            self._torch_sources.append(array)
+            nbytes = math.prod(size) * array.itemsize
+            array = self._dense_tensor(name, array, borrowed)
+            (owner, address, room), cuda = hold(array), array.is_cuda
+            if room < nbytes:
+                raise freed(name)
+            if cuda:
+                self._devices.add(array.get_device())
+            else:
+                self._torch_sources.append(array)
         elif instance_of(array, "numpy.ma", "MaskedArray"):
             raise TypeError(f"tensor {name!r}: a pack cannot hold a mask")
         else:
-            array = array if array.flags.c_contiguous else array.copy(order="C")
-            address = (interface_of(array) or {})["data"][0]
-            cuda = hasattr(array, "__cuda_array_interface__")
-        box = (in_values(tuple(dims), dtype) for dims in (shape, start, array.shape))
-        self._tensors.append((encode(name), nesting, dtype, *box, array, address, cuda))  # type: ignore[arg-type]
+            owner = array if array.flags.c_contiguous and not borrowed else array.copy(order="C")
+            address = (interface_of(owner) or {})["data"][0]
+            cuda = hasattr(owner, "__cuda_array_interface__")
+            self._streams_known &= not cuda
+        size = in_values(size, dtype)
+        shape = size if shape is None else in_values(tuple(shape), dtype)
+        start = (0,) * len(size) if start is None else in_values(tuple(start), dtype)
+        self._tensors.append(
+            (encode(name), nesting, dtype, shape, start, size, owner, address, cuda)
+        )
 
-    def _dense_tensor(self, name: str, tensor: Any) -> Any:
+    def _dense_tensor(self, name: str, tensor: Any, borrowed: bool) -> Any:
         import torch
 
         if tensor.is_meta or tensor.layout != torch.strided or is_dtensor(tensor):
             raise TypeError(
-                f"tensor {name!r}: meta, sparse and distributed tensors cannot be saved here; "
-                "for DTensors, use ckptfs.dcp.Writer"
+                f"tensor {name!r}: meta, sparse and distributed tensors cannot be saved"
             )
         if holds_its_values(tensor):
-            dense = tensor.is_contiguous()
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            span = tensor.numel() if dense else 1 + sum((n - 1) * step for n, step in steps)
-            end = (tensor.storage_offset() + span) * tensor.itemsize
-            if span and end > tensor.untyped_storage().nbytes():
-                raise ValueError(f"tensor {name!r}: its storage has been freed")
-            if dense:
+            if not tensor.numel():
+                self._empty[name] = tensor
+            if tensor.is_contiguous() and not borrowed:
                 return tensor
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            span = tensor.numel() and 1 + sum((n - 1) * step for n, step in steps)
+            if span * tensor.itemsize > hold(tensor)[2]:
+                raise freed(name)
         # Tied tensors share one copy. Copies go to the host, since the device may be full.
-        key = memory_of(tensor), tensor.is_conj(), tensor.is_neg()
+        key = object() if borrowed else (memory_of(tensor), tensor.is_conj(), tensor.is_neg())
         if key not in self._copies:
             wait_for_pinned([tensor])
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -83,55 +107,67 @@ class Pack:
     ) -> None:
         self._values.append((encode(name), nesting, kind, text, blob))
 
-    def write(self, path: Path, progress: Progress = None, save_id: int = 0, part: int = 0) -> None:
+    def check_empty(self, objects: Iterable[Any] = ()) -> None:
+        """`objects` are those whose state dicts were added, if they are known."""
+        if self._empty:
+            refuse_partitioned(self._empty, objects)
+
+    def write(
+        self,
+        path: Path,
+        progress: Progress = None,
+        save_id: int = 0,
+        part: int = 0,
+        safetensors: bool = False,
+    ) -> None:
         if self._torch_sources:
             wait_for_pinned(self._torch_sources)
+        devices = self._devices if self._streams_known else ()
         _core.write_pack(
             os.fsencode(path),
             save_id,
             part,
             self._compress,
+            safetensors,
             self._options,
             self._tensors,
             self._values,
+            [(device, current_stream(device).cuda_stream) for device in devices],
             as_callback(progress),
         )
+
+
+def freed(name: str) -> ValueError:
+    return ValueError(f"tensor {name!r}: its storage has been freed")
 
 
 def encode(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
-def has_entries(node: object, dicts_count: bool = True) -> bool:
-    """Whether a container's items get names of their own, by the rule for torch.save files."""
-    if isinstance(node, Mapping):
-        if dicts_count:
-            return True
-        node = [*node.values()]
-    if not isinstance(node, list | tuple):
-        return False
-    dicts_count = dicts_count and isinstance(node, list)
-    return any(is_array(it) or is_stateful(it) or has_entries(it, dicts_count) for it in node)
-
-
-def flatten(prefix: str, above: str, node: Any) -> Iterator[tuple[str, str, Any]]:
-    """Each entry's name, nesting and content."""
-    nested = bool(above)
-    above += spell_class(node) if nested else ""
-    pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
-    for place, (key, item) in enumerate(pairs):
-        if type(key) is str:
-            text, step = key, "s"
-        elif is_torch(key):  # as in optimizer.state
-            text, step = str(place), "k"
+def collect(state: Any, pack: Pack, safetensors: bool = False) -> None:
+    """Adds every entry of a module, an optimizer or a nested state dict."""
+    flattener, names = Flattener(), set()
+    state = flattener.state_of(state)
+    if not isinstance(state, Mapping | list):
+        raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
+    for name, nesting, item in flattener.entries(state):
+        # The writer would take the second for a replica of the first.
+        if name in names:
+            raise ValueError(f"two entries are both named {name!r} once flattened")
+        names.add(name)
+        if is_sharded(item):
+            raise TypeError(f"tensor {name!r} is one rank's shard: save it with ckptfs.dcp.Writer")
+        if safetensors and (nesting != "s" or not is_array(item)):
+            raise ValueError(
+                f"{name!r}: safetensors holds only a flat dict from strings to tensors; "
+                "give the file another name to write a pack"
+            )
+        if is_array(item):
+            pack.add_tensor(name, nesting, item)
         else:
-            text, step = str(key), spell_key(node, key)
-        nesting = above + step + "+" * text.count(".") if nested else step
-        state = item.state_dict() if is_stateful(item) else item
-        if has_entries(state) and len(state):
-            yield from flatten(f"{prefix}{text}.", nesting, state)
-        else:
-            yield prefix + text, nesting, state
+            pack.add_value(name, nesting, *stored_forms(name, item))
+    pack.check_empty(flattener.objects)
 
 
 def save(
@@ -144,19 +180,15 @@ def save(
 ) -> None:
     """Writes a module, an optimizer or a nested state dict as a pack, with tied tensors once.
 
-    Whatever had that path is replaced only when the pack is complete and synced.
+    A name that ends in .safetensors gets that format instead. Missing folders are made. Whatever
+    had that path is replaced only when the file is complete and synced.
     """
-    state = state.state_dict() if is_stateful(state) else state
-    if not isinstance(state, Mapping | list):
-        raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
-    pack, names = Pack(compress, options), set()
-    for name, nesting, item in flatten("", "", state):
-        # The writer would take the second for a replica of the first.
-        if name in names:
-            raise ValueError(f"two entries are both named {name!r} once flattened")
-        names.add(name)
-        if is_array(item):
-            pack.add_tensor(name, nesting, item, item.shape, (0,) * item.ndim)
-        else:
-            pack.add_value(name, nesting, Kind.UNSTATED, *stored_forms(name, item))
-    pack.write(path, progress)
+    path = os.fsdecode(path)
+    safetensors = path.lower().endswith(".safetensors")
+    if safetensors and (compress or options.get("assets")):
+        raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
+    pack = Pack(compress, options)
+    collect(state, pack, safetensors)
+    if "://" not in path and (folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
+    pack.write(path, progress, safetensors=safetensors)

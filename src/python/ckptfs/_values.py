@@ -10,16 +10,19 @@ import errno
 import importlib.util
 import io
 import json
+import pickle
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._arrays import instance_of
 from ._plain import TooLargeError, load_checked, load_plain, require_weights_only
 
 if TYPE_CHECKING:
     from ._checkpoint import Checkpoint
+
+
+SMALL_PICKLE = 4096  # beside a longer one, what torch.save adds does not count
 
 
 class Kind(enum.IntEnum):
@@ -101,7 +104,7 @@ def torch_load(blob: bytes, weights_only: bool) -> Any:
 
 
 def from_text(text: str, like: object) -> Any:
-    """A value that was written to a pack as text alone."""
+    """A value that was written to a pack as text alone, with no word of its kind."""
     with contextlib.suppress(ValueError):
         return typed_like(json.loads(text), like)
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
@@ -135,31 +138,42 @@ def to_blob(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def stored_forms(name: str, value: object) -> tuple[str | None, bytes | None]:
-    """The text or the blob to write. The library renders a blob's text when asked for it."""
+class HoldsTensorError(Exception):
+    pass
+
+
+class TensorlessPickler(pickle.Pickler):
+    """Writes the pickle that torch.save would."""
+
+    def reducer_override(self, value: object) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and (torch.is_tensor(value) or torch.is_storage(value)):
+            raise HoldsTensorError
+        return NotImplemented
+
+
+def stored_forms(name: str, value: object) -> tuple[Kind, str | None, bytes | None]:
+    """The kind, text and blob to write. The library renders a blob's text when asked for it."""
     if isinstance(value, Opaque):
         if not value.whole:
             raise TypeError(f"value {name!r}: only its description was loaded; leave it out")
-        return value.text, value.blob
-    if sys.modules.get("torch") and (type(value) is not dict or value):
-        return None, to_blob(value)
-    # JSON is what other programs read, but it has no tuples, sets or bytes.
-    with contextlib.suppress(ValueError, SyntaxError):
-        if ast.literal_eval(repr(value)) == value and not is_json(value):
-            return repr(value), None
+        return Kind.PICKLED if value.blob else Kind.UNSTATED, value.text, value.blob
+    buffer = io.BytesIO()
     try:
-        return json.dumps(value, default=numpy_item), None
-    except TypeError as error:
-        raise TypeError(f"value {name!r}: without PyTorch it must be plain data: {error}") from None
-
-
-def is_json(value: object) -> bool:
-    if isinstance(value, list):
-        return all(map(is_json, value))
-    return isinstance(value, str | int | float | None) or value == {}
-
-
-def numpy_item(value: Any) -> Any:
-    if not instance_of(value, "numpy", "generic") or type(value.item()) is type(value):
-        raise TypeError(f"it has a {type(value).__name__}")
-    return value.item()
+        TensorlessPickler(buffer, 2).dump(value)
+    except HoldsTensorError:
+        return Kind.PICKLED, None, to_blob(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise TypeError(f"value {name!r} cannot be pickled: {error}") from error
+    data = buffer.getvalue()
+    small, has_class = (
+        len(data) <= SMALL_PICKLE,
+        isinstance(value, dict) and type(value) is not dict,
+    )
+    if small and not has_class and (text := _core.pickle_to_json(data)):
+        return Kind.JSON, text, None
+    if sys.modules.get("torch"):
+        return Kind.PICKLED, None, _core.pickle_to_blob(data) if small else to_blob(value)
+    if from_blob(blob := _core.pickle_to_blob(data), weights_only=True) is Opaque:
+        raise TypeError(f"value {name!r}: without PyTorch it must be plain data")
+    return Kind.PICKLED, None, blob

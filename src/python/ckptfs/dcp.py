@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -25,6 +26,7 @@ from torch.distributed.checkpoint.planner import (
     ReadItem,
     SavePlan,
     SavePlanner,
+    WriteItem,
 )
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
@@ -97,10 +99,22 @@ class _KeyPaths(Mapping[str, Any]):
 
 
 class Reader(StorageReader):
-    """Reads a checkpoint of any format for dcp.load, resharded to any mesh."""
+    """Reads a checkpoint of any format for dcp.load, resharded to any mesh.
 
-    def __init__(self, path: Path, *, progress: Progress = None, **options: Unpack[Options]):
+    Values must be plain data unless `weights_only` is False. By default it is False only for DCP's
+    own format, whose values PyTorch's reader unpickles too.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        weights_only: bool | None = None,
+        progress: Progress = None,
+        **options: Unpack[Options],
+    ):
         encode_options(options)
+        self._weights_only = weights_only
         self.path, self._progress, self._options = path, progress, options
         self._open: Checkpoint | None = None
 
@@ -153,15 +167,22 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         checkpoint, self._open = self._open, None
         with Checkpoint(self.path, **self._options) if checkpoint is None else checkpoint as source:
+            trusted = (
+                source.format == "dcp" if self._weights_only is None else not self._weights_only
+            )
+            blobs = [
+                (item, _read_blob(source, item, planner, trusted))
+                for item in plan.items
+                if item.type == LoadItemType.BYTE_IO
+            ]
             items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
             if _resolves_in_place(planner):
                 _read_tensors(source, items, planner, self._progress)
             else:
                 for item in items:
                     _read_tensors(source, [item], planner, None)
-            for item in plan.items:
-                if item.type == LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, io.BytesIO(_read_blob(source, item, planner)))
+            for item, blob in blobs:
+                planner.load_bytes(item, io.BytesIO(blob))
         return _finished(None)
 
 
@@ -185,17 +206,24 @@ def _read_tensors(
         planner.commit_tensor(item, target)
 
 
-def _read_blob(checkpoint: Checkpoint, item: ReadItem, planner: LoadPlanner) -> bytes:
+def _read_blob(
+    checkpoint: Checkpoint, item: ReadItem, planner: LoadPlanner, trusted: bool
+) -> bytes:
+    """A planner runs any code in a blob, so one that is not trusted is rebuilt and pickled anew."""
     name = item.storage_index.fqn
-    index = checkpoint._values[name]
-    blob = _core.read_value(checkpoint._handle, index, True)
-    # A planner runs any code in a blob, which only the values of a DCP save may expect.
-    if blob is not None and not is_rewritten(blob):
+    if (
+        trusted
+        and (blob := _core.read_value(checkpoint._handle, checkpoint._values[name], True))
+        is not None
+    ):
         return blob
     like = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
     value = read_value(checkpoint, name, like)
     if isinstance(value, Opaque):
-        raise ValueError(f"{checkpoint.path}: value {name!r} is not plain data: {value.text:.200}")
+        advice = "; if you trust it, give the Reader weights_only=False" if value.blob else ""
+        raise ValueError(
+            f"{checkpoint.path}: value {name!r} is not plain data{advice}: {value.text:.200}"
+        )
     return to_blob(value)
 
 
@@ -255,21 +283,37 @@ class Writer(StorageWriter):
         for item in plan.items:
             data, name = planner.resolve_data(item), item.index.fqn
             nesting = spell_dcp_path(name, paths.get(name))
-            if isinstance(data, io.BytesIO):
+            stated = item.tensor_data
+            if stated is None and isinstance(data, io.BytesIO):
                 pack.add_value(name, nesting, Kind.PICKLED, None, data.getvalue())
                 size = data.getbuffer().nbytes
-            else:
-                assert item.tensor_data is not None
-                pack.add_tensor(
-                    name, nesting, data, item.tensor_data.size, item.tensor_data.chunk.offsets
+            elif stated is None or not torch.is_tensor(data) or data.shape != stated.chunk.sizes:
+                raise ValueError(
+                    f"{self.checkpoint_id}: {name!r}: the planner's data is not what it planned"
                 )
+            else:
+                borrowed = not _lies_in_state(data, item, planner)
+                pack.add_tensor(name, nesting, data, stated.size, stated.chunk.offsets, borrowed)
                 size = data.nbytes
             results.append(WriteResult(item.index, size, None))
+        pack.check_empty()
         pack.write(self.path, self._progress, *plan.storage_data)
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         _core.commit(os.fsencode(self.path), self._save_id, len(results))
+
+
+def _lies_in_state(data: torch.Tensor, item: WriteItem, planner: SavePlanner) -> bool:
+    """Any other memory is the planner's, which may use it again for the next item."""
+    if not isinstance(planner, DefaultSavePlanner):
+        return False
+    if type(planner) is DefaultSavePlanner:
+        return True
+    with contextlib.suppress(Exception):  # a planner may name items that the state lacks
+        own = DefaultSavePlanner.lookup_object(planner, item.index)
+        return bool(own.untyped_storage() is data.untyped_storage())
+    return False
 
 
 def _forget_cached_plans(planner: SavePlanner) -> None:

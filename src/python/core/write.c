@@ -1,7 +1,7 @@
 /* Writing packs. */
 #include "catalog/nesting.h"
 #include "core.h"
-#include "write/writer.h"
+#include "write/safetensors.h"
 
 static int keep_nesting(struct ckptfs_writer *writer, const char *text, const char **out,
 			struct ckptfs_error *err)
@@ -65,19 +65,31 @@ static void add_value(struct ckptfs_writer *writer, PyObject *entry)
 		raise_error(&err);
 }
 
+static void add_stream(struct ckptfs_writer *writer, PyObject *entry)
+{
+	unsigned long long stream;
+	struct ckptfs_error err;
+	int device;
+
+	if (PyArg_ParseTuple(entry, "iK", &device, &stream) &&
+	    ckptfs_writer_after_stream(writer, device, (void *)(uintptr_t)stream, &err) < 0)
+		raise_error(&err);
+}
+
 static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
-	PyObject *tensors, *values, *progress;
+	PyObject *tensors, *values, *streams, *progress;
 	unsigned long long save_id;
 	struct ckptfs_error err;
 	unsigned flags, part;
 	const char *path;
-	int compress;
+	int compress, safetensors;
 
-	if (!PyArg_ParseTuple(args, "yKIpO&O!O!O", &path, &save_id, &part, &compress, to_options,
-			      &options, &PyList_Type, &tensors, &PyList_Type, &values, &progress))
+	if (!PyArg_ParseTuple(args, "yKIppO&O!O!O!O", &path, &save_id, &part, &compress,
+			      &safetensors, to_options, &options, &PyList_Type, &tensors,
+			      &PyList_Type, &values, &PyList_Type, &streams, &progress))
 		return NULL;
 	flags = compress ? CKPTFS_WRITE_COMPRESS : 0;
 	if (WITHOUT_GIL(save_id ? ckptfs_writer_new_part(path, save_id, part, flags, options,
@@ -88,10 +100,14 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 		add_tensor(writer, PyList_GetItem(tensors, i));
 	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(values); i++)
 		add_value(writer, PyList_GetItem(values, i));
+	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(streams); i++)
+		add_stream(writer, PyList_GetItem(streams, i));
 	if (PyErr_Occurred())
 		return NULL;
 	return none_or_error(
-		WITHOUT_GIL(ckptfs_writer_finish(writer, report_progress, progress, &err)), &err);
+		WITHOUT_GIL((safetensors ? writer_finish_safetensors : ckptfs_writer_finish)(
+			writer, report_progress, progress, &err)),
+		&err);
 }
 
 static PyObject *new_save_id(PyObject *Py_UNUSED(module), PyObject *args)

@@ -1,0 +1,68 @@
+"""A nested state as named entries, by the rule that the library has for torch.save files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ._arrays import is_array, is_stateful, is_torch
+from ._keys import spell_class, spell_key
+from ._shards import is_sharded
+
+MAX_DEPTH = 100
+SCALARS = frozenset((int, float, str, bool, bytes, type(None)))
+
+
+def check_depth(depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"the state has a cycle, or nests deeper than {MAX_DEPTH} levels")
+
+
+def has_entries(node: object, dicts_count: bool, depth: int) -> bool:
+    """Whether it holds a tensor or, if `dicts_count`, is a dict or reaches one through lists."""
+    if isinstance(node, Mapping):
+        if dicts_count:
+            return True
+        node = [*node.values()]
+    if not isinstance(node, list | tuple):
+        return False
+    check_depth(depth)
+    dicts_count = dicts_count and isinstance(node, list)
+    return any(
+        is_array(it) or is_stateful(it) or is_sharded(it) or has_entries(it, dicts_count, depth + 1)
+        for it in node
+        if type(it) not in SCALARS
+    )
+
+
+class Flattener:
+    def __init__(self) -> None:
+        self.objects: list[Any] = []  # all that were asked for their state dicts
+
+    def state_of(self, item: Any) -> Any:
+        if not is_stateful(item):
+            return item
+        self.objects.append(item)
+        return item.state_dict()
+
+    def entries(
+        self, node: Any, prefix: str = "", above: str = "", depth: int = 0
+    ) -> Iterator[tuple[str, str, Any]]:
+        """Each one's name, nesting and content."""
+        check_depth(depth)
+        above += spell_class(node) if depth else ""
+        pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
+        for place, (key, item) in enumerate(pairs):
+            if type(key) is str:
+                text, step = key, "s"
+            elif is_torch(key):  # as in optimizer.state
+                text, step = str(place), "k"
+            else:
+                text, step = str(key), spell_key(node, key)
+            nesting = above + step + "+" * text.count(".") if depth else step
+            is_leaf = type(item) in SCALARS or is_torch(item)
+            state = item if is_leaf else self.state_of(item)
+            if not is_leaf and has_entries(state, True, depth + 1) and len(state):
+                yield from self.entries(state, f"{prefix}{text}.", nesting, depth + 1)
+            else:
+                yield prefix + text, nesting, state
