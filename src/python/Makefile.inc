@@ -8,9 +8,9 @@ python_modules = \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_diffusers.py \
+	src/python/ckptfs/_flatten.py \
 	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
-	src/python/ckptfs/_flatten.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
@@ -22,6 +22,7 @@ python_modules = \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_replay.py \
 	src/python/ckptfs/_save.py \
+	src/python/ckptfs/_saved_pretrained.py \
 	src/python/ckptfs/_shards.py \
 	src/python/ckptfs/_source.py \
 	src/python/ckptfs/_stored.py \

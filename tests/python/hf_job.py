@@ -36,6 +36,12 @@ def run_rank(rank, folder):
             assert_same_model(
                 ckptfs.from_pretrained(AutoModelForCausalLM, source, **parallel()), want
             )
+        got = AutoModelForCausalLM.from_pretrained(folder / kind, **parallel())
+        with torch.no_grad():
+            for parameter in got.parameters():
+                parameter.zero_()
+        ckptfs.load_into(got, folder / kind)
+        assert_same_model(got, want)
     dist.barrier()
 
 

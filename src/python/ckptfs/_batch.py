@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from . import _core
@@ -80,6 +81,7 @@ class Batch:
         self._staged: dict[int, int] = {}  # the turns of those that PyTorch must fill
         self._tensors: list[Any] = []
         self._zeros: list[Any] = []
+        self._later: list[Callable[[], Report]] = []
         self._devices: set[int] = set()
         self._cupy_devices: set[int] = set()
         self._streams_known = True
@@ -114,6 +116,10 @@ class Batch:
             self._add_strided(request, tensor, byte_strides(tensor))
         else:
             self._add(request, 0, 0)
+
+    def add_later(self, load: Callable[[], Report]) -> None:
+        """A load of another kind, to run after the requests."""
+        self._later.append(load)
 
     def add_zeros(self, tensor: Any) -> None:
         self._zeros.append(tensor)
@@ -228,6 +234,8 @@ class Batch:
             tally.add(Report(*_core.load_wait(self._loads[key], tally.callback())))
             for request in staged[key]:
                 copy_into(key[1], request)
+        for load in reversed(self._later):
+            tally.add(load())
         for tensor in self._zeros:
             tensor.zero_()
         return tally.report

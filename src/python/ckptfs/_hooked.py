@@ -90,6 +90,9 @@ class Hooked:
 
         stored, replay = self.stored, Replay(writes, before_writing)
         verdict = replay.load(self.module, lambda: self.state_dict(replay), stored.strict)
+        if verdict.missing:  # an adapter's base weights, say, are not asked for
+            spared = self.module.state_dict(keep_vars=True).keys() - self.state.keys()
+            verdict.missing[:] = [key for key in verdict.missing if key not in spared]
         stored.missing += [stored.name_of(self.prefix, key) for key in verdict.missing]
         for key, reason in verdict.mismatched.items():
             stored.mismatched[stored.name_of(self.prefix, key)] = reason

@@ -23,10 +23,17 @@ def stored_entries(
     """The dict that load_state_dict() is to get, with a stored name or a source for each key.
 
     `names` are those under the prefix, and `state` is the module's own. A name that is left out
-    is ignored.
+    is ignored, and what this kind of checkpoint never holds is taken out of `state`.
     """
     start = len(prefix)
-    return {name[start:]: name for name in names}
+    entries = {name[start:]: name for name in names}
+    model = getattr(module, "_orig_mod", module)
+    has_rules = "transformers.core_model_loading" in sys.modules  # since transformers 5
+    if has_rules and hasattr(model, "save_pretrained"):
+        from ._saved_pretrained import saved_entries
+
+        return saved_entries(checkpoint, entries, model, state) or {**entries}
+    return {**entries}
 
 
 def overrides(owner: Any, names: Iterable[str]) -> list[Any]:

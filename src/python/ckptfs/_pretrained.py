@@ -13,8 +13,8 @@ from ._arguments import Options, Path, WriteOptions
 from ._checkpoint import Checkpoint, LazyTensor
 from ._hooks import hooked
 from ._source import URL, is_native, resolve
+from ._stored import COMPILED
 
-COMPILED = "_orig_mod."  # what torch.compile() adds to names
 NAMES_IN_MESSAGE = 4
 STAND_IN = "(read by ckptfs).safetensors"  # does not exist, so nothing else can read it
 
