@@ -34,6 +34,7 @@ EXTRA_DIST = CHANGELOG.md src/libckptfs.map tests/conftest.py tests/support.py t
 
 include tests/unit/Makefile.inc
 include src/base/Makefile.inc
+include src/codec/Makefile.inc
 include src/store/Makefile.inc
 include src/catalog/Makefile.inc
 include src/parse/Makefile.inc

@@ -23,7 +23,7 @@ AM_CONDITIONAL([HAVE_PYTHON], [test "$have_python" = yes])
 AC_CHECK_PROG([have_scdoc], [scdoc], [yes], [no])
 AM_CONDITIONAL([HAVE_SCDOC], [test "$have_scdoc" = yes])
 
-# Only the headers are needed: the driver is loaded at run time.
+# Only the headers and nvcc are needed: the driver is loaded at run time.
 AC_ARG_WITH([cuda],
 	    [AS_HELP_STRING([--with-cuda@<:@=DIR@:>@],
 			    [load onto GPUs, using DIR/include/cuda.h @<:@default: if found@:>@])],
@@ -45,8 +45,30 @@ AC_SUBST([CUDA_CFLAGS])
 AM_CONDITIONAL([HAVE_CUDA], [test "$have_cuda" = yes])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])
-AS_IF([test "$enable_werror" = yes], [WERROR=-Werror])
+AS_IF([test "$enable_werror" = yes], [WERROR=-Werror NVCC_FLAGS='-Werror all-warnings'])
 AC_SUBST([WERROR])
+
+# Machine code for Ampere to Blackwell, as far as this nvcc knows them, and PTX for the rest. The
+# host's compiler only preprocesses, so its version does not matter.
+AC_ARG_VAR([NVCC], [CUDA's compiler, 12.1 or newer])
+have_nvcc=no
+AS_IF([test "$have_cuda" = yes], [AC_PATH_PROG([NVCC], [nvcc], [], [$cuda_dir/bin:$PATH])])
+AS_IF([test "$have_cuda" = yes && test -n "$NVCC"], [
+	NVCC_FLAGS="$NVCC_FLAGS -allow-unsupported-compiler -Xfatbin -compress-all"
+	NVCC_FLAGS="$NVCC_FLAGS -arch=compute_80 -code=compute_80"
+	for code in $($NVCC --list-gpu-code | grep -xE 'sm_(80|90|100|120)'); do
+		NVCC_FLAGS="$NVCC_FLAGS,$code"
+	done
+	AC_MSG_CHECKING([whether $NVCC can build the kernels])
+	echo 'struct big { char bytes@<:@8192@:>@; }; __global__ void run(big) {}' >conftest.cu
+	AS_IF([$NVCC -allow-unsupported-compiler -arch=sm_80 -cubin -o conftest.cubin conftest.cu >&AS_MESSAGE_LOG_FD 2>&1],
+	      [have_nvcc=yes])
+	AC_MSG_RESULT([$have_nvcc])
+])
+AS_IF([test "$have_cuda" = yes && test "$have_nvcc" = no],
+      [AC_MSG_WARN([building without kernels, which need nvcc 12.1 and g++: the processor will decode])])
+AC_SUBST([NVCC_FLAGS])
+AM_CONDITIONAL([HAVE_NVCC], [test "$have_nvcc" = yes])
 
 AC_ARG_ENABLE([fuzzers],
 	      [AS_HELP_STRING([--enable-fuzzers], [build the libFuzzer targets (needs CC=clang)])])
@@ -57,6 +79,7 @@ AC_OUTPUT
 
 AC_MSG_NOTICE([ckptfs $VERSION
   GPU loads:   $have_cuda
+  GPU kernels: $have_nvcc
   Python:      $have_python
   unit tests:  $have_check
   man pages:   $have_scdoc])

@@ -6,6 +6,7 @@
 
 #include <fenv.h>
 
+#include "base/floats.h"
 #include "base/util.h"
 
 /* At -O2, GCC makes vector code only of loops whose count is a known multiple of the width. */
@@ -92,22 +93,6 @@ static inline void float_mode_restore(const struct float_mode *saved)
 	fesetenv(&saved->env);
 }
 #endif
-
-SIMD_INLINE uint32_t bits_of(float value)
-{
-	uint32_t bits;
-
-	memcpy(&bits, &value, sizeof(bits));
-	return bits;
-}
-
-SIMD_INLINE float float_of(uint32_t bits)
-{
-	float value;
-
-	memcpy(&value, &bits, sizeof(value));
-	return value;
-}
 
 typedef void kernel_fn(void *restrict to, const void *restrict from, size_t count);
 

@@ -149,7 +149,9 @@ int link_run(struct link *link, uint32_t flags, struct ckptfs_error *err)
 	link->tally->page_cache += result->page_cache_bytes;
 	link->tally->cache += result->cache_bytes;
 	link->tally->paths |= (result->flags & CKPTFS_IOC_UNPINNED ? PATH_UNPINNED : 0) |
-			      (result->flags & CKPTFS_IOC_CUFILE ? PATH_CUFILE : 0);
+			      (result->flags & CKPTFS_IOC_CUFILE ? PATH_CUFILE : 0) |
+			      (result->flags & CKPTFS_IOC_GPU_DECODED ? PATH_GPU_DECODED : 0) |
+			      (result->flags & CKPTFS_IOC_NO_KERNEL ? PATH_NO_KERNEL : 0);
 	link->origins.count = link->bytes = 0;
 	return 0;
 }

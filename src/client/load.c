@@ -120,6 +120,8 @@ static void write_report(struct ckptfs_load *load, uint64_t started)
 		"read from the mount",
 		"without pinned memory",
 		"through libcufile",
+		"decoded on the GPU",
+		"decoded on the CPU as the GPU could not load the kernel",
 	};
 	struct ckptfs_load_report *report = &load->report;
 	size_t len = 0;
@@ -131,7 +133,9 @@ static void write_report(struct ckptfs_load *load, uint64_t started)
 	report->seconds = (double)(now_ns() - started) / NS_PER_S;
 	report->ways = load_ways(load) |
 		       (load->tally.paths & PATH_UNPINNED ? CKPTFS_WAY_UNPINNED : 0) |
-		       (load->tally.paths & PATH_CUFILE ? CKPTFS_WAY_CUFILE : 0);
+		       (load->tally.paths & PATH_CUFILE ? CKPTFS_WAY_CUFILE : 0) |
+		       (load->tally.paths & PATH_GPU_DECODED ? CKPTFS_WAY_GPU_DECODED : 0) |
+		       (load->tally.paths & PATH_NO_KERNEL ? CKPTFS_WAY_NO_KERNEL : 0);
 	if (load->ckpt->catalog->mount_generation && report->ways & CKPTFS_WAY_LOCAL)
 		report->ways ^= CKPTFS_WAY_LOCAL | CKPTFS_WAY_MOUNT_READ;
 	snprintf(load->way, sizeof(load->way), "nothing to read");

@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	src/engine/block.c \
 	src/engine/block.h \
+	src/engine/coded.c \
+	src/engine/coded.h \
 	src/engine/engine.c \
 	src/engine/engine.h \
 	src/engine/ipc.c \
@@ -10,6 +12,8 @@ libcore_la_SOURCES += \
 	src/engine/pool.h \
 	src/engine/readers.c \
 	src/engine/readers.h \
+	src/engine/recode.c \
+	src/engine/recode.h \
 	src/engine/shortcut.c \
 	src/engine/shortcut.h \
 	src/engine/slot.c \

@@ -1,6 +1,5 @@
 #include "engine/block.h"
 
-#include "sink/dma.h"
 #include "sink/host.h"
 
 #define SCATTER_MIN_ROW 512
@@ -45,10 +44,16 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 	block->can_use_cufile = block->can_use_cufile && request->gpu && scatters &&
 				copy->ndim < 2 && !copy->length;
 	block->has_rows = block->has_rows && copy_has_rows(copy);
+	block->is_aligned = block->is_aligned && copy_has_aligned_source(copy);
+	block->can_use_kernel = block->can_use_kernel && request->gpu &&
+				request->gpu == block->first->gpu && kernel_can_copy(copy);
 	if (request->gpu) {
 		block->gpu = request->gpu;
 		block->uploaded += copy_bytes(copy);
-		block->untouched += dma_is_efficient(copy) ? copy_bytes(copy) : 0;
+		block->untouched +=
+			uploader_leaves_untouched(&block->worker->uploader, request, copy) ?
+				copy_bytes(copy) :
+				0;
 	}
 	return 0;
 }
@@ -56,6 +61,7 @@ static int survey(void *arg, const struct request *request, struct copy *copy)
 void block_survey(struct block *block)
 {
 	block->has_rows = block->can_scatter = block->can_use_cufile = true;
+	block->is_aligned = block->can_use_kernel = true;
 	block_copies(block, survey);
 }
 

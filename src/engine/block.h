@@ -18,6 +18,8 @@ struct block {
 	struct gpu *gpu; /* one of those that they write to */
 	/* True of every copy: it has rows; plain reads could do it; one cuFileRead could. */
 	bool has_rows, can_scatter, can_use_cufile;
+	/* Likewise: no cell spans two frames; a kernel of one and the same GPU could do it. */
+	bool is_aligned, can_use_kernel;
 	bool has_gaps; /* some copy would take a read for each row */
 	/* Of a plain store's pages, those that the page cache lacks; once `probed`. */
 	struct pages cold;

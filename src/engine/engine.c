@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "engine/readers.h"
+#include "engine/recode.h"
 #include "store/backend.h"
 
 /* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
@@ -12,6 +13,7 @@
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
 
+#define RECODE_IDLE_TIME NS_PER_S
 #define GPU_IDLE_TIME (2 * NS_PER_S)
 #define MEMORY_IDLE_TIME (300 * NS_PER_S)
 #define MEMORY_RESERVE_SHARE 16 /* of all memory: with less available, the cache gives way */
@@ -130,6 +132,8 @@ void engine_tend(struct engine *engine)
 	pool_shrink(engine->pool, idle_since, is_short ? 2 * reserve - memory.available : 0);
 	if (is_short || engine->busy_at < idle_since)
 		readers_trim(engine->readers);
+	if (engine->busy_at + RECODE_IDLE_TIME < now)
+		recode_cache(engine, now + NS_PER_S / 2);
 	LOCKED(&engine->gpu_lock);
 	close_gpus_if_idle(engine, now_ns() - engine->gpu_idle_since >= GPU_IDLE_TIME);
 }

@@ -22,7 +22,8 @@ struct engine {
 	/* private */
 	bool threads_given;
 	_Atomic uint64_t available_memory;
-	_Atomic uint64_t busy_at; /* when a transfer last began */
+	_Atomic uint64_t busy_at;   /* when a transfer last began or ended */
+	_Atomic unsigned transfers; /* running now */
 	pthread_mutex_t gpu_lock;
 	unsigned gpu_holders;
 	uint64_t gpu_idle_since;
@@ -44,5 +45,8 @@ void engine_hold_gpus(struct engine *engine);
 /* With `now`, the last holder also closes the contexts, unless the engine keeps them. */
 void engine_release_gpus(struct engine *engine, bool now);
 
-/* For the daemon, once a second: lets go of idle GPUs, and of memory when it is idle or short. */
+/*
+ * For the daemon, once a second: lets go of idle GPUs, and of memory when it is idle or short.
+ * While it is idle, it codes the cache, for up to half a second.
+ */
 void engine_tend(struct engine *engine);

@@ -14,12 +14,13 @@ TAILQ_HEAD(slots, slot);
 struct pool {
 	pthread_mutex_t lock;
 	pthread_cond_t filled;
-	uint64_t limit, max_spares; /* in slots */
+	uint64_t limit;	     /* in bytes */
+	uint64_t max_spares; /* in slots */
 	struct table blocks;
 	struct slots shelves[SHELF_COUNT]; /* the idle slots, longest idle first */
-	uint64_t counts[SHELF_COUNT];	   /* idle or not */
+	uint64_t counts[SHELF_COUNT];	   /* bytes, idle or not */
 	uint64_t in_use, idle_spares;
-	LIST_HEAD(, slot) all;
+	LIST_HEAD(, slot) all, changed;
 	struct slabs slabs;
 	struct pins pins;
 };
@@ -43,11 +44,22 @@ static void end_visit(struct visit *visit)
 	CLEANUP(end_visit) struct visit visit = { pool, TAILQ_HEAD_INITIALIZER((visit).doomed) }; \
 	pthread_mutex_lock(&(pool)->lock)
 
+static void set_changed(struct pool *pool, struct slot *slot, bool changed)
+{
+	if (changed && !slot->changed)
+		LIST_INSERT_HEAD(&pool->changed, slot, on_changed);
+	if (!changed && slot->changed)
+		LIST_REMOVE(slot, on_changed);
+	slot->changed = changed;
+}
+
 static void set_shelf(struct pool *pool, struct slot *slot, enum shelf shelf)
 {
-	pool->counts[slot->shelf]--;
-	pool->counts[shelf]++;
+	pool->counts[slot->shelf] -= slot->size;
+	pool->counts[shelf] += slot->size;
 	slot->shelf = shelf;
+	if (shelf == SHELF_SPARE)
+		set_changed(pool, slot, false);
 }
 
 static void unname(struct pool *pool, struct slot *slot)
@@ -67,7 +79,7 @@ static void unshelve(struct pool *pool, struct slot *slot)
 static void doom(struct visit *visit, struct slot *slot)
 {
 	unname(visit->pool, slot);
-	visit->pool->counts[SHELF_SPARE]--;
+	visit->pool->counts[SHELF_SPARE] -= slot->size;
 	LIST_REMOVE(slot, on_all);
 	TAILQ_INSERT_TAIL(&visit->doomed, slot, on_shelf);
 }
@@ -76,6 +88,10 @@ static void shelve(struct visit *visit, struct slot *slot)
 {
 	struct pool *pool = visit->pool;
 
+	if (slot->shelf == SHELF_SPARE && slot->size != SLOT_SIZE) {
+		doom(visit, slot);
+		return;
+	}
 	if (slot->shelf == SHELF_SPARE) {
 		unname(pool, slot);
 		pool->idle_spares++;
@@ -124,7 +140,7 @@ struct pool *pool_new(uint64_t limit, unsigned spares)
 	pthread_mutex_init(&pool->slabs.lock, NULL);
 	pthread_mutex_init(&pool->pins.lock, NULL);
 	pthread_cond_init(&pool->filled, NULL);
-	pool->limit = limit / SLOT_SIZE;
+	pool->limit = round_down(limit, SLOT_SIZE);
 	pool->max_spares = spares;
 	for (int i = 0; i < SHELF_COUNT; i++)
 		TAILQ_INIT(&pool->shelves[i]);
@@ -163,23 +179,29 @@ static struct slot *take_spare(struct pool *pool, int node)
 	return slot;
 }
 
-struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed)
+static struct slot *take_new(struct pool *pool, int node, uint64_t size, uint64_t needed)
 {
-	struct slot *slot;
+	struct slot *slot = slot_new(&pool->slabs, node, size, needed);
 
-	node = node < MAX_NODES ? node : -1;
-	slot = take_spare(pool, node);
-	if (slot)
-		return slot;
-	slot = slot_new(&pool->slabs, node, needed);
 	if (slot) {
 		LOCKED(&pool->lock);
 		slot->users = 1;
 		pool->in_use++;
-		pool->counts[SHELF_SPARE]++;
+		pool->counts[SHELF_SPARE] += size;
 		LIST_INSERT_HEAD(&pool->all, slot, on_all);
 	}
 	return slot;
+}
+
+struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed)
+{
+	node = node < MAX_NODES ? node : -1;
+	return take_spare(pool, node) ?: take_new(pool, node, SLOT_SIZE, needed);
+}
+
+struct slot *pool_borrow_sized(struct pool *pool, int node, uint64_t size)
+{
+	return take_new(pool, node, round_up(size, FRAME_SIZE), 0);
 }
 
 void pool_release(struct pool *pool, struct slot *slot)
@@ -194,26 +216,49 @@ void pool_release(struct pool *pool, struct slot *slot)
 	enforce_limit(&visit);
 }
 
-/* Takes the block's slot. If it has none, `fresh` becomes that, unless it is NULL. */
-static struct slot *claim(struct pool *pool, const struct block_id *id, struct slot *fresh,
-			  struct pages *pages, struct pages *valid)
+static struct slot *find(struct pool *pool, const struct block_id *id)
 {
-	LOCKED(&pool->lock);
 	struct slot *slot = table_get(&pool->blocks, id, KEY_SIZE);
 
 	if (slot) {
 		use(pool, slot);
 		if (slot->shelf != SHELF_HELD)
 			slot->id.owner = id->owner;
-	} else if (fresh) {
-		slot = fresh;
-		slot->id = *id;
-		slot->valid = (struct pages){ 0 };
-		/* Without memory for the table, the block is merely not shared. */
-		slot->named = !table_put(&pool->blocks, &slot->id, KEY_SIZE, slot);
-	} else {
-		return NULL;
 	}
+	return slot;
+}
+
+struct slot *pool_find(struct pool *pool, const struct block_id *id, struct pages *valid)
+{
+	LOCKED(&pool->lock);
+	struct slot *slot = find(pool, id);
+
+	if (slot)
+		*valid = slot->valid;
+	return slot;
+}
+
+static void name(struct pool *pool, struct slot *slot, const struct block_id *id)
+{
+	slot->id = *id;
+	slot->valid = (struct pages){ 0 };
+	for (size_t f = 0; f < SLOT_FRAMES; f++)
+		atomic_store_explicit(&slot->dtypes[f], 0, memory_order_relaxed);
+	/* Without memory for the table, the block is merely not shared. */
+	slot->named = !table_put(&pool->blocks, &slot->id, KEY_SIZE, slot);
+}
+
+/* Takes the block's slot. If it has none, `fresh` becomes that, unless it is NULL. */
+static struct slot *claim(struct pool *pool, const struct block_id *id, struct slot *fresh,
+			  struct pages *pages, struct pages *valid)
+{
+	LOCKED(&pool->lock);
+	struct slot *slot = find(pool, id);
+
+	if (!slot && !fresh)
+		return NULL;
+	if (!slot)
+		name(pool, slot = fresh, id);
 	for (;;) {
 		pages_subtract(pages, &slot->valid);
 		if (!pages_bytes(pages))
@@ -257,7 +302,7 @@ static enum shelf make_room(struct visit *visit, uint64_t owner)
 	struct slot *oldest = TAILQ_FIRST(&pool->shelves[SHELF_STABLE]);
 
 	if (pool->counts[SHELF_STABLE] + pool->counts[SHELF_HELD] <
-	    pool->limit - div_up(pool->limit, POOL_PASSING_SHARE))
+	    pool->limit - round_up(pool->limit / POOL_PASSING_SHARE, SLOT_SIZE))
 		return SHELF_STABLE;
 	if (!oldest || oldest->id.owner == owner ||
 	    pool->counts[SHELF_STABLE] + pool->counts[SHELF_HELD] + pool->counts[SHELF_PASSING] <
@@ -267,19 +312,85 @@ static enum shelf make_room(struct visit *visit, uint64_t owner)
 	return SHELF_STABLE;
 }
 
-int pool_keep(struct pool *pool, struct slot *slot, enum keep keep)
+static int keep_slot(struct visit *visit, struct slot *slot, enum keep keep)
 {
-	VISIT(visit, pool);
+	struct pool *pool = visit->pool;
+
 	if (keep == KEEP_HELD && slot->shelf != SHELF_HELD) {
-		if (pool->counts[SHELF_HELD] >= pool->limit || !slot->named)
+		if (pool->counts[SHELF_HELD] + slot->size > pool->limit || !slot->named)
 			return -ENOSPC;
 		set_shelf(pool, slot, SHELF_HELD);
 	} else if (keep == KEEP_CACHED && slot->shelf == SHELF_SPARE && slot->named &&
 		   pool->limit) {
-		set_shelf(pool, slot, make_room(&visit, slot->id.owner));
+		set_shelf(pool, slot, make_room(visit, slot->id.owner));
 	}
-	enforce_limit(&visit);
+	enforce_limit(visit);
 	return 0;
+}
+
+int pool_keep(struct pool *pool, struct slot *slot, enum keep keep)
+{
+	VISIT(visit, pool);
+	TRY(keep_slot(&visit, slot, keep));
+	/* What is held has been coded already, if it can be. */
+	if (keep == KEEP_CACHED && slot->shelf != SHELF_SPARE)
+		set_changed(pool, slot, true);
+	return 0;
+}
+
+bool pool_next_changed(struct pool *pool, struct block_id *id)
+{
+	LOCKED(&pool->lock);
+	struct slot *slot = LIST_FIRST(&pool->changed);
+
+	if (slot && id) {
+		*id = slot->id;
+		set_changed(pool, slot, false);
+	}
+	return slot;
+}
+
+static bool lies_within(const struct slot *slot, const struct pages *pages)
+{
+	struct pages rest = slot->valid;
+
+	pages_subtract(&rest, pages);
+	return !slot->filling && !pages_bytes(&rest);
+}
+
+static uint64_t held_size(const struct slot *slot)
+{
+	return slot && slot->shelf == SHELF_HELD ? slot->size : 0;
+}
+
+int pool_replace(struct pool *pool, struct slot *block, struct slot *coded,
+		 const struct pages *valid, enum keep keep)
+{
+	VISIT(visit, pool);
+	struct block_id id = block_id_coded(block->id);
+	struct slot *old = table_get(&pool->blocks, &id, KEY_SIZE);
+	uint64_t freed = held_size(block) + held_size(old);
+
+	/* Meanwhile, either may have grown, or the block may have been evicted. */
+	if (!lies_within(block, valid) || (old && !lies_within(old, valid)) ||
+	    (!keep && block->shelf == SHELF_SPARE))
+		return 0;
+	keep = freed ? KEEP_HELD : MAX(keep, KEEP_CACHED);
+	if (keep == KEEP_HELD && pool->counts[SHELF_HELD] - freed + coded->size > pool->limit)
+		return -ENOSPC;
+	if (held_size(old))
+		id.owner = old->id.owner;
+	if (old && old->users)
+		unname(pool, old);
+	else if (old)
+		recycle(&visit, old);
+	name(pool, coded, &id);
+	if (!coded->named)
+		return 0;
+	coded->valid = *valid;
+	set_shelf(pool, block, SHELF_SPARE);
+	TRY(keep_slot(&visit, coded, keep));
+	return 1;
 }
 
 bool pool_has_block(struct pool *pool, const struct block_id *id)
@@ -329,7 +440,7 @@ void pool_shrink(struct pool *pool, uint64_t idle_since, uint64_t bytes)
 		       (bytes || slot->used_at < idle_since)) {
 			unshelve(pool, slot);
 			doom(&visit, slot);
-			bytes -= MIN(bytes, SLOT_SIZE);
+			bytes -= MIN(bytes, slot->size);
 		}
 	}
 }
@@ -340,19 +451,19 @@ struct pool_status pool_status(struct pool *pool, uint64_t owner)
 	const uint64_t *counts = pool->counts;
 	uint64_t cached = counts[SHELF_PASSING] + counts[SHELF_STABLE] + counts[SHELF_HELD];
 	struct pool_status status = {
-		.limit = pool->limit * SLOT_SIZE,
-		.cached = owner ? 0 : cached * SLOT_SIZE,
-		.held = owner ? 0 : counts[SHELF_HELD] * SLOT_SIZE,
-		.mapped = (cached + counts[SHELF_SPARE]) * SLOT_SIZE,
-		.pinned = pool->pins.count * SLOT_SIZE,
+		.limit = pool->limit,
+		.cached = owner ? 0 : cached,
+		.held = owner ? 0 : counts[SHELF_HELD],
+		.mapped = cached + counts[SHELF_SPARE],
+		.pinned = pool->pins.bytes,
 		.slots_in_use = pool->in_use,
 	};
 
 	for (struct slot *slot = owner ? LIST_FIRST(&pool->all) : NULL; slot;
 	     slot = LIST_NEXT(slot, on_all)) {
 		if (is_cached_for(slot, owner)) {
-			status.cached += SLOT_SIZE;
-			status.held += slot->shelf == SHELF_HELD ? SLOT_SIZE : 0;
+			status.cached += slot->size;
+			status.held += held_size(slot);
 		}
 	}
 	return status;

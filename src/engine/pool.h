@@ -38,14 +38,26 @@ void pool_free(struct pool *pool);
  * slot gets memory at once for the first `needed` bytes, and for others when they are touched.
  */
 struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed);
+/* A slot of at least `size` bytes and hardly more, for pool_replace(). NULL if none. */
+struct slot *pool_borrow_sized(struct pool *pool, int node, uint64_t size);
 /* Gives back a borrowed slot or a block. */
 void pool_release(struct pool *pool, struct slot *slot);
 uint8_t *slot_data(const struct slot *slot);
+int slot_node(const struct slot *slot);
+/* For each of a block's frames, the dtype that it mostly holds, or 0. Its users keep this. */
+_Atomic uint8_t *slot_dtypes(struct slot *slot);
 
 /* Names a block. `owner` is its checkpoint's generation. */
 struct block_id {
 	uint64_t store, block, owner;
 };
+
+/* Names the block's coded form; see engine/recode.h. */
+static inline struct block_id block_id_coded(struct block_id id)
+{
+	id.block |= 1ULL << 63;
+	return id;
+}
 
 /*
  * Takes the slot of a block, and removes from `pages` those that it holds. If any are left, the
@@ -58,6 +70,16 @@ void pool_filled(struct pool *pool, struct slot *slot, const struct pages *fille
 /* Raises a taken block's worth. -ENOSPC if it cannot be held within the limit. */
 int pool_keep(struct pool *pool, struct slot *slot, enum keep keep);
 bool pool_has_block(struct pool *pool, const struct block_id *id);
+/* Takes the slot of a block only if it has one, and tells which pages it holds. */
+struct slot *pool_find(struct pool *pool, const struct block_id *id, struct pages *valid);
+/* Takes the next name, if `id` is not NULL, of a kept block with new pages. False if none. */
+bool pool_next_changed(struct pool *pool, struct block_id *id);
+/*
+ * Makes a sized slot the coded form of a taken block, with those pages, and no longer keeps the
+ * forms that this makes needless. Returns as recode_block().
+ */
+int pool_replace(struct pool *pool, struct slot *block, struct slot *coded,
+		 const struct pages *valid, enum keep keep);
 bool slot_is_kept(const struct slot *slot);
 
 /* Pins the slot if it is not yet; false if that is refused. It stays so until pool_unpin_all(). */

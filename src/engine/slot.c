@@ -7,66 +7,71 @@
 #include "base/memory.h"
 
 #define SLAB_SLOTS 64
-#define SLAB_SIZE (SLAB_SLOTS * SLOT_SIZE + HUGE_PAGE)
 
 /*
  * Slots are cut from large mappings. With a mapping each, threads that start together would queue
- * on the address space's lock behind one another's page faults.
+ * on the address space's lock behind one another's page faults. A slab's slots have one size, and
+ * adjoin, so that those of any size fill huge pages.
  */
 struct slab {
 	void *map;
+	uint64_t size;
 	struct slot slots[SLAB_SLOTS];
 	SLIST_ENTRY(slab) link;
 };
 
 /* The advice is only that: a slot works without it. */
-static void advise(void *map, int node)
+static void advise(void *map, uint64_t size, int node)
 {
-	madvise(map, SLAB_SIZE, MADV_HUGEPAGE);
+	madvise(map, size, MADV_HUGEPAGE);
 	/* A fork would otherwise make the pages copy-on-write under a read or a DMA. */
-	madvise(map, SLAB_SIZE, MADV_DONTFORK);
+	madvise(map, size, MADV_DONTFORK);
 	if (node >= 0)
-		syscall(SYS_mbind, map, SLAB_SIZE, MPOL_PREFERRED, &(unsigned long){ 1UL << node },
+		syscall(SYS_mbind, map, size, MPOL_PREFERRED, &(unsigned long){ 1UL << node },
 			MAX_NODES + 1, 0);
 }
 
-static bool add_slab(struct slabs *slabs, int node)
+#define EMPTY(slabs, node, size) (&(slabs)->empty[(node) + 1][(size) / FRAME_SIZE - 1])
+
+static bool add_slab(struct slabs *slabs, int node, uint64_t size)
 {
 	AUTO_FREE struct slab *slab = calloc(1, sizeof(*slab));
 
 	if (!slab)
 		return false;
-	slab->map = mmap(NULL, SLAB_SIZE, PROT_READ | PROT_WRITE,
+	slab->size = SLAB_SLOTS * size + HUGE_PAGE;
+	slab->map = mmap(NULL, slab->size, PROT_READ | PROT_WRITE,
 			 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	if (slab->map == MAP_FAILED)
 		return false;
-	advise(slab->map, node);
+	advise(slab->map, slab->size, node);
 	for (size_t i = 0; i < SLAB_SLOTS; i++) {
 		struct slot *slot = &slab->slots[i];
 
-		slot->data = as_pointer(round_up((uintptr_t)slab->map, HUGE_PAGE) + i * SLOT_SIZE);
+		slot->data = as_pointer(round_up((uintptr_t)slab->map, HUGE_PAGE) + i * size);
+		slot->size = size;
 		slot->node = node;
-		LIST_INSERT_HEAD(&slabs->empty[node + 1], slot, on_all);
+		LIST_INSERT_HEAD(EMPTY(slabs, node, size), slot, on_all);
 	}
 	SLIST_INSERT_HEAD(&slabs->all, slab, link);
 	return TAKE(slab);
 }
 
-static struct slot *take_empty(struct slabs *slabs, int node)
+static struct slot *take_empty(struct slabs *slabs, int node, uint64_t size)
 {
 	struct slot *slot;
 
 	LOCKED(&slabs->lock);
-	if (LIST_EMPTY(&slabs->empty[node + 1]) && !add_slab(slabs, node))
+	if (LIST_EMPTY(EMPTY(slabs, node, size)) && !add_slab(slabs, node, size))
 		return NULL;
-	slot = LIST_FIRST(&slabs->empty[node + 1]);
+	slot = LIST_FIRST(EMPTY(slabs, node, size));
 	LIST_REMOVE(slot, on_all);
 	return slot;
 }
 
-struct slot *slot_new(struct slabs *slabs, int node, uint64_t needed)
+struct slot *slot_new(struct slabs *slabs, int node, uint64_t size, uint64_t needed)
 {
-	struct slot *slot = take_empty(slabs, node);
+	struct slot *slot = take_empty(slabs, node, size);
 
 	/* Faults taken here run side by side. Those that a system call takes hold a shared lock. */
 	for (uint64_t at = 0; slot && at < needed; at += IO_ALIGN)
@@ -80,7 +85,7 @@ static void unpin(struct pins *pins, struct slot *slot)
 		return;
 	gpu_unpin(slot->pinned_by, slot->data);
 	LIST_REMOVE(slot, on_pins);
-	pins->count--;
+	pins->bytes -= slot->size;
 	slot->pinned_by = NULL;
 }
 
@@ -90,16 +95,16 @@ void slot_free(struct slabs *slabs, struct pins *pins, struct slot *slot)
 		LOCKED(&pins->lock);
 		unpin(pins, slot);
 	}
-	madvise(slot->data, SLOT_SIZE, MADV_DONTNEED);
+	madvise(slot->data, slot->size, MADV_DONTNEED);
 	LOCKED(&slabs->lock);
-	LIST_INSERT_HEAD(&slabs->empty[slot->node + 1], slot, on_all);
+	LIST_INSERT_HEAD(EMPTY(slabs, slot->node, slot->size), slot, on_all);
 }
 
 void slabs_free(struct slabs *slabs)
 {
 	for (struct slab *slab; (slab = SLIST_FIRST(&slabs->all)); free(slab)) {
 		SLIST_REMOVE_HEAD(&slabs->all, link);
-		munmap(slab->map, SLAB_SIZE);
+		munmap(slab->map, slab->size);
 	}
 }
 
@@ -110,11 +115,11 @@ bool pins_add(struct pins *pins, struct slot *slot, struct gpu *gpu)
 	LOCKED(&pins->lock);
 	if (slot->pinned_by || pins->refused)
 		return slot->pinned_by;
-	pins->refused = !gpu_pin(gpu, slot->data, SLOT_SIZE);
+	pins->refused = !gpu_pin(gpu, slot->data, slot->size);
 	if (pins->refused)
 		return false;
 	LIST_INSERT_HEAD(&pins->slots, slot, on_pins);
-	pins->count++;
+	pins->bytes += slot->size;
 	slot->pinned_by = gpu;
 	return true;
 }
@@ -130,6 +135,16 @@ void pins_clear(struct pins *pins)
 uint8_t *slot_data(const struct slot *slot)
 {
 	return slot->data;
+}
+
+int slot_node(const struct slot *slot)
+{
+	return slot->node;
+}
+
+_Atomic uint8_t *slot_dtypes(struct slot *slot)
+{
+	return slot->dtypes;
 }
 
 bool slot_is_kept(const struct slot *slot)

@@ -169,6 +169,9 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);
 	gate_init(&run.gate, width, &run.job);
+	engine->transfers++;
 	job_run(engine->workers, &run.job);
+	engine->busy_at = now_ns();
+	engine->transfers--;
 	return first_error_result(&run.failure, err);
 }

@@ -1,7 +1,41 @@
 #include "engine/unit.h"
 
+#include "engine/coded.h"
+#include "engine/recode.h"
 #include "engine/shortcut.h"
 #include "store/backend.h"
+
+/* A frame is coded as the dtype of its middle, or else of whatever else is in it. */
+static int note_dtypes(void *arg, const struct request *request, struct copy *copy)
+{
+	_Atomic uint8_t *frames = slot_dtypes(((struct block *)arg)->slot);
+	uint64_t last = copy->from + copy_source_span(copy);
+
+	(void)request;
+	for (uint64_t f = copy->from / FRAME_SIZE; f <= last / FRAME_SIZE; f++)
+		if (!frames[f] || copy->from <= f * FRAME_SIZE + FRAME_SIZE / 2)
+			frames[f] = copy->how.stored;
+	return 0;
+}
+
+/* What is to be held is coded at once, so that it need fit only in that form. */
+static int keep_block(struct block *block, enum keep keep)
+{
+	const struct transfer *transfer = block->worker->transfer;
+	struct pool *pool = transfer->engine->pool;
+	int rc;
+
+	block_copies(block, note_dtypes);
+	rc = keep == KEEP_HELD ? recode_block(pool, &block->id, keep) : 0;
+	if (rc == 0)
+		rc = pool_keep(pool, block->slot, keep);
+	if (rc < 0)
+		return error_set(block->err, ENOSPC,
+				 "%s: it does not fit in the cache of %s; see the cache option",
+				 transfer->catalog->path,
+				 human_size(pool_status(pool, 0).limit).text);
+	return 0;
+}
 
 /* Leaves block->slot holding the pages, and kept if that is worth it. */
 static int obtain(struct block *block)
@@ -28,12 +62,9 @@ static int obtain(struct block *block)
 		costly = worker->tally.paths & (PATH_DIRECT | PATH_NETWORK) ||
 			 (codec && codec->compressed) || block_gives_little(block, &missing);
 	}
-	if ((transfer->keep == KEEP_HELD || (transfer->keep && costly)) &&
-	    pool_keep(pool, block->slot, transfer->keep))
-		return error_set(block->err, ENOSPC,
-				 "%s: it does not fit in the cache of %s; see the cache option",
-				 transfer->catalog->path,
-				 human_size(pool_status(pool, 0).limit).text);
+	if (transfer->keep == KEEP_HELD ||
+	    (transfer->keep && costly && transfer->engine->settings.cache))
+		TRY(keep_block(block, transfer->keep));
 	return 0;
 }
 
@@ -85,8 +116,12 @@ static int carry(struct block *block)
 {
 	struct worker *worker = block->worker;
 	const struct transfer *transfer = worker->transfer;
-	int done = transfer->prefetch ? is_not_worth_prefetching(block) : shortcut_try(block);
+	int done = coded_try_cache(block);
 
+	if (!done && transfer->prefetch)
+		done = is_not_worth_prefetching(block);
+	else if (!done)
+		done = coded_try_store(block) ?: shortcut_try(block);
 	if (done)
 		return done;
 	TRY(uploader_next(&worker->uploader, block->err));

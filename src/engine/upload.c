@@ -4,6 +4,8 @@
 #include "sink/host.h"
 
 #define CACHE_LINE 64
+/* Below this, a copy costs the driver more than it costs a kernel. */
+#define SMALL_COPY (128 * KIB)
 #define LANE_SIZE (SLOT_SIZE / 2)
 
 static struct lane *current(struct uploader *uploader)
@@ -16,15 +18,23 @@ static int queue_open(struct lane *lane, struct ckptfs_error *err)
 	return TAKE(lane->open_for) ? gpu_queue_copy(lane->queue, GPU_UPLOAD, &lane->open, err) : 0;
 }
 
+static int queue_waiting(struct lane *lane, struct ckptfs_error *err)
+{
+	int rc = queue_open(lane, err);
+	int launched = kernel_flush(&lane->launch, lane->queue, rc < 0 ? NULL : err);
+
+	return rc < 0 ? rc : launched;
+}
+
 static int start(struct lane *lane, struct ckptfs_error *err)
 {
-	TRY(queue_open(lane, err));
+	TRY(queue_waiting(lane, err));
 	return lane->queue ? gpu_queue_flush(lane->queue, err) : 0;
 }
 
 static int wait_for(struct lane *lane, struct ckptfs_error *err)
 {
-	int rc = queue_open(lane, err);
+	int rc = queue_waiting(lane, err);
 	int waited = lane->queue ? gpu_queue_wait(lane->queue, rc < 0 ? NULL : err) : 0;
 
 	lane->staged = 0;
@@ -60,10 +70,19 @@ static int aim(struct uploader *uploader, struct gpu *gpu, struct ckptfs_error *
 	return 0;
 }
 
-static void pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
+static bool pin(struct uploader *uploader, struct slot *slot, struct gpu *gpu)
 {
-	if (!uploader->brief && !pool_pin(uploader->engine->pool, slot, gpu))
-		uploader->tally->paths |= PATH_UNPINNED;
+	if (uploader->brief)
+		return false;
+	if (pool_pin(uploader->engine->pool, slot, gpu))
+		return true;
+	uploader->tally->paths |= PATH_UNPINNED;
+	return false;
+}
+
+bool uploader_pin_block(struct uploader *uploader, struct gpu *gpu)
+{
+	return pin(uploader, uploader->block, gpu);
 }
 
 struct staging {
@@ -162,16 +181,82 @@ int uploader_stage(struct uploader *uploader, const struct request *request, str
  * Pinning a cached block pays only if the context outlives the load: unpinning a whole cache takes
  * longer than copying it through the staging slots.
  */
-static bool is_worth_pinning(const struct engine *engine, const struct slot *block)
+bool uploader_would_pin(const struct uploader *uploader, const struct slot *block)
 {
-	return slot_is_pinned(block) || !slot_is_kept(block) || engine->flags & ENGINE_KEEP_GPU;
+	return slot_is_pinned(block) || !slot_is_kept(block) ||
+	       uploader->engine->flags & ENGINE_KEEP_GPU;
+}
+
+int uploader_decode(struct uploader *uploader, const struct request *request,
+		    const struct frame *frame, struct copy *copy, struct ckptfs_error *err)
+{
+	TRY(aim(uploader, request->gpu, err));
+	uploader->block_in_flight = true;
+	if (frame->coded && !(uploader->tally->paths & PATH_GPU_DECODED))
+		uploader->tally->paths |= PATH_GPU_DECODED;
+	return kernel_copy(&current(uploader)->launch, current(uploader)->queue, frame, copy, err);
+}
+
+/*
+ * A kernel fetches all of a copy's source, gaps included. So it takes the copies that DMA is bad
+ * at, unless the processor would send fewer bytes, as in a narrowing cast or a thin slice.
+ */
+static bool suits_kernel(const struct uploader *uploader, const struct request *request,
+			 const struct copy *copy)
+{
+	uint64_t bytes = copy_bytes(copy);
+
+	return !uploader->brief && (bytes < SMALL_COPY || !dma_is_efficient(copy)) &&
+	       copy_source_span(copy) < bytes + bytes / 8 && kernel_can_copy(copy) &&
+	       gpu_has_kernels(request->gpu);
+}
+
+bool uploader_leaves_untouched(const struct uploader *uploader, const struct request *request,
+			       const struct copy *copy)
+{
+	return dma_is_efficient(copy) || suits_kernel(uploader, request, copy);
+}
+
+struct raw_frame {
+	struct uploader *uploader;
+	const struct request *request;
+	struct frame frame;
+	struct ckptfs_error *err;
+};
+
+static int launch_part(void *arg, const struct copy *clipped)
+{
+	const struct raw_frame *raw = arg;
+	struct copy part;
+
+	copy_assign(&part, clipped);
+	part.from -= (uintptr_t)raw->frame.data;
+	return uploader_decode(raw->uploader, raw->request, &raw->frame, &part, raw->err);
+}
+
+/* Takes the slot as raw frames. */
+static int launch_copy(struct uploader *uploader, const struct request *request,
+		       const struct copy *copy, struct ckptfs_error *err)
+{
+	uint64_t last = copy->from + copy_source_span(copy);
+
+	for (uint64_t at = round_down(copy->from, FRAME_SIZE); at <= last; at += FRAME_SIZE)
+		TRY(copy_clip(
+			copy, at, at + FRAME_SIZE, launch_part,
+			&(struct raw_frame){
+				uploader, request, { as_pointer(at), FRAME_SIZE, false }, err }));
+	return 0;
 }
 
 int uploader_copy(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  struct ckptfs_error *err)
 {
+	if (!uploader_would_pin(uploader, uploader->block))
+		return uploader_stage(uploader, request, copy, err);
+	if (suits_kernel(uploader, request, copy) && uploader_pin_block(uploader, request->gpu))
+		return launch_copy(uploader, request, copy, err);
 	copy_simplify(copy, BY_DESTINATION);
-	if (!dma_is_efficient(copy) || !is_worth_pinning(uploader->engine, uploader->block))
+	if (!dma_is_efficient(copy))
 		return uploader_stage(uploader, request, copy, err);
 	TRY(aim(uploader, request->gpu, err));
 	pin(uploader, uploader->block, request->gpu);

@@ -1,13 +1,15 @@
 /*
  * One worker's uploads. It has two lanes, so that it fills one while the other is on the bus. A
- * copy leaves straight from a block's slot, or is first read, gathered or converted into the lane's
- * half of the staging slot. So little staging memory stays in the processor's shared cache.
+ * copy leaves straight from a block's slot, by DMA or through a kernel, or is first read, gathered
+ * or converted into the lane's half of the staging slot. So little staging memory stays in the
+ * processor's shared cache.
  */
 #pragma once
 
 #include "engine/engine.h"
 #include "plan/copy.h"
 #include "plan/request.h"
+#include "sink/kernel.h"
 
 struct lane {
 	struct gpu *gpu;
@@ -17,6 +19,7 @@ struct lane {
 	/* Staged bytes that are not yet queued, since the request's next ones may join them. */
 	struct gpu_rows open;
 	const struct request *open_for;
+	struct launch launch;
 };
 
 /* Zero, apart from the first four fields, is an idle one. */
@@ -45,6 +48,15 @@ upload_fn uploader_stage;
 /* Likewise from any source: `fill` carries out parts of the copy that are aimed at host memory. */
 int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err);
+/* Queues a copy from a frame in the adopted block, which is pinned, if kernel_can_copy(). */
+int uploader_decode(struct uploader *uploader, const struct request *request,
+		    const struct frame *frame, struct copy *copy, struct ckptfs_error *err);
+/* Whether uploader_copy() could send it straight from a slot. Needs BY_SOURCE order. */
+bool uploader_leaves_untouched(const struct uploader *uploader, const struct request *request,
+			       const struct copy *copy);
+bool uploader_would_pin(const struct uploader *uploader, const struct slot *block);
+/* Pins the adopted block; false if it stays unpinned. */
+bool uploader_pin_block(struct uploader *uploader, struct gpu *gpu);
 /* Starts all that is queued, and ends the use of the adopted block. */
 int uploader_flush(struct uploader *uploader, struct ckptfs_error *err);
 /* Waits for everything, whatever has failed, and gives back slots and queues. */

@@ -298,7 +298,9 @@ static void fill_result(struct ckptfs_ioc_result *result, const struct tally *ta
 		.cache_bytes = tally->cache,
 		.request = failure ? failure->request : -1,
 		.flags = (tally->paths & PATH_UNPINNED ? CKPTFS_IOC_UNPINNED : 0) |
-			 (tally->paths & PATH_CUFILE ? CKPTFS_IOC_CUFILE : 0),
+			 (tally->paths & PATH_CUFILE ? CKPTFS_IOC_CUFILE : 0) |
+			 (tally->paths & PATH_GPU_DECODED ? CKPTFS_IOC_GPU_DECODED : 0) |
+			 (tally->paths & PATH_NO_KERNEL ? CKPTFS_IOC_NO_KERNEL : 0),
 	};
 	if (failure)
 		memcpy(result->message, failure->message,

@@ -34,6 +34,9 @@ int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error 
 void gpu_queue_batch(struct gpu_queue *queue) { abort(); }
 void gpu_queue_return(struct gpu_queue *queue) {}
 int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction, const struct gpu_rows *rows, struct ckptfs_error *err) { abort(); }
+bool gpu_has_kernels(struct gpu *gpu) { abort(); }
+int gpu_queue_deliver(struct gpu_queue *queue, const struct gpu_delivery *delivery, unsigned frames, struct ckptfs_error *err) { abort(); }
+int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encoding, unsigned frames, struct ckptfs_error *err) { abort(); }
 int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
 int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
 int cufile_open(struct gpu *gpu, int fd, struct cufile **out, struct ckptfs_error *err) { abort(); }

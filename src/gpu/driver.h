@@ -32,6 +32,11 @@
 	X(cuEventDestroy)                    \
 	X(cuEventRecord)                     \
 	X(cuEventSynchronize)                \
+	X(cuModuleLoadData)                  \
+	X(cuModuleUnload)                    \
+	X(cuModuleGetFunction)               \
+	X(cuFuncSetAttribute)                \
+	X(cuLaunchKernel)                    \
 	X(cuMemAlloc)                        \
 	X(cuMemFree)                         \
 	X(cuMemGetAddressRange)              \
@@ -72,6 +77,12 @@ struct gpus {
 	_Atomic bool failed;
 };
 
+/* A launch has too few frames to keep the link busy by itself. */
+#define KERNEL_STREAMS 4
+
+/* What nvcc made of gpu/kernels.cu. */
+extern const uint64_t kernel_image[];
+
 struct gpu {
 	struct gpus *gpus;
 	const struct driver *driver;
@@ -81,8 +92,12 @@ struct gpu {
 	CUcontext context;
 	CUuuid uuid;
 	char name[128];
-	pthread_mutex_t lock; /* over making the stream */
-	CUstream stream;      /* from the first queue on */
+	pthread_mutex_t lock;		      /* over making the streams and loading the module */
+	CUstream streams[1 + KERNEL_STREAMS]; /* for copies, then for kernels; made when needed */
+	_Atomic unsigned kernel_turn;
+	_Atomic enum { KERNELS_UNTRIED, KERNELS_LOADED, KERNELS_ABSENT } kernels;
+	CUmodule module;
+	CUfunction deliver, encode;
 	SLIST_ENTRY(gpu) link;
 };
 

@@ -21,8 +21,11 @@ void gpus_close(struct gpus *gpus)
 	gpus_close_cufile(gpus);
 	for (struct gpu *gpu; (gpu = SLIST_FIRST(&gpus->open));) {
 		SLIST_REMOVE_HEAD(&gpus->open, link);
-		if (gpu->stream)
-			ON_GPU(gpu, cuStreamDestroy(gpu->stream));
+		for (size_t i = 0; i < COUNT_OF(gpu->streams); i++)
+			if (gpu->streams[i])
+				ON_GPU(gpu, cuStreamDestroy(gpu->streams[i]));
+		if (gpu->module)
+			ON_GPU(gpu, cuModuleUnload(gpu->module));
 		gpus->driver.cuDevicePrimaryCtxRelease(gpu->device);
 		free(gpu);
 	}
@@ -98,7 +101,7 @@ static CUresult describe(struct gpu *gpu)
 	return result;
 }
 
-/* The daemon runs no kernel, and these limits are half of a context's memory. */
+/* Our kernels use no stack, heap or printf, and these limits are half of a context's memory. */
 static void shrink_context(struct gpu *gpu)
 {
 	static const CUlimit limits[] = { CU_LIMIT_STACK_SIZE, CU_LIMIT_MALLOC_HEAP_SIZE,

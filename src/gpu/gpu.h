@@ -101,7 +101,19 @@ void gpu_queue_return(struct gpu_queue *queue);
 /* Queues a copy, in no order with the others. */
 int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
 		   const struct gpu_rows *rows, struct ckptfs_error *err);
+
+struct gpu_delivery;
+struct gpu_encoding;
+
+/* Loads the kernels at the first call. False if the build, the driver or the device lacks them. */
+bool gpu_has_kernels(struct gpu *gpu);
+/* Each queues a kernel of gpu/kernels.h on so many frames, in no order with anything else. */
+int gpu_queue_deliver(struct gpu_queue *queue, const struct gpu_delivery *delivery, unsigned frames,
+		      struct ckptfs_error *err);
+int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encoding, unsigned frames,
+		     struct ckptfs_error *err);
+
 /* Starts the copies held back. A later wait need not outlast what others queue after this. */
 int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err);
-/* Flushes and waits. Even after a failure, no copy is in flight. */
+/* Flushes and waits. Even after a failure, no copy or kernel is in flight. */
 int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err);

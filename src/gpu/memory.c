@@ -102,7 +102,9 @@ void gpu_unimport(const struct gpu_allocation *import)
 
 bool gpu_pin(struct gpu *gpu, void *data, size_t size)
 {
-	return !ON_GPU(gpu, cuMemHostRegister(data, size, CU_MEMHOSTREGISTER_PORTABLE));
+	return !ON_GPU(
+		gpu, cuMemHostRegister(data, size,
+				       CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
 }
 
 void gpu_unpin(struct gpu *gpu, void *data)

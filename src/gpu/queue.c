@@ -1,30 +1,53 @@
 /*
- * Queues of copies. All of a device's queues feed one stream, so that the link takes the oldest
- * copy first: by then its bytes have left the cache of the core that wrote them, from which DMA
- * reads at less than half its speed. An event marks where each queue's copies end.
+ * Queues of copies and kernels. All of a device's copies go to one stream, so that the link takes
+ * the oldest copy first: by then its bytes have left the cache of the core that wrote them, from
+ * which DMA reads at less than half its speed. An event marks where each queue's copies end.
  */
 #include "gpu/driver.h"
+#include "gpu/kernels.h"
 
 #define SMALL_COPY (256 * KIB) /* below this, the call costs about as much as the copy */
 #define MAX_HELD 256
 
+/* A queue's work in one stream. */
+struct track {
+	CUstream stream;
+	CUevent end;
+	bool busy;     /* since the last wait */
+	bool unmarked; /* it has work that `end` does not cover */
+};
+
 struct gpu_queue {
 	struct gpu *gpu;
-	CUevent end;
+	struct track copies, kernels;
 	bool batches;
-	bool busy;     /* since the last wait */
-	bool unmarked; /* it has copies that `end` does not cover */
 	/* Small uploads that wait for company. */
 	size_t held;
 	CUdeviceptr to[MAX_HELD], from[MAX_HELD];
 	size_t sizes[MAX_HELD];
 };
 
-static CUresult need_stream(struct gpu *gpu)
+static CUresult find_stream(struct gpu *gpu, unsigned number, CUstream *out)
 {
+	CUresult result = CUDA_SUCCESS;
+
 	LOCKED(&gpu->lock);
-	return gpu->stream ? CUDA_SUCCESS :
-			     ON_GPU(gpu, cuStreamCreate(&gpu->stream, CU_STREAM_NON_BLOCKING));
+	if (!gpu->streams[number])
+		result = ON_GPU(gpu, cuStreamCreate(&gpu->streams[number], CU_STREAM_NON_BLOCKING));
+	*out = gpu->streams[number];
+	return result;
+}
+
+static int aim_track(struct gpu *gpu, struct track *track, unsigned stream,
+		     struct ckptfs_error *err)
+{
+	TRY(driver_check(gpu->driver, find_stream(gpu, stream, &track->stream), "create a stream",
+			 err));
+	if (track->end)
+		return 0;
+	return driver_check(gpu->driver,
+			    ON_GPU(gpu, cuEventCreate(&track->end, CU_EVENT_DISABLE_TIMING)),
+			    "create an event", err);
 }
 
 int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error *err)
@@ -34,10 +57,7 @@ int gpu_queue_take(struct gpu *gpu, struct gpu_queue **out, struct ckptfs_error 
 	if (!queue)
 		return error_no_memory(err);
 	queue->gpu = gpu;
-	TRY(driver_check(gpu->driver, need_stream(gpu), "create a stream", err));
-	TRY(driver_check(gpu->driver,
-			 ON_GPU(gpu, cuEventCreate(&queue->end, CU_EVENT_DISABLE_TIMING)),
-			 "create an event", err));
+	TRY(aim_track(gpu, &queue->copies, 0, err));
 	*out = TAKE(queue);
 	return 0;
 }
@@ -52,7 +72,9 @@ void gpu_queue_return(struct gpu_queue *queue)
 	if (!queue)
 		return;
 	gpu_queue_wait(queue, NULL);
-	ON_GPU(queue->gpu, cuEventDestroy(queue->end));
+	ON_GPU(queue->gpu, cuEventDestroy(queue->copies.end));
+	if (queue->kernels.end)
+		ON_GPU(queue->gpu, cuEventDestroy(queue->kernels.end));
 	free(queue);
 }
 
@@ -69,10 +91,12 @@ static CUresult copy_row(struct gpu_queue *queue, enum gpu_direction direction, 
 	struct gpu *gpu = queue->gpu;
 
 	if (direction == GPU_UPLOAD)
-		return ON_GPU(gpu, cuMemcpyHtoDAsync(to, as_pointer(from), size, gpu->stream));
+		return ON_GPU(gpu,
+			      cuMemcpyHtoDAsync(to, as_pointer(from), size, queue->copies.stream));
 	if (direction == GPU_DOWNLOAD)
-		return ON_GPU(gpu, cuMemcpyDtoHAsync(as_pointer(to), from, size, gpu->stream));
-	return ON_GPU(gpu, cuMemcpyDtoDAsync(to, from, size, gpu->stream));
+		return ON_GPU(gpu,
+			      cuMemcpyDtoHAsync(as_pointer(to), from, size, queue->copies.stream));
+	return ON_GPU(gpu, cuMemcpyDtoDAsync(to, from, size, queue->copies.stream));
 }
 
 static CUresult copy_pitched(struct gpu_queue *queue, enum gpu_direction direction,
@@ -93,7 +117,7 @@ static CUresult copy_pitched(struct gpu_queue *queue, enum gpu_direction directi
 		.Height = rows->height,
 	};
 
-	return ON_GPU(queue->gpu, cuMemcpy2DAsync(&copy, queue->gpu->stream));
+	return ON_GPU(queue->gpu, cuMemcpy2DAsync(&copy, queue->copies.stream));
 }
 
 static int send_held(struct gpu_queue *queue, struct ckptfs_error *err)
@@ -107,9 +131,9 @@ static int send_held(struct gpu_queue *queue, struct ckptfs_error *err)
 		CUmemcpyAttributes attributes = { .srcAccessOrder =
 							  CU_MEMCPY_SRC_ACCESS_ORDER_STREAM };
 
-		if (!ON_GPU(queue->gpu,
-			    cuMemcpyBatchAsync(queue->to, queue->from, queue->sizes, count,
-					       &attributes, &(size_t){ 0 }, 1, queue->gpu->stream)))
+		if (!ON_GPU(queue->gpu, cuMemcpyBatchAsync(queue->to, queue->from, queue->sizes,
+							   count, &attributes, &(size_t){ 0 }, 1,
+							   queue->copies.stream)))
 			return 0;
 		/* Any that it did queue are made twice, with the same bytes. */
 		queue->gpu->copies_in_batches = false;
@@ -123,7 +147,7 @@ static int send_held(struct gpu_queue *queue, struct ckptfs_error *err)
 int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
 		   const struct gpu_rows *rows, struct ckptfs_error *err)
 {
-	queue->busy = queue->unmarked = true;
+	queue->copies.busy = queue->copies.unmarked = true;
 	if (rows->height > 1 &&
 	    MAX(rows->to_pitch, rows->from_pitch) <= (uint64_t)queue->gpu->max_pitch) {
 		CUresult result = copy_pitched(queue, direction, rows);
@@ -151,29 +175,67 @@ int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
 	return 0;
 }
 
-int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err)
+static int launch(struct gpu_queue *queue, CUfunction kernel, const void *argument, unsigned frames,
+		  struct ckptfs_error *err)
 {
+	struct track *track = &queue->kernels;
 	struct gpu *gpu = queue->gpu;
 
-	TRY(send_held(queue, err));
-	if (queue->unmarked)
-		TRY(check_copy(queue, ON_GPU(gpu, cuEventRecord(queue->end, gpu->stream)), err));
-	queue->unmarked = false;
+	if (!track->busy)
+		TRY(aim_track(gpu, track, 1 + gpu->kernel_turn++ % KERNEL_STREAMS, err));
+	track->busy = track->unmarked = true;
+	return check_copy(
+		queue,
+		ON_GPU(gpu, cuLaunchKernel(kernel, frames, 1, 1, KERNEL_THREADS, 1, 1, FRAME_SIZE,
+					   track->stream, (void *[]){ (void *)argument }, NULL)),
+		err);
+}
+
+int gpu_queue_deliver(struct gpu_queue *queue, const struct gpu_delivery *delivery, unsigned frames,
+		      struct ckptfs_error *err)
+{
+	return launch(queue, queue->gpu->deliver, delivery, frames, err);
+}
+
+int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encoding, unsigned frames,
+		     struct ckptfs_error *err)
+{
+	return launch(queue, queue->gpu->encode, encoding, frames, err);
+}
+
+static int mark_end(struct gpu_queue *queue, struct track *track, struct ckptfs_error *err)
+{
+	if (track->unmarked)
+		TRY(check_copy(queue, ON_GPU(queue->gpu, cuEventRecord(track->end, track->stream)),
+			       err));
+	track->unmarked = false;
 	return 0;
+}
+
+int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	TRY(send_held(queue, err));
+	TRY(mark_end(queue, &queue->copies, err));
+	return mark_end(queue, &queue->kernels, err);
+}
+
+/* `rc` is the result so far. */
+static int wait_for(struct gpu_queue *queue, struct track *track, int rc, struct ckptfs_error *err)
+{
+	if (!track->busy)
+		return rc;
+	if (rc == 0)
+		rc = check_copy(queue, ON_GPU(queue->gpu, cuEventSynchronize(track->end)), err);
+	/* Either the context is dead, and copies with it, or another way of waiting works. */
+	if (rc < 0)
+		ON_GPU(queue->gpu, cuStreamSynchronize(track->stream));
+	track->busy = track->unmarked = false;
+	return rc;
 }
 
 int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err)
 {
-	int rc;
+	int rc = wait_for(queue, &queue->copies, gpu_queue_flush(queue, err), err);
 
-	if (!queue->busy)
-		return 0;
-	rc = gpu_queue_flush(queue, err);
-	if (rc == 0)
-		rc = check_copy(queue, ON_GPU(queue->gpu, cuEventSynchronize(queue->end)), err);
-	/* Either the context is dead, and copies with it, or another way of waiting works. */
-	if (rc < 0)
-		ON_GPU(queue->gpu, cuStreamSynchronize(queue->gpu->stream));
-	queue->busy = queue->unmarked = false;
-	return rc;
+	return wait_for(queue, &queue->kernels, rc, err);
 }

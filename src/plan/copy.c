@@ -58,6 +58,15 @@ bool copy_has_rows(const struct copy *copy)
 			       copy->dims[copy->ndim - 1].to == copy->to_size);
 }
 
+bool copy_has_aligned_source(const struct copy *copy)
+{
+	uint64_t places = copy->from | copy->from_size;
+
+	for (int d = 0; d < copy->ndim; d++)
+		places |= copy->dims[d].from;
+	return (places & (copy->from_size - 1U)) == 0;
+}
+
 struct copy_dim copy_take_dim(struct copy *copy, int d)
 {
 	struct copy_dim dim = { .count = 1 };

@@ -43,6 +43,8 @@ uint64_t copy_bytes(const struct copy *copy);
 uint64_t copy_source_span(const struct copy *copy);
 /* Whether the cells of the last dimension touch on both sides. */
 bool copy_has_rows(const struct copy *copy);
+/* Whether its source cells lie on multiples of their size, a power of two, so none spans frames. */
+bool copy_has_aligned_source(const struct copy *copy);
 /* The bytes that a copy of two dimensions writes for each step along the first; else 0. */
 static inline uint64_t copy_row_width(const struct copy *copy)
 {

@@ -217,3 +217,19 @@ void host_copy(struct copy *copy)
 		while (copy_step(copy, &at));
 	}
 }
+
+void host_decode(struct host_frame *decoded, const struct frame *frame, struct copy *copy)
+{
+	if (frame->coded && copy->ndim == 1 && copy_has_rows(copy) &&
+	    conversion_is_copy(copy->how) && copy_bytes(copy) == FRAME_SIZE &&
+	    copy->to % FRAME_ALIGN == 0) {
+		frame_decode(frame, as_pointer(copy->to));
+		return;
+	}
+	if (frame->coded && decoded->frame != frame) {
+		frame_decode(frame, decoded->data);
+		decoded->frame = frame;
+	}
+	copy->from += (uintptr_t)(frame->coded ? decoded->data : frame->data);
+	host_copy(copy);
+}

@@ -29,6 +29,8 @@ enum path {
 	PATH_CUFILE = 32,
 	PATH_GDS = 64, /* libcufile could not have fallen back to a copy */
 	PATH_NETWORK = 128,
+	PATH_GPU_DECODED = 256,
+	PATH_NO_KERNEL = 512, /* a GPU could have decoded, had its kernels loaded */
 };
 
 /* How the engine wants to read. */

@@ -13,6 +13,7 @@ struct span {
 	uint8_t *data;
 };
 
+struct frame;
 struct io;
 struct store;
 
@@ -28,6 +29,16 @@ struct store_codec {
 	 */
 	int (*decode)(const struct store *store, struct io *io, const struct span *spans,
 		      size_t count, struct ckptfs_error *err);
+	/*
+	 * Optional, with a grain of one frame. Like `decode`, but leaves the frames coded, for a
+	 * sink to decode. It ignores the spans' `data`, and packs the frames into `room`, which is
+	 * aligned and as large as the spans together. `frames` gets an item for each, in order.
+	 */
+	int (*frames)(const struct store *store, struct io *io, const struct span *spans,
+		      size_t count, uint8_t *room, struct frame *frames, struct ckptfs_error *err);
+	/* With `frames`: whether the page cache holds all that the spans need. */
+	bool (*is_cached)(const struct store *store, struct io *io, const struct span *spans,
+			  size_t count);
 };
 
 struct store {

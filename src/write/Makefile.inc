@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	src/write/batches.c \
 	src/write/commit.c \
+	src/write/encoder.c \
+	src/write/encoder.h \
 	src/write/output.c \
 	src/write/output.h \
 	src/write/temporary.c \

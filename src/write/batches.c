@@ -4,10 +4,13 @@
  */
 #include "base/gate.h"
 #include "engine/transfer.h"
-#include "format/pack/planes.h"
+#include "gpu/kernels.h"
+#include "write/encoder.h"
 #include "write/writer.h"
 
 #define MAX_WRITERS 32 /* bounds the memory */
+/* The rest of the slot takes the lengths of the frames that a GPU encodes. */
+#define BATCH_SIZE BLOCK_SIZE_BYTES
 
 struct run {
 	const struct ckptfs_writer *writer;
@@ -15,12 +18,12 @@ struct run {
 	struct progress *progress;
 	struct pack_frame *frames;
 	struct gate gate;
-	/* Compressed batches take their places in order, so that every run gives the same file. */
+	/* Batches take their places in order, so that every run gives the same file. */
 	pthread_mutex_t lock;
 	pthread_cond_t turned;
 	size_t turn;
 	bool failed;
-	uint64_t end;
+	uint64_t begin, end; /* in the file */
 };
 
 struct batch {
@@ -33,6 +36,11 @@ struct batch {
 	ARRAY(struct request) requests;
 	struct gpu *gpu;
 	struct gpu_queue *queue;
+	bool gpu_encodes;
+	struct gpu_encoding encoding; /* of the `waiting` frames, not yet queued */
+	unsigned waiting;
+	uint64_t ranked; /* a bit for each frame that a GPU encodes */
+	struct encoder encoder;
 };
 
 static void batch_free(struct batch *batch)
@@ -42,6 +50,7 @@ static void batch_free(struct batch *batch)
 	if (batch->slot)
 		pool_release(batch->run->engine->pool, batch->slot);
 	free(batch->requests.items);
+	encoder_free(&batch->encoder);
 }
 
 /* The first piece that ends after `offset`. */
@@ -70,6 +79,9 @@ static int finish_downloads(struct batch *batch, struct ckptfs_error *err)
 {
 	int rc = 0;
 
+	if (batch->waiting)
+		TRY(gpu_queue_encode(batch->queue, &batch->encoding, batch->waiting, err));
+	batch->waiting = 0;
 	if (batch->queue) {
 		rc = gpu_queue_wait(batch->queue, err);
 		gpu_queue_return(TAKE(batch->queue));
@@ -77,16 +89,51 @@ static int finish_downloads(struct batch *batch, struct ckptfs_error *err)
 	return rc;
 }
 
-static int download(struct batch *batch, struct gpu *gpu, const struct gpu_rows *rows,
-		    struct ckptfs_error *err)
+static int aim(struct batch *batch, struct gpu *gpu, struct ckptfs_error *err)
 {
-	if (batch->gpu != gpu) {
-		TRY(finish_downloads(batch, err));
-		pool_pin(batch->run->engine->pool, batch->slot, gpu);
-		TRY(gpu_queue_take(gpu, &batch->queue, err));
-		batch->gpu = gpu;
+	if (batch->gpu == gpu)
+		return 0;
+	TRY(finish_downloads(batch, err));
+	batch->gpu = gpu;
+	batch->gpu_encodes = pool_pin(batch->run->engine->pool, batch->slot, gpu) &&
+			     batch->run->writer->compress && gpu_has_kernels(gpu);
+	return gpu_queue_take(gpu, &batch->queue, err);
+}
+
+static uint32_t *ranked_length(const struct batch *batch, uint64_t at)
+{
+	return (uint32_t *)(batch->data + BATCH_SIZE) + at / FRAME_SIZE;
+}
+
+static int copy_down(struct batch *batch, uint64_t at, uint64_t from, uint64_t length,
+		     struct ckptfs_error *err)
+{
+	const struct gpu_rows rows = {
+		.to = (uintptr_t)batch->data + at, .from = from, .width = length, .height = 1
+	};
+
+	return length ? gpu_queue_copy(batch->queue, GPU_DOWNLOAD, &rows, err) : 0;
+}
+
+/* The frames that the piece fills alone cross the link coded. */
+static int download(struct batch *batch, const struct piece *piece, uint64_t at, uint64_t from,
+		    uint64_t length, struct ckptfs_error *err)
+{
+	struct rank_format format = rank_format_of(piece->dtype);
+	uint64_t first = round_up(at, FRAME_SIZE), stop = round_down(at + length, FRAME_SIZE);
+
+	TRY(aim(batch, piece->gpu, err));
+	if (!batch->gpu_encodes || !format.width || from % FRAME_ALIGN || first >= stop)
+		return copy_down(batch, at, from, length, err);
+	for (uint64_t frame = first; frame < stop; frame += FRAME_SIZE) {
+		batch->encoding.frames[batch->waiting++] =
+			(struct gpu_source){ from + (frame - at), (uintptr_t)batch->data + frame,
+					     (uintptr_t)ranked_length(batch, frame), FRAME_SIZE,
+					     format };
+		batch->ranked |= 1ULL << frame / FRAME_SIZE;
 	}
-	return gpu_queue_copy(batch->queue, GPU_DOWNLOAD, rows, err);
+	TRY(copy_down(batch, at, from, first - at, err));
+	return copy_down(batch, stop, from + (stop - at), at + length - stop, err);
 }
 
 /* Copies the batch's share of a piece, or queues that. */
@@ -98,12 +145,8 @@ static int fetch(struct batch *batch, const struct piece *piece, uint8_t *to, ui
 	struct request *request;
 
 	if (piece->gpu)
-		return download(batch, piece->gpu,
-				&(struct gpu_rows){ .to = (uintptr_t)to,
-						    .from = (uintptr_t)origin->data + skip,
-						    .width = length,
-						    .height = 1 },
-				err);
+		return download(batch, piece, to - batch->data, (uintptr_t)origin->data + skip,
+				length, err);
 	if (!origin->tensor) {
 		memcpy(to, (const uint8_t *)origin->data + skip, length);
 		return 0;
@@ -145,22 +188,24 @@ static int fill(struct batch *batch, struct ckptfs_error *err)
 	return finish_downloads(batch, err);
 }
 
-/* The width of the words that make up most of a frame. */
-static unsigned frame_width(const struct batch *batch, uint64_t begin, uint64_t size)
+/* In a compressed pack, each frame begins with a piece and has only pieces of its dtype. */
+static struct draft draft_frame(const struct batch *batch, uint64_t at, uint32_t size)
 {
-	uint64_t bytes[5] = { 0 };
+	uint64_t begin = batch->begin + at, end = begin;
+	const struct piece *piece = piece_after(batch->run->writer, begin);
+	struct draft draft = { .data = batch->data + at, .size = size, .dtype = piece->dtype };
 
-	for (const struct piece *piece = piece_after(batch->run->writer, begin);
-	     piece < batch->stop && piece->offset < begin + size; piece++)
-		bytes[piece->width] += overlap(piece, begin, size);
-	if (bytes[1] > MAX(bytes[2], bytes[4]))
-		return 1;
-	return bytes[2] > bytes[4] ? 2 : 4;
+	for (; piece < batch->stop && piece->offset < begin + size; piece++)
+		end = piece->offset + piece->size;
+	draft.used = MIN(size, round_up(end - begin, FRAME_GRAIN));
+	if (batch->ranked >> at / FRAME_SIZE & 1)
+		draft.ranked = ranked_length(batch, at);
+	return draft;
 }
 
-static void pad_to_page(struct batch *batch)
+static void pad(struct batch *batch, uint64_t alignment)
 {
-	uint64_t end = round_up(batch->stored, IO_ALIGN);
+	uint64_t end = round_up(batch->stored, alignment);
 
 	memset(batch->data + batch->stored, 0, end - batch->stored);
 	batch->stored = end;
@@ -169,52 +214,51 @@ static void pad_to_page(struct batch *batch)
 /* Works in place: no frame grows, so none is overwritten before its turn. */
 static int encode(struct batch *batch, struct ckptfs_error *err)
 {
-	CLEANUP(planes_freep) struct planes *planes = NULL;
-
 	/* Without a table of frames, the address space is the file. */
 	if (!batch->run->frames) {
 		batch->stored = batch->size;
-		pad_to_page(batch);
+		pad(batch, batch->run->writer->out.sequential ? 1 : IO_ALIGN);
 		return 0;
 	}
-	if (batch->run->writer->compress && !(planes = planes_new()))
-		return error_no_memory(err);
-	for (uint64_t at = 0; at < batch->size; at += PACK_FRAME_SIZE) {
-		uint64_t number = (batch->begin + at) / PACK_FRAME_SIZE;
-		int size = (int)MIN(PACK_FRAME_SIZE, batch->size - at), length = size;
-		const uint8_t *stored = batch->data + at;
+	for (uint64_t at = 0; at < batch->size; at += FRAME_SIZE) {
+		uint64_t number = (batch->begin + at) / FRAME_SIZE;
+		struct stored_frame frame = { batch->data + at, MIN(FRAME_SIZE, batch->size - at),
+					      PACK_RAW };
 
-		if (planes)
-			length =
-				planes_encode(planes, stored, size,
-					      frame_width(batch, batch->begin + at, size), &stored);
-		if (length < 0)
-			return error_no_memory(err);
-		if (length == size)
-			pad_to_page(batch);
+		if (batch->run->writer->compress) {
+			struct draft draft = draft_frame(batch, at, frame.length);
+
+			if (encoder_encode(&batch->encoder, &draft, &frame))
+				return error_no_memory(err);
+		}
+		pad(batch, frame.codec == PACK_RAW ? IO_ALIGN : FRAME_ALIGN);
 		batch->run->frames[number] =
-			(struct pack_frame){ pack_checksum(stored, length, number), batch->stored,
-					     length - 1 };
-		if (stored != batch->data + batch->stored)
-			memmove(batch->data + batch->stored, stored, length);
-		batch->stored += length;
+			(struct pack_frame){ pack_checksum(frame.data, frame.length, number),
+					     batch->stored, frame.codec, frame.length - 1 };
+		if (frame.data != batch->data + batch->stored)
+			memmove(batch->data + batch->stored, frame.data, frame.length);
+		batch->stored += frame.length;
 	}
-	pad_to_page(batch);
+	pad(batch, IO_ALIGN);
 	return 0;
 }
 
 /* False if another batch has failed, which makes this one pointless. */
-static bool take_place(struct run *run, size_t index, uint64_t length, uint64_t *offset)
+static bool await_turn(struct run *run, size_t index)
 {
 	LOCKED(&run->lock);
 
 	while (run->turn != index && !run->failed)
 		pthread_cond_wait(&run->turned, &run->lock);
-	*offset = run->end;
-	run->end += length;
+	return !run->failed;
+}
+
+static void pass_turn(struct run *run)
+{
+	LOCKED(&run->lock);
+
 	run->turn++;
 	pthread_cond_broadcast(&run->turned);
-	return !run->failed;
 }
 
 static void give_up(struct run *run)
@@ -225,14 +269,37 @@ static void give_up(struct run *run)
 	pthread_cond_broadcast(&run->turned);
 }
 
+/* A plain batch's place is known beforehand. An output that needs order is written in turn. */
+static int store(struct batch *batch, size_t index, struct ckptfs_error *err)
+{
+	struct run *run = batch->run;
+	const struct output *out = &run->writer->out;
+	uint64_t offset = run->begin + batch->begin;
+
+	if (run->writer->compress || out->sequential) {
+		if (!await_turn(run, index))
+			return 0;
+		offset = run->end;
+		run->end += batch->stored;
+		if (out->sequential)
+			TRY(output_write(out, batch->data, batch->stored, offset, err));
+		pass_turn(run);
+	}
+	for (uint64_t at = 0; run->frames && at < batch->size; at += FRAME_SIZE)
+		run->frames[(batch->begin + at) / FRAME_SIZE].offset += offset;
+	if (out->sequential)
+		return 0;
+	THROUGH_GATE(&run->gate);
+	return output_write(out, batch->data, batch->stored, offset, err);
+}
+
 static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 {
 	const struct ckptfs_writer *writer = run->writer;
-	CLEANUP(batch_free) struct batch batch = { .run = run, .begin = index * SLOT_SIZE };
-	uint64_t offset = (run->frames ? IO_ALIGN : 0) + batch.begin;
+	CLEANUP(batch_free) struct batch batch = { .run = run, .begin = index * BATCH_SIZE };
 
 	TRY(progress_check(run->progress, err));
-	batch.size = MIN(SLOT_SIZE, writer->header.data_size - batch.begin);
+	batch.size = MIN(BATCH_SIZE, writer->header.data_size - batch.begin);
 	batch.first = piece_after(writer, batch.begin);
 	batch.stop = writer->pieces.items + writer->pieces.count;
 	batch.slot = pool_borrow(run->engine->pool, -1, batch.size);
@@ -241,12 +308,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 	batch.data = slot_data(batch.slot);
 	TRY(fill(&batch, err));
 	TRY(encode(&batch, err));
-	if (writer->compress && !take_place(run, index, batch.stored, &offset))
-		return 0;
-	for (uint64_t at = 0; run->frames && at < batch.size; at += PACK_FRAME_SIZE)
-		run->frames[(batch.begin + at) / PACK_FRAME_SIZE].offset += offset;
-	THROUGH_GATE(&run->gate);
-	TRY(output_write(&writer->out, batch.data, batch.stored, offset, err));
+	TRY(store(&batch, index, err));
 	run->progress->done += batch.bytes;
 	return 0;
 }
@@ -280,6 +342,11 @@ static int find_gpus(struct ckptfs_writer *writer, struct gpus *gpus, struct ckp
 	return 0;
 }
 
+static int compare_pieces(const void *left, const void *right)
+{
+	return COMPARE(((const struct piece *)left)->offset, ((const struct piece *)right)->offset);
+}
+
 int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
 			struct progress *progress, struct ckptfs_error *err)
 {
@@ -289,9 +356,13 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 			   .frames = frames,
 			   .lock = PTHREAD_MUTEX_INITIALIZER,
 			   .turned = PTHREAD_COND_INITIALIZER,
-			   .end = IO_ALIGN };
+			   .begin = frames ? IO_ALIGN : 0,
+			   .end = frames ? IO_ALIGN : 0 };
 	int rc;
 
+	if (writer->pieces.count)
+		qsort(writer->pieces.items, writer->pieces.count, sizeof(struct piece),
+		      compare_pieces);
 	TRY(engine_new(&writer->settings, 0, &engine, err));
 	run.engine = engine;
 	gate_init(&run.gate, MIN(engine->settings.threads, MAX_WRITERS), NULL);
@@ -299,9 +370,9 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 	rc = error_prefix(err, find_gpus(writer, engine->gpus, err), "%s", writer->file.path);
 	/* It gets no `progress`: a batch that was handed out must take its turn or give up. */
 	if (rc == 0)
-		rc = workers_for(engine->workers, div_up(writer->header.data_size, SLOT_SIZE),
+		rc = workers_for(engine->workers, div_up(writer->header.data_size, BATCH_SIZE),
 				 run.gate.width, step, &run, NULL, err);
 	engine_release_gpus(engine, true);
-	*end = writer->compress ? run.end : IO_ALIGN + writer->header.data_size;
+	*end = writer->compress ? run.end : run.begin + writer->header.data_size;
 	return rc;
 }

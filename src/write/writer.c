@@ -22,13 +22,27 @@ static int check_open(const struct ckptfs_writer *writer, struct ckptfs_error *e
 	return 0;
 }
 
+/*
+ * A frame of a compressed pack holds one dtype. A piece follows the last of its dtype if it has
+ * room there, and otherwise begins a frame. The gaps that this leaves are not stored.
+ */
+static uint64_t find_place(const struct ckptfs_writer *writer, uint64_t size,
+			   enum ckptfs_dtype dtype)
+{
+	uint64_t after = writer->compress ? writer->dtype_ends[dtype] : writer->end;
+	uint64_t offset = round_up(after, size < IO_ALIGN ? SMALL_ALIGN : IO_ALIGN);
+
+	if (after == writer->end || size <= round_up(after, PACK_FRAME_SIZE) - offset)
+		return offset;
+	return round_up(writer->end, PACK_FRAME_SIZE);
+}
+
 static int add_piece(struct ckptfs_writer *writer, const struct origin *origin, uint64_t size,
 		     enum ckptfs_dtype dtype, uint64_t *offset, struct ckptfs_error *err)
 {
-	unsigned word = dtypes[dtype].cell_size / (dtypes[dtype].kind == DTYPE_COMPLEX ? 2 : 1);
 	struct piece *piece;
 
-	*offset = size ? round_up(writer->end, size < IO_ALIGN ? SMALL_ALIGN : IO_ALIGN) : 0;
+	*offset = size ? find_place(writer, size, dtype) : 0;
 	if (!size)
 		return 0;
 	if (size > PACK_MAX_DATA_SIZE - *offset)
@@ -36,8 +50,9 @@ static int add_piece(struct ckptfs_writer *writer, const struct origin *origin, 
 	piece = ARRAY_PUSH(&writer->pieces);
 	if (!piece)
 		return error_no_memory(err);
-	*piece = (struct piece){ *offset, size, word % 2 ? 1 : MIN(word, 4), *origin, NULL };
-	writer->end = *offset + size;
+	*piece = (struct piece){ *offset, size, dtype, *origin, NULL };
+	writer->dtype_ends[dtype] = *offset + size;
+	writer->end = MAX(writer->end, *offset + size);
 	writer->bytes += size;
 	return 0;
 }
@@ -302,6 +317,28 @@ static int write_padded(const struct output *out, const void *data, size_t len, 
 	return output_write(out, pages, padded, offset, err);
 }
 
+static int write_header(struct ckptfs_writer *writer, size_t index_size, struct ckptfs_error *err)
+{
+	struct pack_header front;
+
+	writer->header.version = PACK_VERSION;
+	writer->header.index_size = index_size;
+	front = pack_header_front(&writer->header);
+	return write_padded(&writer->out, &front, sizeof(front), 0, err);
+}
+
+/* Seals the index, and writes it with the trailer. */
+static int write_end(struct ckptfs_writer *writer, struct buf *index, struct ckptfs_error *err)
+{
+	struct pack_header *header = &writer->header;
+
+	pack_header_seal(header, PACK_MAGIC, index->data, index->len);
+	buf_add(index, header, sizeof(*header));
+	TRY(buf_check(index, err));
+	return (writer->out.sequential ? output_write : write_padded)(
+		&writer->out, index->data, index->len, header->index_offset, err);
+}
+
 static int write_pack(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
 	struct ckptfs_writer *writer = arg;
@@ -314,15 +351,15 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), false,
 				 err));
 	TRY(draft_index(writer, &index, err));
-	rc = output_reserve(&writer->out, IO_ALIGN + header->data_size + index.len, err);
+	rc = output_reserve(&writer->out,
+			    IO_ALIGN + header->data_size + index.len + sizeof(*header), err);
 	/* What has no room as it is may have room when compressed. */
 	if (!writer->compress)
 		TRY(rc);
+	TRY(write_header(writer, index.len, err));
 	TRY(writer_write_frames(writer, (struct pack_frame *)index.data, &header->index_offset,
 				progress, err));
-	pack_header_seal(header, PACK_MAGIC, index.data, index.len);
-	TRY(write_padded(&writer->out, index.data, index.len, header->index_offset, err));
-	TRY(write_padded(&writer->out, header, sizeof(*header), 0, err));
+	TRY(write_end(writer, &index, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&writer->out, header->index_offset + index.len, err);
 }

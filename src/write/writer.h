@@ -20,7 +20,7 @@ struct origin {
 
 struct piece {
 	uint64_t offset, size;
-	unsigned width; /* of the words to compress it in */
+	enum ckptfs_dtype dtype;
 	struct origin origin;
 	struct gpu *gpu; /* found when writing begins */
 };
@@ -41,9 +41,10 @@ struct ckptfs_writer {
 	struct file file;
 	struct store space;
 	struct entry_list values, assets;
-	ARRAY(struct piece) pieces; /* in ascending order */
-	uint64_t end, bytes;	    /* of the last piece, and of all together */
-	struct table stored;	    /* from the identity of a piece's bytes to its offset */
+	ARRAY(struct piece) pieces;	  /* in ascending order, once writing begins */
+	uint64_t end, bytes;		  /* of the last piece, and of all together */
+	uint64_t dtype_ends[DTYPE_COUNT]; /* of the last piece in each dtype's newest frame */
+	struct table stored;		  /* from the identity of a piece's bytes to its offset */
 	struct catalog *asset_files;
 	struct caller_streams streams;
 };
@@ -65,6 +66,9 @@ int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct cata
 int writer_check_tensors(struct catalog *contents, bool whole, bool replicas,
 			 struct ckptfs_error *err);
 
-/* Fills, encodes and writes every frame. Gives their table and the aligned offset after them. */
+/*
+ * Fills, encodes and writes every frame, in order if the output needs that.
+ * Gives their table and the aligned offset after them.
+ */
 int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
 			struct progress *progress, struct ckptfs_error *err);

@@ -1,20 +1,23 @@
 EXTRA_DIST += tests/fuzz/run tests/fuzz/seed_pickles.py
 
 if FUZZERS
-noinst_PROGRAMS += tests/fuzz/folder tests/fuzz/pack tests/fuzz/pickle tests/fuzz/zip
+noinst_PROGRAMS += tests/fuzz/folder tests/fuzz/frame tests/fuzz/pack tests/fuzz/pickle tests/fuzz/zip
 endif
 
 tests_fuzz_folder_SOURCES = tests/fuzz/folder.c tests/fuzz/fuzz.c tests/fuzz/fuzz.h
+tests_fuzz_frame_SOURCES = tests/fuzz/frame.c
 tests_fuzz_pack_SOURCES = tests/fuzz/pack.c tests/fuzz/fuzz.c
 tests_fuzz_pickle_SOURCES = tests/fuzz/pickle.c
 tests_fuzz_zip_SOURCES = tests/fuzz/zip.c tests/fuzz/fuzz.c
 
 tests_fuzz_folder_LDADD = libcore.la
+tests_fuzz_frame_LDADD = libcore.la
 tests_fuzz_pack_LDADD = libcore.la
 tests_fuzz_pickle_LDADD = libcore.la
 tests_fuzz_zip_LDADD = libcore.la
 
 tests_fuzz_folder_LDFLAGS = -Xcompiler -fsanitize=fuzzer
+tests_fuzz_frame_LDFLAGS = -Xcompiler -fsanitize=fuzzer
 tests_fuzz_pack_LDFLAGS = -Xcompiler -fsanitize=fuzzer
 tests_fuzz_pickle_LDFLAGS = -Xcompiler -fsanitize=fuzzer
 tests_fuzz_zip_LDFLAGS = -Xcompiler -fsanitize=fuzzer

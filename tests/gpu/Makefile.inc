@@ -7,7 +7,7 @@ include tests/faults/Makefile.inc
 
 CUDA_DOUBLE = tests/gpu/double/libcuda.so.1
 CUDA_DOUBLE_FILES = tests/gpu/double/device.c tests/gpu/double/memory.c tests/gpu/double/stream.c \
-	tests/gpu/double/double.h
+	tests/gpu/double/double.h tests/gpu/double/kernels.c tests/gpu/double/kernels.h
 CUFILE_DOUBLE = tests/gpu/double/libcufile.so.0
 EXTRA_DIST += $(CUDA_DOUBLE_FILES) tests/gpu/double/cufile.c
 
@@ -16,7 +16,8 @@ TEST_AIDS += $(CUDA_DOUBLE) $(CUFILE_DOUBLE)
 noinst_PROGRAMS += tests/gpu/client
 endif
 
-$(CUDA_DOUBLE): $(CUDA_DOUBLE_FILES)
+$(CUDA_DOUBLE): $(CUDA_DOUBLE_FILES) src/codec/encode.c src/codec/avx2.c src/codec/frame.h \
+	src/gpu/kernels.h
 $(CUFILE_DOUBLE): tests/gpu/double/cufile.c $(CUDA_DOUBLE)
 $(CUDA_DOUBLE) $(CUFILE_DOUBLE):
 	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(COMPILE) $(LDFLAGS) -fPIC -ftls-model=initial-exec -shared \
@@ -52,6 +53,8 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/test_footprint_real.py \
 	tests/gpu/test_frameworks_real.py \
 	tests/gpu/test_ioctl.py \
+	tests/gpu/test_kernels.py \
+	tests/gpu/test_kernels_double.py \
 	tests/gpu/test_programs.py \
 	tests/gpu/test_sharing.py \
 	tests/gpu/test_stress.py

@@ -8,10 +8,11 @@ import copy
 import itertools
 import shutil
 
+import numpy as np
 import pytest
 from faults.inject import faulty
 from gpu.harness import REAL, Client, environment
-from gpu.models import Model, finite
+from gpu.models import Model, finite, like_weights
 from support import mounted, run
 
 collect_ignore_glob = ["*_double.py" if REAL else "*_real.py"]
@@ -66,6 +67,36 @@ def packs(store, model):
     for kind, flags in kinds.items():
         run("pack", model.path, store / f"{kind}.pack", *flags)
     return {kind: store / f"{kind}.pack" for kind in kinds}
+
+
+@pytest.fixture(scope="session")
+def weights(store):
+    """Every dtype that is coded, and frames that are constant, noise, or no floats."""
+    shapes = {
+        "bf16": ("BF16", (1204, 4099)),
+        "f16": ("F16", (7, 33, 512)),
+        "f32": ("F32", (3, 5, 7, 9, 130)),
+        "upcast": ("F32", (300, 256)),
+        "complex": ("C64", (150, 200)),
+        "e4m3": ("F8_E4M3", (500, 400)),
+        "e5m2": ("F8_E5M2", (400, 512)),
+        **{f"small{n}": ("BF16", (8 * n,)) for n in range(1, 150)},
+    }
+    others = {"noise": ("BF16", (300, 400)), "ones": ("BF16", (99_000,)), "ids": ("I64", (20_000,))}
+    made = Model(store / "weights", shapes | others)
+    for seed, (name, (dtype, _)) in enumerate(shapes.items()):
+        made.arrays[name] = like_weights(made.arrays[name], dtype, seed)
+    made.arrays["upcast"] &= np.uint32(0xFFFF0000)
+    made.arrays["ones"] = np.full(99_000, 0x3F80, "u2")
+    made.arrays["ids"] = np.arange(20_000, dtype="u8")
+    return made.save_safetensors(aligned=True)
+
+
+@pytest.fixture(scope="session")
+def coded(store, weights):
+    """The weights as a compressed pack, in the page cache."""
+    run("pack", weights.path, store / "coded.pack", "--compress", "--io=buffered")
+    return store / "coded.pack"
 
 
 @pytest.fixture(scope="session")

@@ -61,7 +61,7 @@ class Double:
     def held(self):
         """What the process holds, without the kinds of which it has none."""
         kinds = ["contexts", "streams", "events", "allocations", "imports", "pins", "in_flight"]
-        return {kind: getattr(self, kind) for kind in kinds if getattr(self, kind)}
+        return {kind: getattr(self, kind) for kind in [*kinds, "modules"] if getattr(self, kind)}
 
 
 def status(point):
@@ -83,6 +83,8 @@ class Way(enum.IntFlag):
     MOUNT_READ = 8
     UNPINNED = 16
     CUFILE = 32
+    GPU_DECODED = 64
+    NO_KERNEL = 128
 
 
 class Report(NamedTuple):

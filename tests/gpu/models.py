@@ -9,6 +9,7 @@ import numpy as np
 
 # Floats are held as unsigned integers of their size, so that NaNs compare equal.
 HELD_AS = {"U8": "u1", "BF16": "u2", "F16": "u2", "F32": "u4", "F64": "u8", "I64": "u8"}
+HELD_AS |= {"F8_E4M3": "u1", "F8_E5M2": "u1", "C64": "u8"}
 
 # A hole in the file. A load that takes a column of it is too large to do without a mount's daemon.
 BALLAST_SHAPE = (2, (32 << 20) + 1)
@@ -30,7 +31,7 @@ class Model:
     def nbytes(self):
         return sum(array.nbytes for array in self.arrays.values()) + 2 * self.ballast
 
-    def save_safetensors(self, file_name="model.safetensors"):
+    def save_safetensors(self, file_name="model.safetensors", aligned=False):
         """The path is a folder, as it is in a mount."""
         header, at = {}, 0
         for name, array in self.arrays.items():
@@ -41,6 +42,7 @@ class Model:
         if hole:
             header["ballast"] = dict(dtype="U8", shape=BALLAST_SHAPE, data_offsets=[at, at + hole])
         text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8 if aligned else 0)
         self.path.mkdir(exist_ok=True)
         with (self.path / file_name).open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
@@ -76,6 +78,21 @@ def _int(number):
 
 def _tuple(numbers):
     return b"(" + b"".join(map(_int, numbers)) + b"t"
+
+
+def like_weights(array, dtype, seed):
+    """Normal values, among which one in 64 stays as it was: NaNs, denormals and all."""
+    random = np.random.default_rng(seed)
+    normal = random.standard_normal(array.size * (2 if dtype == "C64" else 1), "f4") / 50
+    halves = normal.astype("f2").view("u2")
+    values = {
+        "BF16": normal.view("u4") >> 16,
+        "F16": halves,
+        "F8_E5M2": halves >> 8,
+        "F8_E4M3": halves >> 8 & 0x80 | halves >> 7 & 0x7F,
+    }.get(dtype)
+    values = normal.view(array.dtype) if values is None else values.astype(array.dtype)
+    return np.where(random.random(array.shape) < 1 / 64, array, values.reshape(array.shape))
 
 
 def finite(array):

@@ -42,12 +42,27 @@ def flip(path, offset):
 def rewrite(path, change):
     """Lets `change` edit the header and the index, then makes the sizes and checksums fit."""
     data = path.read_bytes()
-    (offset,) = struct.unpack_from("<Q", data, 40)
-    header, index = bytearray(data[:128]), bytearray(data[offset:])
-    change(header, index)
-    struct.pack_into("<QQ", header, 48, len(index), checksum(index))
-    struct.pack_into("<Q", header, 120, checksum(header[:120]))
-    path.write_bytes(header + data[128:offset] + index)
+    (offset,) = struct.unpack_from("<Q", data[-128:], 40)
+    trailer, index = bytearray(data[-128:]), bytearray(data[offset:-128])
+    change(trailer, index)
+    struct.pack_into("<QQ", trailer, 48, len(index), checksum(index))
+    header = trailer.copy()
+    header[40:48] = header[56:64] = bytes(8)
+    for copy in header, trailer:
+        struct.pack_into("<Q", copy, 120, checksum(copy[:120]))
+    path.write_bytes(header + data[128:offset] + index + trailer)
+
+
+def craft_frame(path, number, at, byte):
+    """Changes a byte of a frame, and makes its checksum fit."""
+    data = bytearray(path.read_bytes())
+    (table,) = struct.unpack_from("<Q", data[-128:], 40)
+    (place,) = struct.unpack_from("<Q", data, table + 16 * number + 8)
+    offset, length = place % 2**44, (place >> 48) + 1
+    data[offset + at % length] = byte
+    path.write_bytes(data)
+    fitting = checksum(data[offset : offset + length], number)
+    rewrite(path, lambda _, index: struct.pack_into("<Q", index, 16 * number, fitting))
 
 
 def save(*args, **options):

@@ -7,6 +7,8 @@ import math
 import re
 import struct
 
+import numpy as np
+
 xxhash, zstd = ctypes.CDLL("libxxhash.so.0"), ctypes.CDLL("libzstd.so.1")
 xxhash.XXH3_64bits_withSeed.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint64]
 xxhash.XXH3_64bits_withSeed.restype = ctypes.c_uint64
@@ -14,6 +16,7 @@ zstd.ZSTD_decompress.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
 zstd.ZSTD_decompress.restype = ctypes.c_size_t
 
 FRAME = 65536
+RAW, PLANES, RANKS = range(3)
 HEADER = struct.Struct("<8sIIQI4xQQQQ56xQ")
 
 
@@ -31,7 +34,7 @@ def inflate(stored, size):
     return plane.raw
 
 
-def decompress(stored, size):
+def decode_planes(stored, size):
     width = stored[0]
     assert width in (1, 2, 4)
     count, rest, words = size // width, io.BytesIO(stored[1 + 2 * width :]), bytearray(size)
@@ -47,20 +50,64 @@ def decompress(stored, size):
     return ((number ^ low_bits) >> 1 | low_bits << (8 * width - 1)).to_bytes(size, "little")
 
 
+def decode_ranks(stored, size):
+    width, extra_bits, has_low, count, symbols, *asks = struct.unpack_from("<3BxI12s4H", stored)
+    assert width in (1, 2, 4)
+    assert count * width <= size
+    rest = io.BytesIO(stored[32:])
+
+    def section(length):
+        padded = rest.read(-(-length // 16) * 16)
+        assert not any(padded[length:])
+        return np.frombuffer(padded[:length], "u1")
+
+    def bits(number):
+        return np.unpackbits(section(-(-number // 8)), count=number, bitorder="little")
+
+    low = section(2 * count).view("<u2") if has_low else 0
+    middle = section(count).astype("u4") if width > 1 else None
+    tops = np.zeros(count, "u4")
+    for bit in range(extra_bits):
+        tops |= bits(count) << bit
+    asking = np.arange(count)
+    for turn, expected in enumerate(asks):
+        codes = bits(2 * len(asking)).reshape(-1, 2) @ [1, 2]
+        tops[asking[codes < 3]] |= np.frombuffer(symbols, "u1")[3 * turn + codes[codes < 3]]
+        asking = asking[codes == 3]
+        assert len(asking) == expected
+    tops[asking] |= section(len(asking))
+    assert rest.read() == bytes(16)
+    if width == 1:
+        values = tops >> 1 | (tops & 1) << 7
+    else:
+        values = (middle & 0x80) << 8 | tops << 7 | middle & 0x7F
+    if width == 4:
+        values = values << 16 | low
+    return values.astype(f"<u{width}").tobytes()
+
+
 class File:
     """A pack or a commit file."""
 
     def __init__(self, path, signature=b"\x89CKPACK\n"):
         self.raw = path.read_bytes()
-        magic, version, self.features, self.save_id, self.part, *rest = HEADER.unpack_from(self.raw)
-        self.data_size, self.index_offset, index_size, index_checksum, self.checksum = rest
+        magic, self.version = struct.unpack_from("<8sI", self.raw)
         assert magic == signature
-        assert self.checksum == checksum(self.raw[:120])
-        assert version == 1
-        assert self.features in (0, 1)
-        assert len(self.raw) == self.index_offset + index_size
-        assert checksum(self.raw[self.index_offset :]) == index_checksum
-        self.index = io.BytesIO(self.raw[self.index_offset :])
+        assert self.version in (1, 2)
+        header, end = self.raw[:128], len(self.raw)
+        assert header[120:] == struct.pack("<Q", checksum(header[:120]))
+        if self.version == 2:
+            header, end = self.raw[-128:], end - 128
+            assert (
+                self.raw[:120] == header[:40] + bytes(8) + header[48:56] + bytes(8) + header[64:120]
+            )
+        _, _, self.features, self.save_id, self.part, *rest = HEADER.unpack(header)
+        self.data_size, self.index_offset, index_size, index_checksum, self.checksum = rest
+        assert self.checksum == checksum(header[:120])
+        assert self.features < 4
+        assert end == self.index_offset + index_size
+        assert checksum(self.raw[self.index_offset : end]) == index_checksum
+        self.index = io.BytesIO(self.raw[self.index_offset : end])
 
     def number(self, size=8):
         return int.from_bytes(self.index.read(size), "little")
@@ -75,7 +122,7 @@ class File:
 class Pack(File):
     def __init__(self, path):
         super().__init__(path)
-        self.data, self.frames = bytearray(), []
+        self.data, self.frames, self.codecs = bytearray(), [], []
         for n in range(-(-self.data_size // FRAME)):
             self.read_frame(n)
         self.tensors = {self.string(): self.tensor() for _ in self.items()}
@@ -83,13 +130,20 @@ class Pack(File):
         self.assets = {self.string(): self.range() for _ in self.items()}
 
     def read_frame(self, n):
-        expected, offset, length = self.number(), self.number(6), self.number(2) + 1
+        expected, place, length = self.number(), self.number(6), self.number(2) + 1
+        codec, offset = divmod(place, 2**44)
         size, stored = min(FRAME, self.data_size - n * FRAME), self.raw[offset : offset + length]
         assert offset >= (sum(self.frames[-1]) if n else 128)
         assert offset + length <= self.index_offset
         assert checksum(stored, n) == expected
-        assert length < size or (length == size and offset % 4096 == 0)
-        self.data += stored if length == size else decompress(stored, size)
+        assert length <= size
+        if self.version == 1:
+            assert not codec
+            codec = PLANES if length < size else RAW
+        assert offset % [4096, 1, 16][codec] == 0
+        data = [lambda *_: stored, decode_planes, decode_ranks][codec](stored, size)
+        self.data += data.ljust(size, b"\0")
+        self.codecs.append(codec)
         self.frames.append((offset, length))
 
     def tensor(self):

@@ -106,6 +106,25 @@ def test_compression_ratio(model, source, name, ratio, tmp_path):
     assert (tmp_path / "a.pack").stat().st_size - 4096 <= ratio * len(model[name][2])
 
 
+def test_a_frame_holds_one_dtype_and_gaps_are_not_stored(tmp_path):
+    tensors = {}
+    for n in range(20):
+        tensors[f"{n}.weight"] = ("BF16", [40000], weights(n, 40000))
+        tensors[f"{n}.scale"] = ("F32", [300], weights(n, 300, 4))
+        tensors[f"{n}.step"] = ("I64", [], struct.pack("<q", n))
+    source = write_safetensors(tmp_path / "a.safetensors", tensors)
+    run("pack", source, tmp_path / "a.pack", "--compress")
+    pack, owners = spec_reader.Pack(tmp_path / "a.pack"), {}
+    for name, (dtype, _, chunks) in pack.tensors.items():
+        (offset,) = chunks.values()
+        for frame in range(offset >> 16, (offset + len(tensors[name][2]) - 1 >> 16) + 1):
+            assert owners.setdefault(frame, dtype) == dtype
+    codecs = {"BF16": spec_reader.RANKS, "F32": spec_reader.RANKS, "I64": spec_reader.PLANES}
+    assert pack.codecs == [codecs[owners[frame]] for frame in sorted(owners)]
+    assert len(pack.raw) < 0.72 * source.stat().st_size
+    assert spec_reader.read(tmp_path / "a.pack")[0] == tensors
+
+
 def test_each_rank_has_one_range(source, tmp_path):
     run("pack", source, tmp_path / "a.pack", "--ways=4", "--split=bf16=1", "--split=f32=0")
     tensors = spec_reader.Pack(tmp_path / "a.pack").tensors

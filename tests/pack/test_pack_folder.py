@@ -97,7 +97,7 @@ def test_a_committed_save_is_not_rewritten(folder):
     [
         (lambda path: path.unlink(), "missing"),
         (lambda path: os.truncate(path, 5000), "truncated"),
-        (lambda path: flip(path, -9), "index does not match"),
+        (lambda path: flip(path, -137), "index does not match"),
         (lambda path: shutil.copy(part(path.parent, 1, 1), path), "not the part that its name"),
         (lambda path: shutil.copy(part(path.parent, 2, 0), path), "not the part that its name"),
         (lambda path: save(path.parent, 2, 5, 1), "disagree about its dtype or shape"),

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 from pack import spec_reader
-from pack.helpers import flip, rewrite, weights, write_safetensors
+from pack.helpers import craft_frame, flip, rewrite, weights, write_safetensors
 from support import CASES, corpus_case, refusal, run
 
 TENSORS = {name: ("BF16", [4, 32768], weights(n, 131072)) for n, name in enumerate("abcde")}
@@ -86,12 +86,14 @@ ENTRIES = 20 * 16
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (set_header(8, "<I", 2), "needs a newer ckptfs"),
-        (set_header(12, "<I", 2), "needs a newer ckptfs"),
+        (set_header(8, "<I", 3), "needs a newer ckptfs"),
+        (set_header(12, "<I", 1 << 31), "needs a newer ckptfs"),
         (set_header(32, "<Q", 1 << 60), "past the limit"),
         (set_header(32, "<Q", 1 << 40), "ends in the middle"),
         (set_header(32, "<Q", 4097), "impossible"),
         (set_index(8, "<I", 1 << 30), "impossible place"),
+        (set_index(13, "<B", 0x70), "impossible place, length or codec"),
+        (set_header(40, "<Q", 4096), "too long"),
         (set_index(24, "<I", 4096), "impossible place"),
         (set_index(ENTRIES + 4, "<I", 1 << 31), "ends in the middle"),
         (set_index(ENTRIES + 13, "4s", b"BF17"), "unknown dtype"),
@@ -109,15 +111,30 @@ def test_malformed_packs_are_refused(pack, change, cause):
     assert str(pack) in message
 
 
-@pytest.mark.parametrize(("at", "byte"), [(0, 3), (0, 4), (2, 0xFF), (4, 1), (32768 + 5, 0)])
-def test_malformed_planes_are_refused(at, byte, tmp_path):
+# The width, extra bits, low flag, count, each count of asks, and a code in the first two rounds.
+RANK_FAULTS = [(0, 3), (0, 1), (1, 5), (1, 1), (2, 1), (4, 1), (5, 0), (6, 1), (21, 0xFF)]
+RANK_FAULTS += [(23, 0xFF), (25, 0xFF), (27, 0xFF), (32 + 32768, 0xFF), (32 + 40960, 0xFF)]
+
+
+@pytest.mark.parametrize(("at", "byte"), RANK_FAULTS)
+def test_malformed_ranks_are_refused(at, byte, tmp_path):
     pack = make_pack(tmp_path, "--compress")
-    offset, length = spec_reader.Pack(pack).frames[0]
-    data = bytearray(pack.read_bytes())
-    data[offset + at] = byte
-    pack.write_bytes(data)
-    rewrite(pack, set_index(0, "<Q", spec_reader.checksum(data[offset : offset + length])))
-    assert "cannot be decompressed" in refusal("cat", pack, "a")
+    craft_frame(pack, 0, at, byte)
+    assert "frame 0 at byte 4096 cannot be decompressed" in refusal("cat", pack, "a")
+
+
+@pytest.mark.parametrize(("at", "byte"), [(0, 3), (0, 4), (2, 0xFF), (4, 1), (5, 0)])
+def test_malformed_planes_are_refused(at, byte, tmp_path):
+    source = write_safetensors(tmp_path / "source", {"a": ("I16", [32768], b"\1\0\2\0" * 16384)})
+    run("pack", source, tmp_path / "a.pack", "--compress")
+    craft_frame(tmp_path / "a.pack", 0, at, byte)
+    assert "cannot be decompressed" in refusal("cat", tmp_path / "a.pack", "a")
+
+
+@pytest.mark.parametrize("change", [-4096, -1, 1])
+def test_a_pack_of_another_length_is_refused(pack, change):
+    os.truncate(pack, pack.stat().st_size + change)
+    assert "truncated, or damaged at its end" in refusal("ls", pack)
 
 
 def test_optional_additions_are_ignored(pack):
@@ -147,7 +164,7 @@ def test_a_tree_goes_on_past_damage(tmp_path):
 
 
 def test_what_cannot_be_checked_is_not_called_sound(pack):
-    rewrite(pack, set_header(8, "<I", 2))
+    rewrite(pack, set_header(8, "<I", 3))
     done = run("verify", pack, status=2)
     assert (done.stdout, b"needs a newer ckptfs" in done.stderr) == (b"", True)
 

@@ -7,6 +7,7 @@ tests_unit_unit_LDADD = libcore.la $(CHECK_LIBS)
 tests_unit_unit_SOURCES = \
 	tests/unit/main.c \
 	tests/unit/test_base.c \
+	tests/unit/test_codec.c \
 	tests/unit/test_convert.c \
 	tests/unit/test_load.c \
 	tests/unit/test_pack.c \

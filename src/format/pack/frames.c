@@ -1,5 +1,6 @@
 #include "format/pack/frames.h"
 
+#include "codec/rank.h"
 #include "store/io.h"
 
 /* Each takes at most a page more than its size in the scratch buffer. */
@@ -8,6 +9,12 @@ _Static_assert(MAX_GROUP *(PACK_FRAME_SIZE + IO_ALIGN) <= IO_SCRATCH_SIZE, "scra
 /* From the page cache, only as many as are still in the core's own cache when they are hashed. */
 #define CACHED_GROUP 4
 
+/* A buffer that takes the file's pages one after another. */
+struct area {
+	uint8_t *next;
+	uint64_t end; /* in the file, of the coded frame that it took last; else 0 */
+};
+
 /* Frames that are fetched in one request. */
 struct group {
 	const struct pack *pack;
@@ -15,13 +22,17 @@ struct group {
 	struct planes *planes;
 	struct member {
 		uint64_t number;
-		const uint8_t *stored; /* `data` itself, unless the frame is compressed */
-		uint8_t *data;
+		enum pack_codec codec;
+		const uint8_t *stored; /* `data` itself, if the frame is raw */
+		uint8_t *data;	       /* NULL if it stays coded */
 	} members[MAX_GROUP];
 	struct span reads[MAX_GROUP];
 	size_t count, read_count;
-	uint64_t scratch_used;
 	uint64_t end; /* of the last frame, in the file */
+	struct area scratch;
+	/* Only when frames stay coded. */
+	struct area room;
+	struct frame *frames;
 };
 
 static struct planes *take_decoder(struct decoder_shelf *shelf)
@@ -103,18 +114,39 @@ static void add_read(struct group *group, uint64_t offset, uint64_t length, uint
 		group->reads[group->read_count++] = (struct span){ offset, length, data };
 }
 
-/* Compressed frames share pages, so the first page of one may be in the scratch buffer already. */
-static const uint8_t *add_compressed(struct group *group, uint64_t offset, uint64_t length)
+/* Coded frames share pages, so the first page of one may be in the area already. */
+static const uint8_t *add_coded(struct group *group, struct area *area, uint64_t offset,
+				uint64_t length)
 {
-	uint64_t begin = MAX(round_down(offset, IO_ALIGN), round_up(group->end, IO_ALIGN));
+	uint64_t begin = MAX(round_down(offset, IO_ALIGN), round_up(area->end, IO_ALIGN));
 	uint64_t bytes = round_up(offset + length, IO_ALIGN) - begin;
-	uint8_t *to = io_scratch(group->io) + group->scratch_used;
+	uint8_t *to = area->next;
 
 	add_read(group, begin, bytes, to);
-	group->scratch_used += bytes;
+	*area = (struct area){ to + bytes, offset + length };
 	return to + (int64_t)(offset - begin);
 }
 
+static enum pack_codec codec_of(const struct pack *pack, uint64_t number)
+{
+	const struct pack_frame *frame = frame_at(pack, number);
+
+	if (pack->header.version > 1)
+		return frame->codec;
+	if (frame->codec)
+		return PACK_CODEC_COUNT;
+	return pack_frame_length(frame) < frame_size(pack, number) ? PACK_PLANES : PACK_RAW;
+}
+
+/* The limit on ranks keeps all the pages of a frame within the room of one. */
+static bool can_lie_at(enum pack_codec codec, uint64_t offset, uint64_t length)
+{
+	if (codec == PACK_RANKS)
+		return offset % FRAME_ALIGN == 0 && length <= FRAME_SIZE - IO_ALIGN;
+	return codec == PACK_PLANES || (codec == PACK_RAW && (offset | length) % IO_ALIGN == 0);
+}
+
+/* `data` is NULL if the frame goes to the group's room. */
 static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct ckptfs_error *err)
 {
 	const struct pack *pack = group->pack;
@@ -122,34 +154,61 @@ static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct
 	uint64_t offset = frame->offset, length = pack_frame_length(frame);
 	uint64_t size = frame_size(pack, number);
 	struct member *member = &group->members[group->count++];
+	enum pack_codec codec = codec_of(pack, number);
 
 	if (offset < group->end || offset + length > pack->header.index_offset || length > size ||
-	    (length == size && offset % IO_ALIGN))
-		return damaged(pack, number, "has an impossible place or length", err);
-	*member = (struct member){ number, data, data };
-	if (length == size)
+	    !can_lie_at(codec, offset, length))
+		return damaged(pack, number, "has an impossible place, length or codec", err);
+	if (!data && codec != PACK_RANKS) {
+		data = group->room.next;
+		group->room = (struct area){ data + size, 0 };
+	}
+	*member = (struct member){ number, codec, data, data };
+	if (codec == PACK_RAW)
 		add_read(group, offset, length, data);
 	else
-		member->stored = add_compressed(group, offset, length);
+		member->stored =
+			add_coded(group, data ? &group->scratch : &group->room, offset, length);
 	group->end = offset + length;
+	return 0;
+}
+
+/* 0, -EBADMSG or -ENOMEM. */
+static int expand(struct group *group, const struct member *member, uint32_t length, uint32_t size)
+{
+	if (member->codec == PACK_RAW) {
+		memset(member->data + length, 0, size - length);
+		return 0;
+	}
+	if (member->codec == PACK_PLANES) {
+		if (!group->planes && !(group->planes = take_decoder(group->pack->shelf)))
+			return -ENOMEM;
+		return planes_decode(group->planes, member->stored, length, member->data, size);
+	}
+	if (!rank_is_sound(member->stored, length, size))
+		return -EBADMSG;
+	if (member->data)
+		rank_decode(member->stored, member->data, size);
 	return 0;
 }
 
 static int open_frame(struct group *group, const struct member *member, struct ckptfs_error *err)
 {
 	const struct pack *pack = group->pack;
-	const struct pack_frame *frame = frame_at(pack, member->number);
-	int rc = -ENOMEM;
+	uint32_t length = pack_frame_length(frame_at(pack, member->number));
+	uint32_t size = frame_size(pack, member->number);
+	int rc;
 
 	TRY(check_sum(pack, member->number, member->stored, err));
-	if (member->stored == member->data)
-		return 0;
-	if (group->planes || (group->planes = take_decoder(pack->shelf)))
-		rc = planes_decode(group->planes, member->stored, pack_frame_length(frame),
-				   member->data, frame_size(pack, member->number));
+	rc = expand(group, member, length, size);
 	if (rc == -EBADMSG)
 		return damaged(pack, member->number, "cannot be decompressed", err);
-	return rc < 0 ? error_no_memory(err) : 0;
+	if (rc < 0)
+		return error_no_memory(err);
+	if (group->frames)
+		*group->frames++ = member->data ? (struct frame){ member->data, size, false } :
+						  (struct frame){ member->stored, length, true };
+	return 0;
 }
 
 static int flush(struct group *group, struct ckptfs_error *err)
@@ -159,13 +218,14 @@ static int flush(struct group *group, struct ckptfs_error *err)
 	for (size_t i = 0; i < group->count; i++)
 		TRY(open_frame(group, &group->members[i], err));
 	group->count = group->read_count = 0;
-	group->scratch_used = group->end = 0;
+	group->scratch = (struct area){ io_scratch(group->io), 0 };
 	return 0;
 }
 
-static bool is_cached(const struct pack *pack, struct io *io, const struct span *spans,
+static bool is_cached(const struct store *store, struct io *io, const struct span *spans,
 		      size_t count)
 {
+	const struct pack *pack = store->state;
 	uint64_t stop = MIN(spans[count - 1].offset + spans[count - 1].length, pack->store.size);
 	const struct pack_frame *first, *last;
 	uint64_t begin, end;
@@ -180,19 +240,23 @@ static bool is_cached(const struct pack *pack, struct io *io, const struct span 
 	       io_is_cached(io, begin, end - begin);
 }
 
-static int decode(const struct store *store, struct io *io, const struct span *spans, size_t count,
-		  struct ckptfs_error *err)
+static int read_frames(const struct store *store, struct io *io, const struct span *spans,
+		       size_t count, uint8_t *room, struct frame *frames, struct ckptfs_error *err)
 {
-	CLEANUP(return_decoder) struct group group = { .pack = store->state, .io = io };
-	size_t limit =
-		count && is_cached(store->state, io, spans, count) ? CACHED_GROUP : MAX_GROUP;
+	CLEANUP(return_decoder)
+	struct group group = { .pack = store->state, .io = io, .frames = frames };
+	size_t limit = count && is_cached(store, io, spans, count) ? CACHED_GROUP : MAX_GROUP;
 
+	group.room.next = room;
+	group.scratch.next = io_scratch(io);
+	if (!group.scratch.next)
+		return error_no_memory(err);
 	for (const struct span *span = spans; span < spans + count; span++) {
 		uint64_t end = MIN(span->offset + span->length, store->size);
 
 		for (uint64_t at = span->offset; at < end; at += PACK_FRAME_SIZE) {
 			TRY(add_frame(&group, at / PACK_FRAME_SIZE,
-				      span->data + (at - span->offset), err));
+				      room ? NULL : span->data + (at - span->offset), err));
 			if (group.count == limit)
 				TRY(flush(&group, err));
 		}
@@ -200,7 +264,18 @@ static int decode(const struct store *store, struct io *io, const struct span *s
 	return flush(&group, err);
 }
 
+static int decode(const struct store *store, struct io *io, const struct span *spans, size_t count,
+		  struct ckptfs_error *err)
+{
+	return read_frames(store, io, spans, count, NULL, NULL, err);
+}
+
 const struct store_codec pack_codec_plain = { .grain = PACK_FRAME_SIZE, .decode = decode };
+const struct store_codec pack_codec_planes = { .grain = PACK_FRAME_SIZE,
+					       .compressed = true,
+					       .decode = decode };
 const struct store_codec pack_codec_compressed = { .grain = PACK_FRAME_SIZE,
 						   .compressed = true,
-						   .decode = decode };
+						   .decode = decode,
+						   .frames = read_frames,
+						   .is_cached = is_cached };

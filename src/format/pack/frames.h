@@ -20,7 +20,8 @@ struct pack {
 	struct decoder_shelf *shelf;
 };
 
-extern const struct store_codec pack_codec_plain, pack_codec_compressed;
+/* The second is for a compressed pack of version 1, whose frames no sink can decode. */
+extern const struct store_codec pack_codec_plain, pack_codec_planes, pack_codec_compressed;
 
 static inline uint64_t pack_frame_count(const struct pack_header *header)
 {

@@ -36,6 +36,13 @@ static struct pack *new_pack(struct catalog *catalog)
 	return place ? *place = pack : NULL;
 }
 
+static const struct store_codec *codec_for(const struct pack_header *header)
+{
+	if (header->index_offset >= header->data_size)
+		return &pack_codec_plain;
+	return header->version == 1 ? &pack_codec_planes : &pack_codec_compressed;
+}
+
 static int open_pack(struct catalog *catalog, const char *path, enum file_role role,
 		     struct pack **out, struct ckptfs_error *err)
 {
@@ -44,16 +51,13 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	AUTO_CLOSE int fd = -1;
 	struct source source;
 	struct packs *packs;
-	bool shrank;
 
 	if (!pack)
 		return error_no_memory(err);
 	TRY(catalog_add_file(catalog, path, role, &file, &fd, err));
 	source = source_of_file(&file->file, fd);
 	TRY(pack_read_index(&source, PACK_MAGIC, &pack->header, &pack->index, err));
-	shrank = pack->header.index_offset < pack->header.data_size;
-	store_init(&pack->store, &file->file, shrank ? &pack_codec_compressed : &pack_codec_plain,
-		   0, pack->header.data_size);
+	store_init(&pack->store, &file->file, codec_for(&pack->header), 0, pack->header.data_size);
 	pack->store.state = pack;
 	packs = catalog->state;
 	pack->frames_before = packs->frame_count;

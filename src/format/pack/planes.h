@@ -1,7 +1,8 @@
 /*
- * The pack's compression. Each word of a frame is rotated left by one bit, which puts the exponent
- * of a BF16 or F32 in a byte of its own, and the words are split into one plane per byte. The
- * planes that shrink are entropy-coded with zstd; the noise of the mantissas is left as it is.
+ * The pack's codec for what is no ordinary weight, and the only one of version 1. Each word of a
+ * frame is rotated left by one bit, which puts the exponent of a BF16 or F32 in a byte of its own,
+ * and the words are split into one plane per byte. The planes that shrink are entropy-coded with
+ * zstd; the noise of the mantissas is left as it is.
  */
 #pragma once
 

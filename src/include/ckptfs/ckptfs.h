@@ -194,12 +194,14 @@ struct ckptfs_request {
 
 /* How a load's bytes travelled. */
 enum ckptfs_way {
-	CKPTFS_WAY_LOCAL = 1,	   /* this process read the checkpoint's files */
-	CKPTFS_WAY_IPC = 2,	   /* a mount's daemon wrote straight into the destinations */
-	CKPTFS_WAY_BOUNCE = 4,	   /* it wrote into a device buffer, copied on from there */
-	CKPTFS_WAY_MOUNT_READ = 8, /* this process read from the mount */
-	CKPTFS_WAY_UNPINNED = 16,  /* pinning was refused, so uploads were slower */
-	CKPTFS_WAY_CUFILE = 32,	   /* io=gds sent reads through libcufile */
+	CKPTFS_WAY_LOCAL = 1,	     /* this process read the checkpoint's files */
+	CKPTFS_WAY_IPC = 2,	     /* a mount's daemon wrote straight into the destinations */
+	CKPTFS_WAY_BOUNCE = 4,	     /* it wrote into a device buffer, copied on from there */
+	CKPTFS_WAY_MOUNT_READ = 8,   /* this process read from the mount */
+	CKPTFS_WAY_UNPINNED = 16,    /* pinning was refused, so uploads were slower */
+	CKPTFS_WAY_CUFILE = 32,	     /* io=gds sent reads through libcufile */
+	CKPTFS_WAY_GPU_DECODED = 64, /* bytes crossed the link compressed */
+	CKPTFS_WAY_NO_KERNEL = 128,  /* they could have, had the GPU's kernels loaded */
 };
 
 struct ckptfs_load_report {

@@ -38,13 +38,15 @@ struct ckptfs_ioc_result {
 	uint64_t page_cache_bytes; /* found in the page cache */
 	uint64_t cache_bytes;	   /* found in the daemon's cache */
 	int64_t request;	   /* the index of the request at fault, or -1 */
-	uint32_t flags;		   /* CKPTFS_IOC_UNPINNED, CKPTFS_IOC_CUFILE */
+	uint32_t flags;		   /* those below */
 	uint32_t reserved;
 	char message[1024];
 };
 
-#define CKPTFS_IOC_UNPINNED 1U /* pinning was refused, so uploads were slower */
-#define CKPTFS_IOC_CUFILE 2U   /* io=gds sent reads through libcufile */
+#define CKPTFS_IOC_UNPINNED 1U	  /* pinning was refused, so uploads were slower */
+#define CKPTFS_IOC_CUFILE 2U	  /* io=gds sent reads through libcufile */
+#define CKPTFS_IOC_GPU_DECODED 4U /* bytes crossed the link compressed */
+#define CKPTFS_IOC_NO_KERNEL 8U	  /* they could have, had the GPU's kernels loaded */
 
 /*
  * For LOAD and RUN: give back the daemon's GPU memory before replying, unless another load is

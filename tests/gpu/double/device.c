@@ -233,6 +233,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 		*value = (int)state->max_pitch;
 	else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
 		*value = (int)state->major;
+	else if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)
+		*value = 1;
 	else
 		misuse("the double lacks device attribute %d", attribute);
 	return CUDA_SUCCESS;

@@ -18,34 +18,39 @@
  * FAKE_CUDA_STATE names a folder, they live in the file <PID> there, where a test reads and
  * changes them while the process runs, and after it has gone.
  */
-#define STATE_FIELDS(X)                                                     \
-	X(devices)	/* how many the machine has; 1 by default */        \
-	X(no_pin)	/* cuMemHostRegister is refused */                  \
-	X(no_export)	/* cuIpcGetMemHandle fails */                       \
-	X(no_import)	/* cuIpcOpenMemHandle fails */                      \
-	X(exclusive)	/* another process has the devices to itself */     \
-	X(max_pitch)	/* of a 2-D copy */                                 \
-	X(major)	/* of the compute capability */                     \
-	X(no_batch)	/* cuMemcpyBatchAsync fails half way */             \
-	X(capturing)	/* another thread captures a graph */               \
-	X(fatal)	/* every call in a context fails */                 \
-	X(fail_at)	/* the call that makes `calls` this number fails */ \
-	X(fatal_at)	/* likewise, and sets `fatal` */                    \
-	X(delay_us)	/* added to each wait for copies */                 \
-	X(stall)	/* waits for copies block while this is set, */     \
-	X(stall_device) /* on this device of the machine, from 0 */         \
-	X(stalled)	/* threads blocked so */                            \
-	X(calls)	/* that could have failed */                        \
-	X(contexts)	/* alive now, as are the next six */                \
-	X(events)                                                           \
-	X(streams)                                                          \
-	X(allocations)                                                      \
-	X(imports)                                                          \
-	X(pins)                                                             \
-	X(in_flight)	 /* copies */                                       \
-	X(contexts_made) /* so far, as are the rest */                      \
-	X(batches_made)                                                     \
-	X(imports_made)                                                     \
+#define STATE_FIELDS(X)                                                       \
+	X(devices)	/* how many the machine has; 1 by default */          \
+	X(no_pin)	/* cuMemHostRegister is refused */                    \
+	X(no_export)	/* cuIpcGetMemHandle fails */                         \
+	X(no_import)	/* cuIpcOpenMemHandle fails */                        \
+	X(exclusive)	/* another process has the devices to itself */       \
+	X(max_pitch)	/* of a 2-D copy */                                   \
+	X(major)	/* of the compute capability */                       \
+	X(no_batch)	/* cuMemcpyBatchAsync fails half way */               \
+	X(capturing)	/* another thread captures a graph */                 \
+	X(fatal)	/* every call in a context fails */                   \
+	X(no_kernels)	/* loading a module fails, as with an older driver */ \
+	X(fail_at)	/* the call that makes `calls` this number fails */   \
+	X(fatal_at)	/* likewise, and sets `fatal` */                      \
+	X(delay_us)	/* added to each wait for copies */                   \
+	X(stall)	/* waits for copies block while this is set, */       \
+	X(stall_device) /* on this device of the machine, from 0 */           \
+	X(stalled)	/* threads blocked so */                              \
+	X(calls)	/* that could have failed */                          \
+	X(contexts)	/* alive now, as are the next seven */                \
+	X(events)                                                             \
+	X(modules)                                                            \
+	X(streams)                                                            \
+	X(allocations)                                                        \
+	X(imports)                                                            \
+	X(pins)                                                               \
+	X(in_flight)	 /* copies */                                         \
+	X(contexts_made) /* so far, as are the rest */                        \
+	X(batches_made)                                                       \
+	X(launches)                                                           \
+	X(frames_decoded)                                                     \
+	X(frames_encoded)                                                     \
+	X(imports_made)                                                       \
 	X(copies_made)
 
 struct state {
@@ -110,6 +115,14 @@ struct region *region_at(uint64_t address);
 bool is_device_address(uint64_t address);
 void regions_end(CUcontext context);
 
+/* A kernel, at the start of its allocation. `visit` adds `use` to the users of what it reaches. */
+struct work {
+	void (*visit)(const struct work *work, int use, bool run);
+	CUcontext context;
+};
+
+/* Takes the work over. */
+CUresult stream_queue_work(CUstream handle, struct work *work);
 /* Runs the context's queued copies. */
 void streams_drain(CUcontext context);
 void streams_end(CUcontext context);

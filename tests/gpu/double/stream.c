@@ -11,7 +11,8 @@ struct side {
 struct copy {
 	struct side to, from;
 	uint64_t width, height;
-	uint64_t number; /* in its stream, from 1 */
+	struct work *work; /* instead of those */
+	uint64_t number;   /* in its stream, from 1 */
 	pthread_t sender;
 	STAILQ_ENTRY(copy) link;
 	uint8_t staged[]; /* a pageable source, which the driver takes before it returns */
@@ -56,7 +57,10 @@ static void end_first_copy(CUstream stream, bool lose)
 	STAILQ_REMOVE_HEAD(&stream->copies, link);
 	if (!lose)
 		copy_rows(&copy->to, &copy->from, copy->width, copy->height);
+	if (copy->work)
+		copy->work->visit(copy->work, -1, !lose);
 	count_copy(copy, -1);
+	free(copy->work);
 	free(copy);
 }
 
@@ -310,6 +314,22 @@ static CUresult queue(CUstream handle, struct copy model, bool late)
 	state->copies_made++;
 	if (!model.to.region && !late)
 		drain(stream, false);
+	return CUDA_SUCCESS;
+}
+
+CUresult stream_queue_work(CUstream handle, struct work *work)
+{
+	CUstream stream = find_stream(handle);
+	struct copy *copy = malloc(sizeof(*copy));
+
+	if (!copy) {
+		free(work);
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	}
+	*copy = (struct copy){ .work = work, .number = ++stream->queued, .sender = pthread_self() };
+	work->visit(work, 1, false);
+	STAILQ_INSERT_TAIL(&stream->copies, copy, link);
+	count_copy(copy, 1);
 	return CUDA_SUCCESS;
 }
 

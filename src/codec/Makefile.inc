@@ -1,0 +1,9 @@
+libcore_la_SOURCES += \
+	src/base/floats.h \
+	src/base/portable.h \
+	src/codec/avx2.c \
+	src/codec/avx2.h \
+	src/codec/decode.c \
+	src/codec/encode.c \
+	src/codec/frame.h \
+	src/codec/rank.h

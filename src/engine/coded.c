@@ -1,0 +1,255 @@
+#include "engine/coded.h"
+
+#include "engine/recode.h"
+#include "sink/host.h"
+
+/* Frames that stay in a core's own cache until it decodes them, */
+#define HOST_STEP 4U
+/* and in the shared cache until a GPU reads them. */
+#define GPU_STEP 32U
+
+struct carrier {
+	struct block *block;
+	struct uploader *uploader;
+	uint64_t wanted; /* a bit for each frame */
+	struct frame frames[SLOT_FRAMES];
+	const struct frame *cached; /* the cache's frames, if they come from there */
+	const struct frame *current;
+	struct host_frame *decoded; /* for host memory */
+};
+
+static struct carrier carrier_of(struct block *block)
+{
+	struct carrier carrier = { .block = block, .uploader = &block->worker->uploader };
+
+	for (unsigned f = 0; f < SLOT_FRAMES; f++)
+		carrier.wanted |= (uint64_t)(pages_in_frame(&block->pages, f) != 0) << f;
+	return carrier;
+}
+
+#define FOR_EACH_FRAME(f, set)                                                    \
+	for (uint64_t left_ = (set), f; left_ && (f = __builtin_ctzll(left_), 1); \
+	     left_ &= left_ - 1)
+
+static size_t spans_of(const struct block *block, uint64_t set, struct span *spans)
+{
+	size_t count = 0;
+
+	FOR_EACH_FRAME(f, set)
+	spans[count++] = (struct span){ block->base + f * FRAME_SIZE, FRAME_SIZE, NULL };
+	return count;
+}
+
+/* Brings some frames into `room`. */
+static int fetch(struct carrier *carrier, uint64_t set, uint8_t *room)
+{
+	struct block *block = carrier->block;
+	const struct store *store = block->unit->store;
+	struct frame fetched[SLOT_FRAMES], *next = fetched;
+	struct span spans[SLOT_FRAMES] = { 0 };
+
+	if (carrier->cached) {
+		FOR_EACH_FRAME(f, set)
+		{
+			carrier->frames[f] = carrier->cached[f];
+			carrier->frames[f].data =
+				memcpy(room, carrier->cached[f].data, carrier->cached[f].length);
+			room += carrier->cached[f].length;
+		}
+		return 0;
+	}
+	TRY(store->codec->frames(store, block->worker->io, spans, spans_of(block, set, spans), room,
+				 fetched, block->err));
+	FOR_EACH_FRAME(f, set)
+	carrier->frames[f] = *next++;
+	return 0;
+}
+
+static int decode(void *arg, const struct request *request, struct copy *copy)
+{
+	struct carrier *carrier = arg;
+
+	if (request->gpu)
+		return uploader_decode(carrier->uploader, request, carrier->current, copy,
+				       carrier->block->err);
+	host_decode(carrier->decoded, carrier->current, copy);
+	return 0;
+}
+
+static int deliver(struct carrier *carrier, const struct frame *frames, uint64_t set)
+{
+	const struct block *block = carrier->block;
+
+	FOR_EACH_FRAME(f, set)
+	{
+		carrier->current = &frames[f];
+		TRY(unit_copies(block->worker->plan, block->unit, block->base + f * FRAME_SIZE,
+				FRAME_SIZE, decode, carrier));
+	}
+	return 0;
+}
+
+/* Takes up to `count` of the first frames out of the set. */
+static uint64_t take_frames(uint64_t *set, unsigned count)
+{
+	uint64_t before = *set;
+
+	while (count-- && *set)
+		*set &= *set - 1;
+	return before ^ *set;
+}
+
+static int borrow_slot(struct block *block, uint64_t needed)
+{
+	struct uploader *uploader = &block->worker->uploader;
+
+	TRY(uploader_next(uploader, block->err));
+	block->slot = pool_borrow(uploader->engine->pool, block_numa_node(block), needed);
+	if (!block->slot)
+		return error_no_memory(block->err);
+	uploader_adopt(uploader, block->slot);
+	return 0;
+}
+
+/* 0 if a slot cannot be pinned. Whatever was delivered by then is delivered again. */
+static int carry_to_gpu(struct carrier *carrier, unsigned step)
+{
+	struct block *block = carrier->block;
+
+	for (uint64_t left = carrier->wanted; left;) {
+		uint64_t set = take_frames(&left, step);
+		bool pinned;
+
+		TRY(borrow_slot(block, SLOT_SIZE));
+		pinned = uploader_pin_block(carrier->uploader, block->gpu);
+		if (pinned) {
+			TRY(fetch(carrier, set, slot_data(block->slot)));
+			TRY(deliver(carrier, carrier->frames, set));
+		}
+		TRY(uploader_flush(carrier->uploader, block->err));
+		if (!pinned)
+			return 0;
+	}
+	return 1;
+}
+
+static int carry_to_host(struct carrier *carrier)
+{
+	struct block *block = carrier->block;
+	struct host_frame decoded;
+
+	carrier->decoded = &decoded;
+	if (!carrier->cached)
+		TRY(borrow_slot(block, (uint64_t)HOST_STEP * FRAME_SIZE));
+	for (uint64_t left = carrier->wanted; left;) {
+		uint64_t set = take_frames(&left, HOST_STEP);
+
+		decoded.frame = NULL;
+		if (!carrier->cached)
+			TRY(fetch(carrier, set, slot_data(block->slot)));
+		TRY(deliver(carrier, carrier->cached ?: carrier->frames, set));
+	}
+	TRY(uploader_flush(carrier->uploader, block->err));
+	return 1;
+}
+
+static bool goes_to_host(const struct block *block)
+{
+	return !block->gpu && block->has_rows && block->is_aligned;
+}
+
+static bool goes_to_kernel(const struct block *block)
+{
+	struct worker *worker = block->worker;
+
+	if (!block->can_use_kernel || worker->uploader.brief)
+		return false;
+	if (gpu_has_kernels(block->gpu))
+		return true;
+	worker->tally.paths |= PATH_NO_KERNEL;
+	return false;
+}
+
+int coded_try_store(struct block *block)
+{
+	const struct transfer *transfer = block->worker->transfer;
+	const struct store *store = block->unit->store;
+	struct span spans[SLOT_FRAMES] = { 0 };
+	struct carrier carrier;
+	bool is_cached;
+	int rc;
+
+	if (!store->codec || !store->codec->frames || transfer->discard ||
+	    pool_has_block(transfer->engine->pool, &block->id))
+		return 0;
+	carrier = carrier_of(block);
+	TRY(block_open(block));
+	is_cached = store->codec->is_cached(store, block->worker->io, spans,
+					    spans_of(block, carrier.wanted, spans));
+	/* What the cache would keep must go through it. Storage wants few, large requests. */
+	if (transfer->keep && transfer->engine->settings.cache &&
+	    (!is_cached || block_gives_little(block, &block->pages)))
+		return 0;
+	if (goes_to_kernel(block))
+		rc = carry_to_gpu(&carrier, is_cached ? GPU_STEP : SLOT_FRAMES);
+	else if (is_cached && goes_to_host(block))
+		rc = carry_to_host(&carrier);
+	else
+		return 0;
+	return block_checked(block, rc);
+}
+
+/* For copies that no sink takes frame by frame. */
+static int carry_decoded(struct carrier *carrier)
+{
+	struct block *block = carrier->block;
+
+	TRY(borrow_slot(block, pages_end(&block->pages)));
+	FOR_EACH_FRAME(f, carrier->wanted)
+	frame_decode(&carrier->cached[f], slot_data(block->slot) + f * FRAME_SIZE);
+	TRY(block_deliver(block, uploader_copy));
+	TRY(uploader_flush(carrier->uploader, block->err));
+	return 1;
+}
+
+/* The GPU reads the cache itself if that is worth pinning. It then takes `*slot` over. */
+static int carry_cached(struct block *block, struct slot **slot)
+{
+	struct carrier carrier = carrier_of(block);
+	struct uploader *uploader = carrier.uploader;
+
+	carrier.cached = recoded_frames(*slot);
+	if (goes_to_host(block))
+		return carry_to_host(&carrier);
+	if (!goes_to_kernel(block))
+		return carry_decoded(&carrier);
+	if (!uploader_would_pin(uploader, *slot) ||
+	    !pool_pin(uploader->engine->pool, *slot, block->gpu))
+		return carry_to_gpu(&carrier, GPU_STEP) ?: carry_decoded(&carrier);
+	TRY(uploader_next(uploader, block->err));
+	uploader_adopt(uploader, TAKE(*slot));
+	TRY(deliver(&carrier, carrier.cached, carrier.wanted));
+	TRY(uploader_flush(uploader, block->err));
+	return 1;
+}
+
+int coded_try_cache(struct block *block)
+{
+	const struct transfer *transfer = block->worker->transfer;
+	struct pool *pool = transfer->engine->pool;
+	struct block_id id = block_id_coded(block->id);
+	struct pages missing = block->pages, valid;
+	struct slot *slot = transfer->engine->settings.cache ? pool_find(pool, &id, &valid) : NULL;
+	int rc = 0;
+
+	if (!slot)
+		return 0;
+	pages_subtract(&missing, &valid);
+	if (!pages_bytes(&missing) &&
+	    (transfer->keep != KEEP_HELD || !pool_keep(pool, slot, KEEP_HELD))) {
+		block->worker->tally.cache += pages_bytes(&block->pages);
+		rc = transfer->discard ? 1 : carry_cached(block, &slot);
+	}
+	pool_release(pool, slot);
+	return rc;
+}

@@ -1,0 +1,32 @@
+/* Chooses how each frame of a compressed pack is stored. The choice follows from its bytes alone.
+ */
+#pragma once
+
+#include "codec/rank.h"
+#include "format/pack/planes.h"
+
+/* Working memory for one thread. Zero is a new one. */
+struct encoder {
+	uint8_t *ranks;
+	struct planes *planes;
+};
+
+void encoder_free(struct encoder *encoder);
+
+struct draft {
+	uint8_t *data; /* `size` bytes, which are zero after the first `used` */
+	uint32_t size, used;
+	enum ckptfs_dtype dtype;
+	/* A GPU has tried rank_encode() with this result, and `data` holds the frame if it is not
+	 * 0. */
+	const uint32_t *ranked;
+};
+
+struct stored_frame {
+	const uint8_t *data; /* the draft's, or the encoder's until its next use */
+	uint32_t length;
+	enum pack_codec codec;
+};
+
+/* 0 or -ENOMEM. */
+int encoder_encode(struct encoder *encoder, const struct draft *draft, struct stored_frame *out);
