@@ -8,6 +8,7 @@ python_modules = \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_diffusers.py \
+	src/python/ckptfs/_engine.py \
 	src/python/ckptfs/_flatten.py \
 	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
@@ -17,18 +18,21 @@ python_modules = \
 	src/python/ckptfs/_modules.py \
 	src/python/ckptfs/_overlap.py \
 	src/python/ckptfs/_plain.py \
+	src/python/ckptfs/_plugins.py \
 	src/python/ckptfs/_pretrained.py \
 	src/python/ckptfs/_queue.py \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_replay.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_saved_pretrained.py \
+	src/python/ckptfs/_sglang.py \
 	src/python/ckptfs/_shards.py \
 	src/python/ckptfs/_source.py \
 	src/python/ckptfs/_stored.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_transformers.py \
 	src/python/ckptfs/_values.py \
+	src/python/ckptfs/_vllm.py \
 	src/python/ckptfs/_watch.py \
 	src/python/ckptfs/_writes.py \
 	src/python/ckptfs/_zero.py \

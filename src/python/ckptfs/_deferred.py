@@ -96,6 +96,7 @@ def on_values(name: str, shared: bool = True) -> Callable[..., Any]:
 class Deferred(torch.Tensor):
     """Acts as the CPU tensor that reading would give. A Recorder makes them."""
 
+    __slots__ = ("_cell", "_view")
     _cell: Cell
     _view: View
 

@@ -54,6 +54,7 @@ class Recorder:
         self._session = Session()
         self._queue = self._session.queue
         self._stack = contextlib.ExitStack()
+        self._mode: _core.Mode | None = None
 
     @property
     def report(self) -> Report:
@@ -122,17 +123,33 @@ class Recorder:
         return target
 
     def wait(self) -> None:
-        """Finishes the queued loads. Call it before code that bypasses PyTorch's functions."""
+        """Finishes the queued loads."""
+        with unobserved():
+            self._queue.wait(more_follow=False)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block for code that PyTorch's functions do not show, such as compiled code."""
         with unobserved():
             self._queue.wait()
+        mode = self._mode
+        if mode is None or not _watch.pop(mode):
+            yield
+            return
+        thread, self._session.thread = self._session.thread, None
+        try:
+            yield
+        finally:
+            self._session.thread = thread
+            _watch.push(mode)
 
     def __enter__(self) -> Self:
         if self._session.thread is not None or local.recording:
             raise RuntimeError("a thread may be inside one Recorder, and a Recorder on one thread")
         if self._follow_threads:
             self._stack.enter_context(_watch.following_threads())
-        mode = _core.Mode(_watch.BLIND, self._call)
-        self._stack.enter_context(_watch.watching(self._queue, mode))
+        self._mode = _core.Mode(_watch.BLIND, self._call)
+        self._stack.enter_context(_watch.watching(self._queue, self._mode))
         self._session.thread, local.recording = threading.get_ident(), True
         return self
 
@@ -142,7 +159,7 @@ class Recorder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._session.thread, local.recording = None, False
+        self._mode, self._session.thread, local.recording = None, None, False
         with self._stack, unobserved():
             if kind is None:
                 self._queue.wait(more_follow=False)

@@ -1,0 +1,160 @@
+"""What the adapters for serving engines share.
+
+An engine keeps its own rules for choosing files, and only its iterators over them are replaced.
+A source that it cannot open gets a stand-in: a folder with the source's assets, a note that says
+where the weights are, and a safetensors file that ends after its header. Engines read that header
+to learn, for one, which layers are quantized.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+import os
+import pathlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+
+from . import _source
+from ._arguments import Options
+from ._checkpoint import Checkpoint
+from .deferred import Deferred, Recorder
+
+NOTE = "ckptfs-source.json"
+PROCESS = "process_weights_after_loading"
+
+
+class Local(threading.local):
+    recorder: Recorder | None = None
+
+
+local = Local()
+
+
+def split_options(config: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Those of an engine's loader settings that are ckptfs's, and the rest."""
+    own = {key: value for key, value in config.items() if key in Options.__annotations__}
+    return cast(Options, own), {key: value for key, value in config.items() if key not in own}
+
+
+def stand_in(name: str, revision: str | None, options: Options) -> str:
+    """What to tell an engine in place of this source."""
+    if os.path.isfile(os.path.join(name, NOTE)):
+        return name
+    checkpoint = _source.resolve(name, revision=revision, **options).checkpoint
+    if checkpoint is None:
+        return name
+    with checkpoint:
+        files, header, end = dict(checkpoint.assets), {}, 0
+        for key, lazy in checkpoint.items():
+            span = [end, end := end + lazy.nbytes]
+            header[key] = {"dtype": lazy.dtype, "shape": lazy.shape, "data_offsets": span}
+        text = json.dumps({"__metadata__": dict(checkpoint.metadata), **header}).encode()
+    # Mistral's own layout is known by the name of its weights.
+    stem = "consolidated" if "params.json" in files and "config.json" not in files else "model"
+    index = {"metadata": {}, "weight_map": dict.fromkeys(header, f"{stem}.safetensors")}
+    note = {"source": name if _source.URL.match(name) else os.path.abspath(name)}
+    files[f"{stem}.safetensors"] = len(text).to_bytes(8, "little") + text
+    files[f"{stem}.safetensors.index.json"] = json.dumps(index).encode()
+    files[NOTE] = json.dumps(note | {"options": options}, default=os.fspath).encode()
+    return _source.folder_of(files, name)
+
+
+def model_stand_in(name: str, revision: str | None, options: Options) -> str:
+    """The same for a source that must describe its model."""
+    folder = stand_in(name, revision, options)
+    if folder != name and not any(map(_source.CONFIG.fullmatch, os.listdir(folder))):
+        cause = "it holds no config.json: name a folder that has one with the loader's `assets`"
+        raise FileNotFoundError(errno.ENOENT, f"{name}: {cause}")
+    return folder
+
+
+def open_files(files: Sequence[str], options: Options) -> list[Checkpoint]:
+    note = pathlib.Path(files[0]).with_name(NOTE)
+    if note.is_file():
+        known = json.loads(note.read_bytes())
+        return [Checkpoint(known["source"], **known["options"])]
+    files = sorted(files)
+    try:
+        return [Checkpoint(files, **options)]
+    except OSError:
+        # Engines accept a name in two files, and load both. Any other fault is raised again.
+        return [Checkpoint(file, **options) for file in files]
+
+
+def weights(files: Sequence[str], options: Options) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors of the files that an engine chose: deferred ones inside recording()."""
+    for checkpoint in open_files(files, options) if files else ():
+        with checkpoint:
+            # By name, a layer's tensors come together, as online quantization needs them to.
+            names, recorder = sorted(checkpoint), local.recorder
+            if recorder is None:
+                yield from ((name, checkpoint[name].torch()) for name in names)
+                continue
+            yield from recorder.tensors(checkpoint, names)
+            recorder.wait()  # before the engine logs its time
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Puts a function in the place of one object's method."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = function
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+@contextlib.contextmanager
+def recording(model: torch.nn.Module) -> Iterator[Recorder]:
+    """Inside this block, the model's load_weights() runs in a Recorder."""
+    recorder, load_weights = Recorder(), cast(Any, model).load_weights
+
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if local.recorder is not None:
+            return load_weights(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            # Online quantization runs in the midst of loading, with kernels of every kind.
+            methods = {id(it): it for it in quantization_methods(model)}
+            for method in methods.values():
+                paused = recorder.paused()(getattr(method, PROCESS))
+                stack.enter_context(replaced(method, PROCESS, paused))
+            stack.callback(setattr, local, "recorder", None)
+            local.recorder = stack.enter_context(recorder)
+            result = load_weights(*args, **kwargs)
+            read_kept(model, recorder)
+        return result
+
+    with replaced(model, "load_weights", recorded):
+        yield recorder
+
+
+def quantization_methods(model: torch.nn.Module) -> Iterator[object]:
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if hasattr(method, PROCESS) and hasattr(method, "__dict__"):
+            yield method
+
+
+def read_kept(model: torch.nn.Module, recorder: Recorder) -> None:
+    """Replaces the deferred tensors that a loader has made part of the model."""
+    for module in model.modules():
+        for table in cast(Any, (module._parameters, module._buffers, vars(module))):
+            for name, kept in [it for it in table.items() if type(it[1]) is Deferred]:
+                table[name] = recorder.load(kept)
+                if isinstance(kept, torch.nn.Parameter):
+                    table[name] = torch.nn.Parameter(table[name], kept.requires_grad)
+                vars(table[name]).update(vars(kept))
+
+
+def summary(recorder: Recorder) -> str:
+    report = recorder.report
+    sizes = f"{report.bytes:,} bytes, {recorder.eager_bytes:,} of them through host tensors"
+    return f"ckptfs loaded {sizes}, in {report.seconds:.2f} s ({report.way or 'nothing to read'})"

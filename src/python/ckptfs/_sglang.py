@@ -1,0 +1,77 @@
+"""sglang serve --model-path MODEL --load-format ckptfs"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from . import _engine
+from ._arguments import Options
+from ._hooks import hooked, require
+from ._plugins import FORMAT, wrap
+from .deferred import Deferred
+
+MODULE = "sglang.srt.model_loader.loader"
+ITERATE = f"{MODULE}:DefaultModelLoader._get_weights_iterator(source)"
+LOAD = f"{MODULE}:DefaultModelLoader.load_weights_only(model, weights)"
+DECLARE = "sglang.srt.arg_groups.overrides:declare_resolution()"
+ITERATORS = [
+    f"{MODULE}:{kind}_weights_iterator(hf_weights_files)"
+    for kind in ("safetensors", "buffered_multi_thread_safetensors", "pt", "multi_thread_pt")
+]
+
+logger = logging.getLogger("sglang.ckptfs")
+
+
+def resolve_sources(arguments: Any) -> Options:
+    """SGLang's load formats are a closed set, so it is told `auto`, and given stand-ins."""
+    for signature in ITERATE, LOAD, DECLARE, *ITERATORS:
+        require(signature)
+    extra = arguments.model_loader_extra_config or {}
+    options, rest = _engine.split_options(json.loads(extra) if isinstance(extra, str) else extra)
+    changes: dict[str, Any] = {"model_loader_extra_config": json.dumps(rest)}
+    for field in "load_format", "speculative_draft_load_format":
+        if getattr(arguments, field) == FORMAT:
+            changes[field] = "auto"
+    if arguments.load_format in (FORMAT, "auto"):
+        given = arguments.model_path
+        changes["model_path"] = _engine.model_stand_in(given, arguments.revision, options)
+        if arguments.tokenizer_path == given:
+            changes["tokenizer_path"] = changes["model_path"]
+        if changes["model_path"] != given and arguments.served_model_name is None:
+            # To SGLang, a colon begins the name of an adapter.
+            changes["served_model_name"] = given.split("://")[-1].replace(":", "_")
+        options.pop("assets", None)  # a draft has its own
+        if draft := arguments.speculative_draft_model_path:
+            revision = arguments.speculative_draft_model_revision
+            changes["speculative_draft_model_path"] = _engine.stand_in(draft, revision, options)
+    overrides: Any = importlib.import_module(DECLARE.partition(":")[0])
+    overrides.declare_resolution(arguments, FORMAT, **changes)
+    return options
+
+
+def hook_loader(options: Options) -> None:
+    def weights(_: object, hf_weights_files: list[str], *args: Any, **kwargs: Any) -> Any:
+        return _engine.weights(hf_weights_files, options)
+
+    def iterate(original: Callable[..., Any], self: Any, source: Any, **kwargs: Any) -> Any:
+        name = _engine.stand_in(source.model_or_path, source.revision, options)
+        with hooked(dict.fromkeys(ITERATORS, weights)):
+            return original(self, dataclasses.replace(source, model_or_path=name), **kwargs)
+
+    def load(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        with _engine.recording(model) as recorder:
+            result = original(model, *args, **kwargs)
+        logger.info("%s", _engine.summary(recorder))
+        return result
+
+    for signature in ITERATORS:
+        require(signature)
+    wrap(ITERATE, iterate)
+    wrap(LOAD, load)
+    # Loaders hand other tensors to threads, where each copy would wait for its own read.
+    Deferred._sglang_runai_streamer_tensor = True  # type: ignore[attr-defined]
