@@ -45,7 +45,8 @@ details, starting with _commands.md_ and _mount.md_.
 	and --select-b, --exclude-b and --strip-b to _b_.
 
 *export* _source_ _dir_
-	Write a Hugging Face model folder.
+	Write a Hugging Face model folder. This and *pack* tell standard error which of the
+	model's other files they took and which they left.
 
 *pack* [--compress] [--ways _n_ --split _glob_=_dim_...] _source_ _file_
 	Write a checksummed pack.
@@ -68,7 +69,8 @@ details, starting with _commands.md_ and _mount.md_.
 	Cast F64, F32, F16 and BF16 tensors to one of these, except those kept.
 
 *--assets* _dir_
-	Take the model's config and tokenizer from this folder.
+	Take the model's config, tokenizer, templates and code from this folder. A file that
+	fewer users may read than the weights is never taken.
 
 *--io* _mode_, *--block_size* _size_, *--queue_depth* _n_, *--threads* _n_, *--cache* _size_
 	Set how storage is read: see _tuning.md_. A size is written as 4096, 512K or 1.5G.

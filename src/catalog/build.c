@@ -171,14 +171,27 @@ int catalog_add_value(struct catalog *catalog, const char *where, const char *na
 	return 0;
 }
 
+static bool stays_in_folder(const char *name)
+{
+	for (const char *step = name;; step++) {
+		size_t len = strcspn(step, "/");
+
+		if (len > NAME_MAX || (len <= 2 && strspn(step, ".") == len))
+			return false;
+		step += len;
+		if (!*step)
+			return step - name <= MAX_ASSET_NAME;
+	}
+}
+
 int catalog_add_asset(struct catalog *catalog, const char *name, const struct bytes *bytes,
 		      struct ckptfs_error *err)
 {
+	const struct chunk *chunk = bytes->stored ? bytes->stored->chunks.items : NULL;
 	struct asset *asset;
 
-	if (!*name || strchr(name, '/') || !strcmp(name, ".") || !strcmp(name, "..") ||
-	    strlen(name) > NAME_MAX)
-		return error_set(err, EBADMSG, "%s: asset '%s' is not a plain file name",
+	if (!stays_in_folder(name))
+		return error_set(err, EBADMSG, "%s: asset '%s' is not a plain name inside a folder",
 				 catalog->path, name);
 	if (catalog_asset(catalog, name))
 		return 0;
@@ -187,7 +200,7 @@ int catalog_add_asset(struct catalog *catalog, const char *name, const struct by
 	if (!asset || !name || !APPEND(&catalog->assets, asset) ||
 	    table_put(&catalog->asset_names, name, strlen(name), asset))
 		return error_no_memory(err);
-	*asset = (struct asset){ name, *bytes };
+	*asset = (struct asset){ name, *bytes, chunk ? chunk->item.store->file : NULL };
 	return 0;
 }
 

@@ -19,6 +19,8 @@ void catalog_free(struct catalog *catalog)
 	free(catalog->tensors.items);
 	free(catalog->values.items);
 	free(catalog->assets.items);
+	string_list_free(&catalog->asset_folders);
+	string_list_free(&catalog->asset_notes);
 	free(catalog->files.items);
 	table_free(&catalog->tensor_names);
 	table_free(&catalog->value_names);

@@ -9,6 +9,7 @@
 #include "base/arena.h"
 #include "base/box.h"
 #include "base/convert.h"
+#include "base/options.h"
 #include "base/table.h"
 #include "store/store.h"
 
@@ -87,12 +88,15 @@ struct value {
 
 /* A model's config, tokenizer, template or code. */
 struct asset {
-	const char *name; /* one path component */
+	const char *name; /* a path in the model's folder, without "." and ".." */
 	struct bytes bytes;
+	const struct file *file; /* that it came from, or NULL */
 };
 
+#define MAX_ASSET_NAME 1024
+
 /* The asset that holds a safetensors header's `__metadata__`, as a JSON object of strings. */
-#define METADATA_ASSET "__metadata__.safetensors.json"
+#define METADATA_ASSET CKPTFS_METADATA_ASSET
 
 struct catalog_file {
 	struct file file;
@@ -121,6 +125,8 @@ struct catalog {
 	ARRAY(struct tensor *) tensors;
 	ARRAY(struct value *) values;
 	ARRAY(struct asset *) assets;
+	struct string_list asset_folders; /* the paths that were searched for them */
+	struct string_list asset_notes;	  /* what that search could not take, for people */
 	ARRAY(struct catalog_file *) files;
 	uint64_t file_bytes; /* their total size */
 

@@ -1,4 +1,6 @@
 ckptfs_SOURCES += \
+	src/cli/assets.c \
+	src/cli/assets.h \
 	src/cli/bar.c \
 	src/cli/bench.c \
 	src/cli/cache.c \

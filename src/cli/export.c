@@ -1,7 +1,9 @@
 /* ckptfs export: writes the safetensors/ view to a folder. */
 #include "base/memory.h"
+#include "cli/assets.h"
 #include "cli/cli.h"
 #include "client/checkpoint.h"
+#include "format/model/assets.h"
 #include "view/view.h"
 #include "write/output.h"
 
@@ -15,7 +17,8 @@ struct exporter {
 	struct engine *engine;
 	struct view_folder folder;
 	const char *path;
-	uint8_t *batches; /* two: one is read while the other is written */
+	struct audience readers; /* of the assets, and so of each file */
+	uint8_t *batches;	 /* two: one is read while the other is written */
 };
 
 /* Writes the batch from `begin` to `middle`, and reads that from there to `end`. */
@@ -53,11 +56,15 @@ static int write_file(const struct exporter *exporter, const struct view_file *f
 	CLEANUP(buf_free) struct buf path = { 0 };
 	struct round round = { exporter, file->view, &output, .progress = progress };
 	const struct engine *engine = exporter->engine;
-	uint64_t size = view_size(file->view);
+	uint64_t size;
 
 	buf_printf(&path, "%s/%s", folder, file->name);
 	TRY(buf_check(&path, err));
-	TRY(output_open(&output, path.data, engine->settings.io != IO_BUFFERED, err));
+	if (!file->view)
+		return mkdir(path.data, 0777) ? error_set(err, errno, "%s: %m", path.data) : 0;
+	size = view_size(file->view);
+	TRY(output_open_as(&output, path.data, engine->settings.io != IO_BUFFERED,
+			   audience_new_mode(exporter->readers, path.data), err));
 	TRY(output_reserve(&output, round_up(size, IO_ALIGN), err));
 	round.write_size = output.sequential ? BATCH_SIZE : WRITE_SIZE;
 	for (; round.begin < size; round.begin = round.middle, round.middle = round.end) {
@@ -76,7 +83,7 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 	CLEANUP(output_close) struct output output = { 0 };
 
 	for (size_t i = 0; i < exporter->folder.files.count; i++)
-		progress->total += view_size(files[i].view);
+		progress->total += files[i].view ? view_size(files[i].view) : 0;
 	TRY(output_open_folder(&output, exporter->path, err));
 	for (size_t i = 0; i < exporter->folder.files.count; i++)
 		TRY(write_file(exporter, &files[i], output.temp, progress, err));
@@ -99,8 +106,11 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
 	TRY(view_safetensors(ckpt->catalog, &exporter.folder, err));
+	exporter.readers = assets_audience(ckpt->catalog);
 	rc = cli_run_task("exporting", write_folder, &exporter, err);
 	view_folder_free(&exporter.folder);
+	if (rc == 0)
+		cli_report_assets(ckpt->catalog);
 	return rc;
 }
 

@@ -1,6 +1,7 @@
 /* ckptfs pack: write any checkpoint as a pack. */
+#include "cli/assets.h"
 #include "cli/split.h"
-#include "format/format.h"
+#include "format/model/assets.h"
 #include "write/writer.h"
 
 static int refuse_own_source(const struct catalog *catalog, const char *path,
@@ -62,7 +63,8 @@ static int write_pack(const struct args *args, const struct catalog *catalog,
 	unsigned flags = args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
 
-	TRY(ckptfs_writer_new(args->operands[1], flags, &settings, &writer, err));
+	TRY(writer_new_for(args->operands[1], flags, &settings, assets_audience(catalog), &writer,
+			   err));
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		TRY(writer_declare(writer, catalog->tensors.items[i], err));
 	/* Each rank's tiles lie together, so that it reads one long range. */
@@ -103,6 +105,8 @@ static int run(const struct args *args, struct ckptfs_error *err)
 	cli_bar_begin(&bar, "packing");
 	rc = write_pack(args, catalog, &split, &bar, err);
 	cli_bar_end(&bar);
+	if (rc == 0)
+		cli_report_assets(catalog);
 	return rc;
 }
 

@@ -1,15 +1,24 @@
 libcore_la_SOURCES += \
-	src/format/assets.c \
-	src/format/config.c \
-	src/format/config.h \
 	src/format/folder.c \
 	src/format/folder.h \
+	src/format/foreign.c \
+	src/format/foreign.h \
 	src/format/format.c \
 	src/format/format.h \
 	src/format/index.c \
 	src/format/index.h \
 	src/format/list.c \
 	src/format/list.h \
+	src/format/model/assets.c \
+	src/format/model/assets.h \
+	src/format/model/config.c \
+	src/format/model/config.h \
+	src/format/model/loader.c \
+	src/format/model/loader.h \
+	src/format/model/names.c \
+	src/format/model/names.h \
+	src/format/model/references.c \
+	src/format/model/references.h \
 	src/format/mount.c \
 	src/format/mount.h \
 	src/format/overwrite.c \

@@ -29,9 +29,13 @@ int listing_read(struct listing *folder, const char *path, struct ckptfs_error *
 	folder->path = path;
 	if (!dir)
 		return error_set(err, errno, "%s: %m", path);
-	while (errno = 0, (entry = readdir(dir)))
+	while (errno = 0, (entry = readdir(dir))) {
+		folder->is_partial = folder->limit && folder->names.count == folder->limit;
+		if (folder->is_partial)
+			break;
 		if (is_listed(entry->d_name))
 			TRY(names_add(&folder->names, entry->d_name, err));
+	}
 	if (errno)
 		return error_set(err, errno, "%s: %m", path);
 	names_sort(&folder->names);
@@ -41,6 +45,12 @@ int listing_read(struct listing *folder, const char *path, struct ckptfs_error *
 void listing_free(struct listing *folder)
 {
 	string_list_free(&folder->names);
+}
+
+bool listing_has(const struct listing *folder, const char *name)
+{
+	return folder->names.count && bsearch(&name, folder->names.items, folder->names.count,
+					      sizeof(*folder->names.items), compare_names);
 }
 
 const char *names_find(const struct string_list *names, const char *name)

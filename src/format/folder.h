@@ -5,6 +5,7 @@
 
 int listing_read(struct listing *folder, const char *path, struct ckptfs_error *err);
 void listing_free(struct listing *folder);
+bool listing_has(const struct listing *folder, const char *name);
 
 /* The list's own spelling of a name, which may differ in case; NULL if it has none. */
 const char *names_find(const struct string_list *names, const char *name);

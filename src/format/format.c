@@ -1,27 +1,35 @@
 #include "format/format.h"
 
-#include "format/config.h"
 #include "format/folder.h"
+#include "format/foreign.h"
 #include "format/index.h"
 #include "format/list.h"
+#include "format/model/assets.h"
+#include "format/model/config.h"
+#include "format/model/loader.h"
 #include "format/reader.h"
 
 /* In order of precedence. */
 static const struct format *const formats[] = { &format_mount, &format_dcp, &format_pack,
 						&format_safetensors, &format_torch };
 
+static bool is_zip(const uint8_t *head, size_t len)
+{
+	return len >= 4 && !memcmp(head, "PK\3\4", 4);
+}
+
 /* The format whose reader can best say what is wrong with a file that is named like weights. */
 static const struct format *format_by_name(const char *path, const uint8_t *head, size_t len)
 {
 	static const char *const torch_suffixes[] = { ".pt", ".pth", ".ckpt", ".bin" };
-	bool stands_in = stand_in_kind(head, len), is_zip = len >= 4 && !memcmp(head, "PK\3\4", 4);
+	bool stands_in = stand_in_kind(head, len);
 
 	if (has_suffix(path, ".safetensors"))
-		return &format_safetensors;
+		return is_zip(head, len) ? &format_torch : &format_safetensors;
 	if (has_suffix(path, ".pack") && stands_in)
 		return &format_pack;
 	for (size_t i = 0; i < COUNT_OF(torch_suffixes); i++)
-		if (has_suffix(path, torch_suffixes[i]) && (stands_in || is_zip))
+		if (has_suffix(path, torch_suffixes[i]) && (stands_in || is_zip(head, len)))
 			return &format_torch;
 	return NULL;
 }
@@ -45,26 +53,56 @@ static int survey_file(const char *path, struct survey *survey, struct ckptfs_er
 			survey->format = formats[i];
 	if (!survey->format)
 		survey->format = format_by_name(path, head, len);
+	if (!survey->format) {
+		survey->foreign = foreign_file_kind(head, len);
+		survey->likely = is_zip(head, len) ? &format_torch : NULL;
+	}
 	return 0;
+}
+
+static const struct format *format_of_index(const char *name)
+{
+	if (is_index_name(name, ".safetensors"))
+		return &format_safetensors;
+	return is_index_name(name, ".bin") ? &format_torch : NULL;
+}
+
+/* Where there is a config, its loader decides among the formats that come in shards. */
+static int survey_model(struct survey *survey, struct ckptfs_error *err)
+{
+	int found = loader_probe(&survey->folder, &survey->members, err);
+	const char *name = found > 0 ? survey->members.items[0] : NULL;
+
+	if (name)
+		survey->format = format_of_index(basename(name))  ?:
+					 has_suffix(name, ".bin") ? &format_torch :
+								    &format_safetensors;
+	return found;
 }
 
 static int survey_folder(const char *path, struct survey *survey, struct ckptfs_error *err)
 {
-	CLEANUP(listing_free) struct listing folder = { .path = path };
+	const struct listing unread = { .path = path };
 
 	for (size_t i = 0; i < COUNT_OF(formats); i++) {
-		int found = formats[i]->probe_folder(&folder, &survey->members, err);
+		int found = 0;
 
+		/* A mount is known without a listing, which makes its daemon size each view. */
+		if (i == 1)
+			TRY(listing_read(&survey->folder, path, err));
+		if (i && formats[i]->read_shard && !formats[i - 1]->read_shard)
+			found = survey_model(survey, err);
+		found = found ?:
+				formats[i]->probe_folder(i ? &survey->folder : &unread,
+							 &survey->members, err);
 		if (found > 0) {
-			survey->format = formats[i];
+			survey->format = survey->format ?: formats[i];
 			return 0;
 		}
-		survey_free(survey);
+		string_list_free(&survey->members);
 		TRY(found);
-		/* A mount is known without a listing, which makes its daemon size each view. */
-		if (formats[i] == &format_mount)
-			TRY(listing_read(&folder, path, err));
 	}
+	survey->foreign = foreign_folder_kind(&survey->folder);
 	return 0;
 }
 
@@ -90,6 +128,7 @@ int format_survey(const char *path, struct survey *survey, struct ckptfs_error *
 void survey_free(struct survey *survey)
 {
 	string_list_free(&survey->members);
+	listing_free(&survey->folder);
 	*survey = (struct survey){ 0 };
 }
 
@@ -108,13 +147,6 @@ static char *absolute_path(const char *path, bool is_folder)
 	return folder ? path_join(folder, name) : NULL;
 }
 
-static const struct format *format_of_index(const char *name)
-{
-	if (is_index_name(name, ".safetensors"))
-		return &format_safetensors;
-	return is_index_name(name, ".bin") ? &format_torch : NULL;
-}
-
 bool format_is_description(const char *name)
 {
 	return format_of_index(name) || !strcmp(name, ".metadata");
@@ -123,7 +155,6 @@ bool format_is_description(const char *name)
 /* A path to a description stands for what that describes, and is cut down to its folder. */
 static int survey_named(char *path, mode_t *mode, struct survey *survey, struct ckptfs_error *err)
 {
-	CLEANUP(listing_free) struct listing folder = { 0 };
 	char *name = strrchr(path, '/') + 1;
 	const struct format *indexed = format_of_index(name);
 
@@ -137,17 +168,25 @@ static int survey_named(char *path, mode_t *mode, struct survey *survey, struct 
 		return survey_folder(path, survey, err);
 	survey->format = indexed;
 	/* The index may spell its shards in another case. */
-	TRY(listing_read(&folder, path, err));
-	for (size_t i = 0; i < folder.names.count; i++)
-		TRY(names_add(&survey->members, folder.names.items[i], err));
+	TRY(listing_read(&survey->folder, path, err));
+	for (size_t i = 0; i < survey->folder.names.count; i++)
+		TRY(names_add(&survey->members, survey->folder.names.items[i], err));
 	return 0;
 }
 
-static int refuse_path(const char *path, mode_t mode, struct ckptfs_error *err)
+static int refuse_path(const char *path, mode_t mode, const struct survey *survey,
+		       struct ckptfs_error *err)
 {
 	const char *why = "a safetensors, torch.save or pack file is expected";
 
-	if (S_ISDIR(mode))
+	if (survey->foreign)
+		return error_set(err, ENODATA, "%s: not a checkpoint that ckptfs reads: it is %s",
+				 path, survey->foreign);
+	if (listing_has(&survey->folder, "snapshots") && listing_has(&survey->folder, "blobs"))
+		why = "it is a hub cache without refs/main; name a folder under snapshots/";
+	else if (listing_has(&survey->folder, "model_index.json"))
+		why = "it is a pipeline, in which each component's folder is a checkpoint";
+	else if (S_ISDIR(mode))
 		why = "it has no DCP metadata, no index and no single set of weight files";
 	else if (has_suffix(path, ".distcp") || has_suffix(path, ".metadata") ||
 		 has_suffix(path, ".json"))
@@ -155,8 +194,9 @@ static int refuse_path(const char *path, mode_t mode, struct ckptfs_error *err)
 	return error_set(err, ENODATA, "%s: not a checkpoint: %s", path, why);
 }
 
-static int add_assets(struct catalog *catalog, const struct format *format, bool is_folder,
-		      const struct ckptfs_options *options, struct ckptfs_error *err)
+static int add_assets(struct catalog *catalog, const struct format *format,
+		      const struct listing *folder, const struct ckptfs_options *options,
+		      struct ckptfs_error *err)
 {
 	if (options && options->assets) {
 		const struct asset *metadata = catalog_asset(catalog, METADATA_ASSET);
@@ -165,21 +205,22 @@ static int add_assets(struct catalog *catalog, const struct format *format, bool
 		table_free(&catalog->asset_names);
 		if (metadata)
 			TRY(catalog_add_asset(catalog, METADATA_ASSET, &metadata->bytes, err));
-		return format_add_assets(catalog, options->assets, err);
+		return assets_add_from(catalog, catalog, options->assets, err);
 	}
 	if (format == &format_mount || format == &format_pack)
 		return 0;
-	return format_add_nearby_assets(catalog, is_folder, err);
+	return assets_add_nearby(catalog, catalog, folder, err);
 }
 
-/* What follows the scan. */
-static int finish(struct catalog *catalog, const struct format *format, bool is_folder,
-		  const struct ckptfs_options *options, struct ckptfs_error *err)
+/* What follows the scan. `folder` is NULL for a file. */
+static int finish(struct catalog *catalog, const struct format *format,
+		  const struct listing *folder, const struct ckptfs_options *options,
+		  struct ckptfs_error *err)
 {
 	/* The files were recorded one by one; this shows that they all stood at one moment. */
 	if (format != &format_mount)
 		TRY(catalog_check(catalog, err));
-	TRY(add_assets(catalog, format, is_folder, options, err));
+	TRY(add_assets(catalog, format, folder, options, err));
 	TRY(config_follow_dtype(catalog, options, err));
 	TRY(catalog_seal(catalog, options, err));
 	TRY(unsupported_check(catalog, err));
@@ -191,7 +232,7 @@ int format_open(const char *path, const struct ckptfs_options *options,
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	CLEANUP(survey_free) struct survey survey = { 0 };
-	AUTO_FREE char *absolute = NULL;
+	AUTO_FREE char *absolute = NULL, *snapshot = NULL;
 	struct stat status;
 	bool is_folder;
 
@@ -202,12 +243,22 @@ int format_open(const char *path, const struct ckptfs_options *options,
 		return error_set(err, errno, "%s: %m", path);
 	TRY(survey_named(absolute, &status.st_mode, &survey, err));
 	is_folder = S_ISDIR(status.st_mode);
+	survey.format = survey.format ?: survey.likely;
+	/* A mount shows a hub cache as the tree that it is. */
+	if (!survey.format && !guard)
+		TRY(loader_find_snapshot(&survey.folder, &snapshot, err));
+	if (snapshot) {
+		survey_free(&survey);
+		free(absolute);
+		absolute = TAKE(snapshot);
+		TRY(survey_folder(absolute, &survey, err));
+	}
 	if (!survey.format)
-		return refuse_path(absolute, status.st_mode, err);
+		return refuse_path(absolute, status.st_mode, &survey, err);
 	TRY(catalog_new(absolute, guard, &catalog, err));
 	catalog->format = survey.format->name;
 	TRY(survey.format->scan(catalog, is_folder ? &survey.members : NULL, err));
-	TRY(finish(catalog, survey.format, is_folder, options, err));
+	TRY(finish(catalog, survey.format, is_folder ? &survey.folder : NULL, options, err));
 	*out = TAKE(catalog);
 	return 0;
 }
@@ -223,7 +274,7 @@ static int add_listed(const char *path, struct string_list *paths, const struct 
 		return error_set(err, errno, "%s: %m", path);
 	TRY(survey_file(absolute, &survey, err));
 	if (!survey.format)
-		return refuse_path(absolute, S_IFREG, err);
+		return refuse_path(absolute, S_IFREG, &survey, err);
 	if (!survey.format->read_shard || (*format && *format != survey.format))
 		return error_set(err, EINVAL,
 				 "%s: a list must be all safetensors or all torch.save files",
@@ -248,7 +299,7 @@ int format_open_files(const char *const *paths, size_t count, const struct ckptf
 	TRY(catalog_new(files.items[0], NULL, &catalog, err));
 	catalog->format = format->name;
 	TRY(list_scan(catalog, format, &files, &repeating, err));
-	TRY(finish(catalog, format, false, options, err));
+	TRY(finish(catalog, format, NULL, options, err));
 	for (size_t i = 0; i < repeating.count; i++)
 		TRY(list_check_repeats(catalog, format, repeating.items[i], err));
 	*out = TAKE(catalog);

@@ -3,17 +3,23 @@
 
 #include "catalog/build.h"
 
+/* What a folder holds, sorted by name. */
+struct listing {
+	const char *path;
+	struct string_list names;
+	size_t limit;	 /* if set, listing_read() stops after this many names */
+	bool is_partial; /* it did stop */
+};
+
 /* What a cheap look at a path finds, without parsing tensors' metadata where that can be helped. */
 struct survey {
 	const struct format *format; /* NULL if the path is no checkpoint */
 	/* In a folder: the names of the files that make up its checkpoint. */
 	struct string_list members;
-};
-
-/* What a folder holds, sorted by name. */
-struct listing {
-	const char *path;
-	struct string_list names;
+	struct listing folder; /* without a path, if none was needed */
+	/* If it is no checkpoint: what it is instead, or the row whose reader can tell. */
+	const char *foreign;
+	const struct format *likely;
 };
 
 struct shard;
@@ -72,11 +78,6 @@ static inline bool format_is_temporary(const char *name)
 
 /* The row that read an open catalog. */
 const struct format *format_of(const struct catalog *catalog);
-
-/* Adds the assets that lie in `folder`. */
-int format_add_assets(struct catalog *catalog, const char *folder, struct ckptfs_error *err);
-/* Adds those in the checkpoint's folder, in huggingface/ under it, and in its parent. */
-int format_add_nearby_assets(struct catalog *catalog, bool is_folder, struct ckptfs_error *err);
 
 /* Calls `visit` for each checkpoint at or under `path`, in step order: step9 before step10. */
 int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),

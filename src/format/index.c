@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "format/folder.h"
+#include "format/model/names.h"
 #include "format/overwrite.h"
 #include "format/reader.h"
 #include "parse/json.h"
@@ -100,8 +101,7 @@ static int index_read(struct shard_index *index, const struct file *file, int fd
 	TRY(cursor_read(&json, &source, 0, source.size, &index->arena, err));
 	if (!strncmp(json.at, "\xff\xfe", 2) || !strncmp(json.at, "\xfe\xff", 2))
 		return error_set(err, EBADMSG, "%s: it is in UTF-16; save it as UTF-8", file->path);
-	if (!strncmp(json.at, "\xef\xbb\xbf", 3))
-		json.at += 3;
+	json.at += bom_length(json.at);
 	if (cursor_peek(&json) != '{')
 		return refuse_content(&source, "an index of shards", err);
 	return error_prefix(err, parse(index, &json, err), "%s", file->path);
@@ -128,7 +128,8 @@ bool is_index_name(const char *name, const char *suffix)
 
 /*
  * The unsharded file of the index's own stem wins over a variant's index, and over one whose shards
- * are all gone: saving a model unsharded deletes the old shards but leaves their index.
+ * are all gone: saving a model unsharded deletes the old shards but leaves their index. In a folder
+ * with a config it wins over any other too, since every loader but diffusers' tries it first.
  */
 static bool is_superseded(const struct listing *folder, const char *name, const char *suffix,
 			  const struct string_list *shards)
@@ -141,6 +142,8 @@ static bool is_superseded(const struct listing *folder, const char *name, const 
 		return false;
 	if (strcasecmp(name + len, ".index.json") != 0)
 		return true;
+	if (listing_has_config(folder) && !strcasestr(name, "diffusion_"))
+		return !names_find(shards, whole);
 	for (size_t i = 0; i < shards->count; i++)
 		if (strchr(shards->items[i], '/') || names_find(&folder->names, shards->items[i]))
 			return false;
@@ -150,12 +153,8 @@ static bool is_superseded(const struct listing *folder, const char *name, const 
 int index_probe(const struct listing *folder, const char *suffix, struct string_list *members,
 		struct ckptfs_error *err)
 {
-	CLEANUP(index_free) struct shard_index index = { 0 };
-	AUTO_FREE char *path = NULL;
-	AUTO_CLOSE int fd = -1;
 	const char *name = NULL;
-	struct file file;
-	int best = 0, rc;
+	int best = 0;
 
 	for (size_t i = 0; i < folder->names.count; i++) {
 		int score = preference(folder->names.items[i], suffix);
@@ -163,15 +162,25 @@ int index_probe(const struct listing *folder, const char *suffix, struct string_
 		name = score > best ? folder->names.items[i] : name;
 		best = MAX(best, score);
 	}
-	if (!name)
-		return 0;
+	return name ? index_probe_named(folder, name, suffix, members, err) : 0;
+}
+
+int index_probe_named(const struct listing *folder, const char *name, const char *suffix,
+		      struct string_list *members, struct ckptfs_error *err)
+{
+	CLEANUP(index_free) struct shard_index index = { 0 };
+	AUTO_FREE char *path = NULL;
+	AUTO_CLOSE int fd = -1;
+	struct file file;
+	int rc;
+
 	path = path_join(folder->path, name);
 	fd = path ? folder_peek(path, &file, err) : error_no_memory(err);
 	rc = fd < 0 ? fd : index_read(&index, &file, fd, err);
 	/* A damaged index still makes a checkpoint, which then fails to open. */
 	if (rc < 0 && !is_bad_content(rc) && rc != -ENOENT)
 		return rc;
-	if (is_superseded(folder, name, suffix, &index.files))
+	if (suffix && is_superseded(folder, name, suffix, &index.files))
 		return 0;
 	TRY(names_add(members, name, err));
 	for (size_t i = 0; i < index.files.count; i++) {
@@ -226,11 +235,13 @@ static int scan_index(struct catalog *catalog, const struct string_list *members
 	}
 	for (size_t i = 0; i < index.entries.count; i++) {
 		const struct listed *entry = index.entries.items[i];
+		struct ckptfs_error fault;
 
-		if (!entry->claimed)
-			return error_set(err, EBADMSG,
-					 "%s: tensor '%s': its shard %s does not hold it",
-					 file->file.path, entry->name, entry->file);
+		if (entry->claimed)
+			continue;
+		error_format(&fault, ENOTSUP, "its shard %s does not hold it", entry->file);
+		TRY(unsupported_add(catalog, file->file.path, entry->name, strlen(entry->name),
+				    &fault, err));
 	}
 	return shards_check_overwrite(catalog, err);
 }

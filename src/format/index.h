@@ -27,6 +27,9 @@ bool is_index_name(const char *name, const char *suffix);
 /* A probe_folder for an index of files that end in `suffix`. The index is the first member. */
 int index_probe(const struct listing *folder, const char *suffix, struct string_list *members,
 		struct ckptfs_error *err);
+/* The same for one index. Without a `suffix`, it never gives way to an unsharded file. */
+int index_probe_named(const struct listing *folder, const char *name, const char *suffix,
+		      struct string_list *members, struct ckptfs_error *err);
 
 /* Reads the catalog's one file, or the shards of its index, or else each of its members. */
 int shards_scan(struct catalog *catalog, const struct string_list *members, shard_reader read,

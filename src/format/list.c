@@ -43,7 +43,7 @@ static int copies_match(const struct tensor *a, const struct tensor *b, struct c
 		return 1;
 	left = a->chunks.items->layout;
 	right = b->chunks.items->layout;
-	if (left->fixups != right->fixups ||
+	if (left->store->codec || right->store->codec || left->fixups != right->fixups ||
 	    memcmp(left->strides, right->strides, (size_t)a->ndim * sizeof(int64_t)) != 0 ||
 	    strides_reach(a->stored, a->ndim, a->chunks.items->size, left->strides, &reach) < 0)
 		return 0;

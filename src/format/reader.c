@@ -1,45 +1,5 @@
 #include "format/reader.h"
 
-#include <ctype.h>
-
-static bool begins(const uint8_t *head, size_t len, const char *text)
-{
-	return len >= strlen(text) && !strncasecmp((const char *)head, text, strlen(text));
-}
-
-const char *stand_in_kind(const uint8_t *head, size_t len)
-{
-	size_t at = begins(head, len, "\xef\xbb\xbf") ? 3 : 0;
-
-	if (!len)
-		return "an empty file";
-	while (at < len && isspace(head[at]))
-		at++;
-	if (begins(head + at, len - at, "version https://git-lfs"))
-		return "a git-lfs pointer (run 'git lfs pull')";
-	if (begins(head + at, len - at, "<!doctype") || begins(head + at, len - at, "<html") ||
-	    begins(head + at, len - at, "<?xml"))
-		return "an HTML or XML page (a failed download)";
-	return NULL;
-}
-
-int refuse_stand_in(const struct source *source, const char *expected, struct ckptfs_error *err)
-{
-	uint8_t head[HEAD_SIZE];
-	size_t len = MIN(sizeof(head), source->size);
-	const char *kind;
-
-	TRY(source_read(source, head, len, 0, err));
-	kind = stand_in_kind(head, len);
-	return kind ? error_set(err, EBADMSG, "%s: %s, not %s", source->name, kind, expected) : 0;
-}
-
-int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err)
-{
-	TRY(refuse_stand_in(source, expected, err));
-	return error_set(err, EBADMSG, "%s: not %s", source->name, expected);
-}
-
 void cursor_close(struct cursor *cursor)
 {
 	if (TAKE(cursor->file))

@@ -1,17 +1,7 @@
 /* What the readers share. */
 #pragma once
 
-#include "format/format.h"
-
-/* How many of a file's leading bytes decide what it is. */
-#define HEAD_SIZE 512
-
-/* What lies in place of weights, such as "a git-lfs pointer"; NULL if it is nothing familiar. */
-const char *stand_in_kind(const uint8_t *head, size_t len);
-/* Refuses a source that holds such a thing. */
-int refuse_stand_in(const struct source *source, const char *expected, struct ckptfs_error *err);
-/* Refuses a source that is no `expected`, saying what it is instead if that can be told. */
-int refuse_content(const struct source *source, const char *expected, struct ckptfs_error *err);
+#include "format/foreign.h"
 
 /* True of failures that come from a file's content and not from the system. */
 static inline bool is_bad_content(int rc)

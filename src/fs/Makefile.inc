@@ -1,6 +1,4 @@
 ckptfs_SOURCES += \
-	src/fs/audience.c \
-	src/fs/audience.h \
 	src/fs/config.c \
 	src/fs/config.h \
 	src/fs/daemon.c \

@@ -93,14 +93,26 @@ static int find_value(const struct catalog *catalog, const char *name, enum kind
 	return found(out, kind, value->index);
 }
 
-static int find_model_file(const struct snapshot *snapshot, const char *name, struct entry *out)
+/* `folder` is the index of a KIND_MODEL. */
+static int find_model_file(const struct snapshot *snapshot, size_t folder, const char *name,
+			   struct entry *out)
 {
 	if (snapshot->model_error.code && !strcmp(name, ERROR_NAME))
 		return found(out, KIND_MODEL_ERROR, 0);
-	for (size_t i = 0; i < snapshot->model.files.count; i++)
-		if (!strcmp(snapshot->model.files.items[i].name, name))
-			return found(out, KIND_MODEL_FILE, i);
+	for (size_t i = 0; i < snapshot->model.files.count; i++) {
+		const struct view_file *file = &snapshot->model.files.items[i];
+
+		if (file->parent == folder && !strcmp(basename(file->name), name))
+			return file->view ? found(out, KIND_MODEL_FILE, i) :
+					    found(out, KIND_MODEL, i + 1);
+	}
 	return -ENOENT;
+}
+
+/* What lies in another folder gets an empty name, which layout_find() turns down. */
+static const char *model_file_name(const struct view_file *file, size_t folder)
+{
+	return file->parent == folder ? basename(file->name) : "";
 }
 
 int layout_find(struct snapshot *snapshot, struct entry folder, const char *name, struct entry *out,
@@ -126,7 +138,7 @@ int layout_find(struct snapshot *snapshot, struct entry folder, const char *name
 		return find_value(catalog, name, KIND_BLOB, out);
 	case KIND_MODEL:
 		TRY(make_model(snapshot, err));
-		return find_model_file(snapshot, name, out);
+		return find_model_file(snapshot, folder.index, name, out);
 	case KIND_BOXES:
 		found(out, KIND_BOX, folder.index);
 		return layout_box(snapshot, *out, name, &box, NULL) < 0 ? -ENOENT : 0;
@@ -174,7 +186,9 @@ int layout_name(struct snapshot *snapshot, struct entry folder, size_t position,
 		if (snapshot->model_error.code)
 			return !position && named(name, ERROR_NAME, "");
 		return position < snapshot->model.files.count &&
-		       named(name, snapshot->model.files.items[position].name, "");
+		       named(name,
+			     model_file_name(&snapshot->model.files.items[position], folder.index),
+			     "");
 	default:
 		return position < catalog->tensors.count &&
 		       named(name, tensor_file_name(catalog->tensors.items[position]).text,
@@ -249,8 +263,12 @@ int layout_content(struct snapshot *snapshot, struct engine *engine, struct entr
 		   const char *name, struct content *out, struct ckptfs_error *err)
 {
 	/* The snapshot may have been closed and opened again since the name was looked up. */
-	if (file.kind == KIND_MODEL_FILE || file.kind == KIND_MODEL_ERROR)
-		TRY(layout_find(snapshot, (struct entry){ KIND_MODEL, 0 }, name, &file, err));
+	if (file.kind == KIND_MODEL_FILE || file.kind == KIND_MODEL_ERROR) {
+		TRY(make_model(snapshot, err));
+		if (file.kind == KIND_MODEL_FILE ? file.index >= snapshot->model.files.count :
+						   !snapshot->model_error.code)
+			return -ENOENT;
+	}
 	switch (file.kind) {
 	case KIND_SUMMARY:
 		return share(snapshot, &snapshot->summary, view_summary, out, err);

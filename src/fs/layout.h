@@ -30,7 +30,7 @@ enum kind {
 
 struct entry {
 	enum kind kind;
-	size_t index; /* of its tensor, value or model file */
+	size_t index; /* of its tensor, value or model file; of a KIND_MODEL, as view_file.parent */
 };
 
 static inline bool kind_is_folder(enum kind kind)

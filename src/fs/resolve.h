@@ -7,7 +7,7 @@
 #include <limits.h>
 
 #include "base/error.h"
-#include "fs/audience.h"
+#include "store/audience.h"
 
 struct path_rules {
 	const char *mountpoint; /* without symlinks */

@@ -259,16 +259,19 @@ static int reopen(struct site *site, struct snapshot **out, struct ckptfs_error 
 	return 0;
 }
 
-/* A file that is new in its folder, or nearby, may be a part of the checkpoint. */
+/*
+ * A file that is new in its folder, or nearby, may be a part of the checkpoint. So may one that was
+ * out of reach, for a cause that lies elsewhere.
+ */
 static bool is_current(struct site *site, struct snapshot *snapshot)
 {
 	const struct path_rules *rules = site->sites->rules;
 	const char *assets = site->sites->options->assets;
 	uint64_t before = site->asset_folders;
 
-	site->asset_folders = tree_asset_folders(site->path, site->is_folder, assets);
+	site->asset_folders = snapshot ? tree_asset_folders(snapshot->catalog) : 0;
 	return snapshot && !memcmp(&site->opened, &site->surveyed, sizeof(site->opened)) &&
-	       (before == site->asset_folders ||
+	       ((before == site->asset_folders && !snapshot->catalog->asset_notes.count) ||
 		snapshot_has_assets(snapshot, rules, assets, site->is_folder)) &&
 	       snapshot_check(snapshot, rules, NULL) == 0;
 }

@@ -2,7 +2,8 @@
 
 #include <xxhash.h>
 
-#include "format/format.h"
+#include "format/folder.h"
+#include "format/model/assets.h"
 #include "fs/tree.h"
 
 #define BYTES_PER_CHUNK 256 /* with its layout and its line of the manifest */
@@ -75,13 +76,18 @@ static bool is_private_asset(const struct snapshot *snapshot, const struct path_
 	return memcmp(&both, &snapshot->audience, sizeof(both)) != 0;
 }
 
-static void drop_asset(struct catalog *catalog, const char *name)
+static void drop_asset(struct catalog *catalog, const struct file *file)
 {
 	size_t kept = 0;
 
-	for (size_t i = 0; i < catalog->assets.count; i++)
-		if (strcmp(catalog->assets.items[i]->name, name) != 0)
-			catalog->assets.items[kept++] = catalog->assets.items[i];
+	for (size_t i = 0; i < catalog->assets.count; i++) {
+		struct asset *asset = catalog->assets.items[i];
+
+		if (asset->file == file)
+			table_remove(&catalog->asset_names, asset->name, strlen(asset->name));
+		else
+			catalog->assets.items[kept++] = asset;
+	}
 	catalog->assets.count = kept;
 }
 
@@ -125,7 +131,7 @@ static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 
 		snapshot->mtime_ns = MAX(snapshot->mtime_ns, file->id.mtime_ns);
 		if (is_private_asset(snapshot, guard->rules, catalog->files.items[i])) {
-			drop_asset(catalog, file_name(file));
+			drop_asset(catalog, file);
 			snapshot->private_assets += hash_of(&file->id);
 		}
 	}
@@ -157,7 +163,8 @@ int snapshot_open(const char *path, const struct ckptfs_options *options,
 	pthread_mutex_init(&snapshot->lock, NULL);
 	snapshot->refs = 1;
 	if (read_catalog(snapshot, &guard, options, &why) == 0) {
-		set_stamp(snapshot, snapshot->catalog->generation);
+		set_stamp(snapshot,
+			  snapshot->catalog->generation + snapshot->catalog->asset_notes.count);
 	} else {
 		snapshot->audience = guard.audience;
 		snapshot->mtime_ns = time(NULL) * (int64_t)NS_PER_S;
@@ -218,14 +225,18 @@ bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rule
 	const struct catalog *catalog = snapshot->catalog;
 	struct guard guard = { rules, catalog->path, AUDIENCE_ALL };
 	CLEANUP(catalog_freep) struct catalog *now = NULL;
+	CLEANUP(listing_free) struct listing own = { 0 };
 	size_t known = 0;
 
 	if (!assets && (format_of(catalog) == &format_pack || format_of(catalog) == &format_mount))
 		return true;
 	if (catalog_new(catalog->path, &(struct file_guard){ admit_file, &guard }, &now, NULL) <
 		    0 ||
-	    (assets ? format_add_assets(now, assets, NULL) :
-		      format_add_nearby_assets(now, is_folder, NULL)) < 0)
+	    (is_folder && listing_read(&own, catalog->path, NULL) < 0) ||
+	    (assets ? assets_add_from(now, catalog, assets, NULL) :
+		      assets_add_nearby(now, catalog, is_folder ? &own : NULL, NULL)) < 0 ||
+	    now->asset_folders.count != catalog->asset_folders.count ||
+	    now->asset_notes.count != catalog->asset_notes.count)
 		return false;
 	for (size_t i = 0; i < now->files.count; i++) {
 		const char *path = now->files.items[i]->file.path;

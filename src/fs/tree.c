@@ -89,26 +89,18 @@ bool tree_shows(const struct path_rules *rules, const char *path, const struct r
 	return is_folder && may_hold_checkpoints(rules, path, &survey.members);
 }
 
-static uint64_t folder_stamp(const char *folder, const char *name)
+uint64_t tree_asset_folders(const struct catalog *catalog)
 {
-	char path[PATH_MAX];
-	struct stat status;
-	struct file_id id;
+	uint64_t stamp = 0;
 
-	if (path_under(path, folder, name, NULL) < 0 || lstat(path, &status))
-		return 0;
-	id = file_id_of(&status);
-	return XXH3_64bits(&id, sizeof(id));
-}
+	for (size_t i = 0; i < catalog->asset_folders.count; i++) {
+		struct stat status;
+		struct file_id id;
 
-uint64_t tree_asset_folders(const char *checkpoint, bool is_folder, const char *assets)
-{
-	char parent[PATH_MAX];
-
-	if (assets)
-		return folder_stamp(assets, ".");
-	snprintf(parent, sizeof(parent), "%.*s", (int)(strrchr(checkpoint, '/') - checkpoint),
-		 checkpoint);
-	return folder_stamp(parent, ".") +
-	       folder_stamp(is_folder ? checkpoint : parent, "huggingface");
+		if (lstat(catalog->asset_folders.items[i], &status))
+			continue;
+		id = file_id_of(&status);
+		stamp += XXH3_64bits(&id, sizeof(id));
+	}
+	return stamp;
 }

@@ -11,5 +11,5 @@ int tree_survey(const struct path_rules *rules, const char *path, struct survey 
 /* Whether a path, resolved as `found`, is a checkpoint or a folder that may lead to one. */
 bool tree_shows(const struct path_rules *rules, const char *path, const struct resolved *found);
 
-/* Changes whenever a name comes or goes in a folder that may hold a checkpoint's assets. */
-uint64_t tree_asset_folders(const char *checkpoint, bool is_folder, const char *assets);
+/* Changes whenever a name comes or goes in a folder that was searched for assets. */
+uint64_t tree_asset_folders(const struct catalog *catalog);

@@ -4,6 +4,7 @@
 
 /* A tree takes some fifty times the memory of its text. */
 #define MAX_SKIPPED_SIZE MIB
+#define MAX_VISITED_DEPTH 256
 
 int cursor_read(struct json_cursor *json, const struct source *source, uint64_t offset,
 		uint64_t size, struct arena *arena, struct ckptfs_error *err)
@@ -154,4 +155,58 @@ int cursor_finish(struct json_cursor *json, struct ckptfs_error *err)
 {
 	cursor_peek(json);
 	return json->at == json->end ? 0 : expected(json, "the end", err);
+}
+
+struct visitor {
+	int (*visit)(void *arg, const struct json_string *);
+	void *arg;
+	struct json_text keys[MAX_VISITED_DEPTH];
+};
+
+// NOLINTNEXTLINE(misc-no-recursion): at most MAX_VISITED_DEPTH deep
+static int visit_value(struct json_cursor *json, struct visitor *visitor, struct json_string string,
+		       int level, struct ckptfs_error *err)
+{
+	char first = cursor_peek(json);
+	size_t len;
+	int rc = 0;
+
+	if (level == MAX_VISITED_DEPTH)
+		return error_set(err, EFBIG, "its JSON nests too deeply");
+	if (first == '"') {
+		string.begin = (size_t)(json->at - json->begin);
+		TRY(cursor_string(json, &string.value, err));
+		string.end = (size_t)(json->at - json->begin);
+		return visitor->visit(visitor->arg, &string);
+	}
+	string.in_list = first == '[';
+	if (first == '{') {
+		struct json_text *key = &visitor->keys[string.depth++];
+
+		TRY(cursor_enter(json, err));
+		while ((rc = cursor_key(json, key, err)) > 0)
+			TRY(visit_value(json, visitor, string, level + 1, err));
+		return rc;
+	}
+	if (take(json, '[')) {
+		for (bool is_first = true; !take(json, ']'); is_first = false)
+			TRY(is_first || take(json, ',') ?
+				    visit_value(json, visitor, string, level + 1, err) :
+				    expected(json, "',' or ']'", err));
+		return 0;
+	}
+	len = strcspn(json->at, ",]}\" \t\r\n");
+	json->at += len;
+	return len ? 0 : expected(json, "a value", err);
+}
+
+int json_each_string(struct json_text text, int (*visit)(void *arg, const struct json_string *),
+		     void *arg, struct ckptfs_error *err)
+{
+	struct visitor visitor = { .visit = visit, .arg = arg };
+	struct json_cursor json = cursor_of(text);
+
+	json.at += bom_length(json.at);
+	TRY(visit_value(&json, &visitor, (struct json_string){ .keys = visitor.keys }, 0, err));
+	return cursor_finish(&json, err);
 }

@@ -39,6 +39,28 @@ int cursor_skip(struct json_cursor *json, struct ckptfs_error *err);
 /* Only white space may be left. */
 int cursor_finish(struct json_cursor *json, struct ckptfs_error *err);
 
+/* A string that is no key. */
+struct json_string {
+	const struct json_text *keys; /* those that lead to it, from the outermost */
+	int depth;		      /* their number */
+	bool in_list;		      /* it is an item of a list, and not the last key's value */
+	struct json_text value;
+	size_t begin, end; /* where the text had it, quotes included */
+};
+
+/*
+ * Visits the strings of a file that Python wrote, which may have NaN and Infinity, up to a fault or
+ * a failure of `visit`. This uses up the text.
+ */
+int json_each_string(struct json_text text, int (*visit)(void *arg, const struct json_string *),
+		     void *arg, struct ckptfs_error *err);
+
+/* Of the mark with which some editors begin UTF-8: 3 or 0. */
+static inline size_t bom_length(const char *text)
+{
+	return strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3;
+}
+
 static inline bool text_is(struct json_text text, const char *word)
 {
 	return text.len == strlen(word) && !memcmp(text.data, word, text.len);

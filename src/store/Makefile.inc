@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/store/audience.c \
+	src/store/audience.h \
 	src/store/backend.h \
 	src/store/file.c \
 	src/store/file.h \

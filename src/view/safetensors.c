@@ -5,7 +5,10 @@
  */
 #include <stdio.h>
 
+#include "format/model/config.h"
+#include "format/model/names.h"
 #include "format/safetensors/draft.h"
+#include "parse/json.h"
 #include "view/layout.h"
 
 #define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
@@ -26,8 +29,9 @@ struct model {
 	uint64_t size;
 	struct table names;
 	struct arena arena;
-	struct buf weight_map;
-	struct bytes metadata; /* a JSON object */
+	struct buf weight_map, config;
+	struct table subfolders; /* to their indexes plus 1 */
+	struct bytes metadata;	 /* a JSON object */
 };
 
 static void model_free(struct model *model)
@@ -36,21 +40,42 @@ static void model_free(struct model *model)
 	table_free(&model->names);
 	arena_free(&model->arena);
 	buf_free(&model->weight_map);
+	buf_free(&model->config);
+	table_free(&model->subfolders);
 }
 
-/* PEFT and diffusers look for their weights under names of their own, so those are kept. */
-static const char *file_stem(const struct catalog *catalog)
+/* A pack has no file names to go by. An adapter that shares a model's folder is an asset there. */
+static bool is_packed_adapter(const struct catalog *catalog)
+{
+	for (const char *const *name = adapter_weights; *name; name++)
+		if (catalog_asset(catalog, *name))
+			return false;
+	return !strcmp(catalog->format, "pack") && catalog_asset(catalog, ADAPTER_CONFIG_NAME);
+}
+
+/* PEFT and diffusers look for their weights under names of their own. */
+static int choose_stem(struct model *model, struct ckptfs_error *err)
 {
 	static const char *const kept[] = { "adapter_model", "diffusion_pytorch_model" };
+	const struct catalog *catalog = model->catalog;
+	CLEANUP(buf_free) struct buf config = { 0 };
 
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		const struct chunk *chunk = catalog->tensors.items[i]->chunks.items;
 
-		for (size_t k = 0; chunk && k < COUNT_OF(kept); k++)
+		for (size_t k = 0; chunk && k < COUNT_OF(kept); k++) {
+			model->stem = kept[k];
 			if (!strncmp(chunk->origin, kept[k], strlen(kept[k])))
-				return kept[k];
+				return 0;
+		}
 	}
-	return "model";
+	buf_add(&config, model->config.data ?: "", model->config.len);
+	TRY(buf_check(&config, err));
+	if (is_packed_adapter(catalog))
+		model->stem = kept[0];
+	else
+		model->stem = config_take_string(&config, "_diffusers_version") ? kept[1] : "model";
+	return 0;
 }
 
 static int name_entry(struct model *model, struct entry *entry, struct ckptfs_error *err)
@@ -196,18 +221,61 @@ static int add_index(const struct model *model, struct view_folder *folder,
 	return view_text(&text, &index->view, err);
 }
 
-static int add_assets(const struct catalog *catalog, struct view_folder *folder,
-		      struct ckptfs_error *err)
+/* Finds an asset's `parent`, and adds those of its subfolders that are new. */
+static int add_subfolders(struct model *model, const char *name, struct view_folder *folder,
+			  size_t *parent, struct ckptfs_error *err)
 {
+	*parent = 0;
+	for (const char *slash = name; (slash = strchr(slash, '/')); slash++) {
+		size_t len = (size_t)(slash - name), above = *parent;
+		struct view_file *file;
+		const char *path;
+
+		*parent = (uintptr_t)table_get(&model->subfolders, name, len);
+		if (*parent)
+			continue;
+		path = arena_copy(&model->arena, name, len);
+		if (!path)
+			return error_no_memory(err);
+		if (catalog_asset(model->catalog, path))
+			return error_set(err, EBADMSG, "%s: asset '%s' is both a file and a folder",
+					 model->catalog->path, path);
+		TRY(add_file(folder, path, &file, err));
+		file->parent = above;
+		*parent = folder->files.count;
+		if (table_put(&model->subfolders, name, len, as_pointer(*parent)))
+			return error_no_memory(err);
+	}
+	return 0;
+}
+
+/* Whether it is the metadata, or could be taken for a shard or the index. */
+static bool is_in_the_way(const struct model *model, const char *name)
+{
+	const char *suffix = strstr(name, ".safetensors");
+
+	return !strcmp(name, METADATA_ASSET) ||
+	       (suffix && !memchr(name, '/', (size_t)(suffix - name)) &&
+		!strncmp(name, model->stem, strlen(model->stem)));
+}
+
+static int add_assets(struct model *model, struct view_folder *folder, struct ckptfs_error *err)
+{
+	const struct catalog *catalog = model->catalog;
+
 	for (size_t i = 0; i < catalog->assets.count; i++) {
 		const struct asset *asset = catalog->assets.items[i];
 		struct view_file *file;
+		size_t parent;
 
-		/* It is the metadata, or could be taken for a shard or the index. */
-		if (strstr(asset->name, ".safetensors"))
+		if (is_in_the_way(model, asset->name))
 			continue;
+		TRY(add_subfolders(model, asset->name, folder, &parent, err));
 		TRY(add_file(folder, asset->name, &file, err));
-		TRY(view_bytes(catalog, &asset->bytes, &file->view, err));
+		file->parent = parent;
+		TRY(model->config.len && !strcmp(asset->name, CONFIG_NAME) ?
+			    view_text(&model->config, &file->view, err) :
+			    view_bytes(catalog, &asset->bytes, &file->view, err));
 	}
 	return 0;
 }
@@ -217,10 +285,10 @@ int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
 {
 	CLEANUP(view_folder_free) struct view_folder made = { 0 };
 	const struct asset *metadata = catalog_asset(catalog, METADATA_ASSET);
+	const struct asset *config = catalog_asset(catalog, CONFIG_NAME);
 	CLEANUP(model_free)
 	struct model model = {
 		.catalog = catalog,
-		.stem = file_stem(catalog),
 		.entries = calloc(catalog->tensors.count + 1, sizeof(struct entry)),
 		.count = catalog->tensors.count,
 		.metadata = metadata ? metadata->bytes :
@@ -230,12 +298,15 @@ int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
 
 	if (!model.entries)
 		return error_no_memory(err);
+	if (config && config->bytes.size <= MAX_JSON_SIZE)
+		TRY(config_for_usual_weights(config, &model.config, err));
+	TRY(choose_stem(&model, err));
 	TRY(plan_shards(&model, err));
 	qsort(model.entries, model.count, sizeof(*model.entries), compare_entries);
 	for (size_t number = 1, next = 0; number <= model.shards; number++)
 		TRY(add_shard(&model, number, &next, &made, err));
 	TRY(add_index(&model, &made, err));
-	TRY(add_assets(catalog, &made, err));
+	TRY(add_assets(&model, &made, err));
 	*folder = made;
 	made = (struct view_folder){ 0 };
 	return 0;

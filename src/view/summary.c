@@ -1,4 +1,4 @@
-/* The summary: totals, then a row for each tensor, then the names of the values. */
+/* The summary: totals, then a row for each tensor, then the names of values and assets. */
 #include "view/summary.h"
 
 #include "view/columns.h"
@@ -141,6 +141,23 @@ static int add_values(struct buf *out, const struct catalog *catalog, unsigned l
 	return columns_print(&table, out, err);
 }
 
+static int add_assets(struct buf *out, const struct catalog *catalog, unsigned look,
+		      struct ckptfs_error *err)
+{
+	CLEANUP(columns_free) struct columns table = { .align = "lr", .look = look };
+
+	columns_heading(&table, "ASSET\tSIZE");
+	for (size_t i = 0; i < catalog->assets.count; i++) {
+		const struct asset *asset = catalog->assets.items[i];
+
+		columns_printf(&table, "%s", asset->name);
+		columns_printf(&table, "%s", human_size(asset->bytes.size).text);
+		columns_end_row(&table, ROW_PLAIN);
+	}
+	buf_puts(out, "\n");
+	return columns_print(&table, out, err);
+}
+
 int summary_print(const struct catalog *catalog, unsigned look, struct buf *out,
 		  struct ckptfs_error *err)
 {
@@ -149,6 +166,8 @@ int summary_print(const struct catalog *catalog, unsigned look, struct buf *out,
 		TRY(add_tensors(out, catalog, look, err));
 	if (catalog->values.count)
 		TRY(add_values(out, catalog, look, err));
+	if (catalog->assets.count)
+		TRY(add_assets(out, catalog, look, err));
 	return buf_check(out, err);
 }
 

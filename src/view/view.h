@@ -32,8 +32,9 @@ int view_text(struct buf *text, struct view **out, struct ckptfs_error *err);
 int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
 
 struct view_file {
-	char *name;
-	struct view *view;
+	char *name;	   /* its path in the folder */
+	struct view *view; /* NULL for a subfolder, which comes before what it holds */
+	size_t parent;	   /* 0, or its subfolder's index plus 1 */
 };
 
 /* safetensors/: a Hugging Face model folder. */

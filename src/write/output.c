@@ -133,7 +133,7 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 	while (!made)
 		made = try_create(out, parent, replaces ? mode & 0700 : mode, err);
 	TRY(made);
-	if (replaces)
+	if (replaces && mode & S_IROTH)
 		inherit_access(out->fd, &old);
 	return 0;
 }

@@ -2,7 +2,7 @@
 #include "write/writer.h"
 
 #include "catalog/nesting.h"
-#include "format/format.h"
+#include "format/model/assets.h"
 #include "format/pack/entries.h"
 
 #define SMALL_ALIGN 16 /* the largest cell */
@@ -225,6 +225,8 @@ int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct cata
 		uint64_t range[2];
 
 		TRY(add_bytes(writer, catalog, &asset->bytes, range, err));
+		if (strchr(asset->name, '/'))
+			writer->has_subfolders = true;
 		add_entry(&writer->assets, asset->name, strlen(asset->name), range, sizeof(range));
 	}
 	return 0;
@@ -253,13 +255,19 @@ static int add_asset_folder(struct ckptfs_writer *writer, const char *folder,
 			    struct ckptfs_error *err)
 {
 	TRY(catalog_new(folder, NULL, &writer->asset_files, err));
-	TRY(format_add_assets(writer->asset_files, folder, err));
+	TRY(assets_add_from(writer->asset_files, writer->asset_files, folder, err));
 	TRY(catalog_seal(writer->asset_files, NULL, err));
 	return writer_add_values_and_assets(writer, writer->asset_files, err);
 }
 
 int ckptfs_writer_new(const char *path, unsigned flags, const struct ckptfs_options *options,
 		      struct ckptfs_writer **out, struct ckptfs_error *err)
+{
+	return writer_new_for(path, flags, options, AUDIENCE_ALL, out, err);
+}
+
+int writer_new_for(const char *path, unsigned flags, const struct ckptfs_options *options,
+		   struct audience readers, struct ckptfs_writer **out, struct ckptfs_error *err)
 {
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = calloc(1, sizeof(*writer));
 
@@ -273,9 +281,12 @@ int ckptfs_writer_new(const char *path, unsigned flags, const struct ckptfs_opti
 	TRY(catalog_new(path, NULL, &writer->contents, err));
 	writer->file.path = writer->contents->path;
 	writer->space.file = &writer->file;
-	if (options && options->assets)
+	if (options && options->assets) {
 		TRY(add_asset_folder(writer, options->assets, err));
-	TRY(output_open(&writer->out, path, writer->settings.io != IO_BUFFERED, err));
+		readers = audience_meet(assets_audience(writer->asset_files), readers);
+	}
+	TRY(output_open_as(&writer->out, path, writer->settings.io != IO_BUFFERED,
+			   audience_new_mode(readers, path), err));
 	*out = TAKE(writer);
 	return 0;
 }
@@ -347,6 +358,7 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 	int rc;
 
 	progress->total = writer->bytes;
+	header->features |= writer->has_subfolders ? PACK_FEATURE_SUBFOLDERS : 0;
 	header->data_size = round_up(writer->end, IO_ALIGN);
 	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), false,
 				 err));

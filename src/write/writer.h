@@ -7,6 +7,7 @@
 #include "engine/engine.h"
 #include "format/pack/layout.h"
 #include "plan/request.h"
+#include "store/audience.h"
 #include "write/output.h"
 
 /* A box of a catalog's tensor or, without a catalog, bytes in memory. Unused fields are zero. */
@@ -46,10 +47,15 @@ struct ckptfs_writer {
 	uint64_t dtype_ends[DTYPE_COUNT]; /* of the last piece in each dtype's newest frame */
 	struct table stored;		  /* from the identity of a piece's bytes to its offset */
 	struct catalog *asset_files;
+	bool has_subfolders; /* some asset lies in one */
 	struct caller_streams streams;
 };
 
 DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
+
+/* ckptfs_writer_new() for a pack that is open to nobody but `readers`. */
+int writer_new_for(const char *path, unsigned flags, const struct ckptfs_options *options,
+		   struct audience readers, struct ckptfs_writer **out, struct ckptfs_error *err);
 
 /*
  * The catalog that these take from must outlive the writer's work. A tensor is listed where it is

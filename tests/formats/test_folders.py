@@ -145,9 +145,9 @@ def test_a_hub_cache(tmp_path):
 
 
 def test_the_nearest_asset_wins(tmp_path):
-    assets = {"config.json": b"1", "modeling.py": b"2", "tokenizer.json": b"3"}
-    write(tmp_path / "run", {"config.json": b"far", "tokenizer.json": b"3", "notes.txt": b""})
-    write(tmp_path / "run/step", WHOLE | {"config.json": b"1", "huggingface/modeling.py": b"2"})
+    assets = {"tokenizer.json": b"1", "merges.txt": b"2", "config.json": b"3"}
+    write(tmp_path / "run", {"config.json": b"3", "tokenizer.json": b"far", "notes.txt": b""})
+    write(tmp_path / "run/step", WHOLE | {"tokenizer.json": b"1", "huggingface/merges.txt": b"2"})
     assert exported_assets(tmp_path / "run/step", tmp_path / "a") == assets
     assert exported_assets(f"{tmp_path}/run/step/.", tmp_path / "b") == assets
     other = write(tmp_path / "other", {"vocab.txt": b"4"})

@@ -207,12 +207,12 @@ def test_random_owners_and_modes_never_admit_more_than_the_source(public, share)
 
 def test_a_private_asset_is_left_out(public, share):
     source = model(public / "a")
-    (source / "secret.py").write_text("token = 1")
+    (source / "tokenizer.json").write_text("token = 1")
     point = share(source)
     for mode, is_shown in [(0o644, True), (0o600, False)]:
-        own(source / "secret.py", ALICE, TEAM, mode)
+        own(source / "tokenizer.json", ALICE, TEAM, mode)
         assert as_user(BOB, lambda: b"token" in (point / ".data").read_bytes()) is is_shown
-        assert readers(point / "safetensors/secret.py") == (set(GROUPS) if is_shown else set())
+        assert readers(point / "safetensors/tokenizer.json") == (set(GROUPS) if is_shown else set())
         assert viewers(point) == {ALICE, BOB, CAROL}
 
 

@@ -167,7 +167,7 @@ static int take_value(struct parser *parser)
 static int take_asset(struct parser *parser)
 {
 	struct bytes bytes = { 0 };
-	char name[NAME_MAX + 1];
+	char name[MAX_ASSET_NAME + 1];
 
 	TRY(take_text(parser, name, sizeof(name)));
 	TRY(take_range(parser, &bytes));

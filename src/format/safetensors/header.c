@@ -174,6 +174,29 @@ static void sort_entries(struct safetensors_header *header)
 	}
 }
 
+/*
+ * A tensor that is named twice or lies past the end also spoils the tiling, for which its neighbour
+ * is not to blame.
+ */
+static int refuse_tiling(struct safetensors_header *header, size_t first, uint64_t begin,
+			 uint64_t end, struct ckptfs_error *err)
+{
+	const struct safetensors_entry *entries = header->entries.items, *entry = &entries[first];
+
+	TRY(safetensors_index_names(header, err));
+	for (size_t i = first; i < header->entries.count; i++)
+		if (entries[i].offset + entries[i].length > end - begin)
+			return error_set(err, EBADMSG,
+					 "tensor '%s': truncated: its data ends at %" PRIu64
+					 ", but the file at %" PRIu64,
+					 entries[i].name.data,
+					 begin + entries[i].offset + entries[i].length, end);
+	if (first && begin + entry->offset < entry[-1].offset + entry[-1].length)
+		return error_set(err, EBADMSG, "tensor '%s': its data overlaps that of '%s'",
+				 entry->name.data, entry[-1].name.data);
+	return error_set(err, EBADMSG, "tensor '%s': its data follows a gap", entry->name.data);
+}
+
 /* Makes the offsets absolute. */
 static int check_tiling(struct safetensors_header *header, uint64_t begin, uint64_t end,
 			struct ckptfs_error *err)
@@ -183,16 +206,9 @@ static int check_tiling(struct safetensors_header *header, uint64_t begin, uint6
 	for (size_t i = 0; i < header->entries.count; i++) {
 		struct safetensors_entry *entry = &header->entries.items[i];
 
-		entry->offset += begin;
-		if (entry->offset != at)
-			return error_set(err, EBADMSG, "tensor '%s': its data %s", entry->name.data,
-					 entry->offset < at ? "overlaps another's" :
-							      "follows a gap");
-		if (entry->length > end - at)
-			return error_set(err, EBADMSG,
-					 "tensor '%s': truncated: its data ends at %" PRIu64
-					 ", but the file at %" PRIu64,
-					 entry->name.data, at + entry->length, end);
+		if (begin + entry->offset != at || entry->length > end - at)
+			return refuse_tiling(header, i, begin, end, err);
+		entry->offset = at;
 		at += entry->length;
 	}
 	if (at != end)

@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/format/torch/array.c \
+	src/format/torch/array.h \
 	src/format/torch/blob.c \
 	src/format/torch/blob.h \
 	src/format/torch/dtensor.c \

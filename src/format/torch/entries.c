@@ -2,6 +2,7 @@
 
 #include "catalog/nesting.h"
 #include "format/ranks.h"
+#include "format/torch/array.h"
 #include "format/torch/blob.h"
 #include "format/torch/dtensor.h"
 #include "format/torch/file.h"
@@ -67,15 +68,30 @@ static int add_chunk(const struct flattener *flat, const struct torch_tensor *st
 			   extent.fixups, flat->err);
 }
 
-static int add_tensor(const struct flattener *flat, pickle_ref ref)
+static int add_array(struct flattener *flat, const struct torch_array *array)
+{
+	struct tensor *tensor;
+
+	TRY(blame(flat, allowance_spend(&flat->allowance, array->size, flat->err), "tensor"));
+	TRY(catalog_add_tensor(flat->catalog, flat->where, flat->name.data, flat->name.len,
+			       array->dtype, array->ndim, array->shape, &tensor, flat->err));
+	TRY(keep_nesting(flat, &tensor->nesting));
+	return torch_array_place(flat->catalog, &flat->shard->file->file, array, tensor, flat->err);
+}
+
+static int add_tensor(struct flattener *flat, pickle_ref ref)
 {
 	bool is_part = torch_is_dtensor(flat->pickle, ref);
 	struct torch_tensor stored;
 	struct ckptfs_error fault;
+	struct torch_array array;
 	struct dtensor part;
+	int is_array = torch_array_decode(flat->pickle, ref, &array, &fault);
 
-	if ((is_part ? dtensor_decode(flat->pickle, ref, &part, &stored, &fault) :
-		       torch_tensor_decode(flat->pickle, ref, &stored, &fault)) < 0)
+	if (is_array > 0)
+		return add_array(flat, &array);
+	if (is_array < 0 || (is_part ? dtensor_decode(flat->pickle, ref, &part, &stored, &fault) :
+				       torch_tensor_decode(flat->pickle, ref, &stored, &fault)) < 0)
 		return unsupported_add(flat->catalog, flat->where, flat->name.data, flat->name.len,
 				       &fault, flat->err);
 	return add_chunk(flat, &stored, is_part ? &part : NULL);

@@ -64,6 +64,13 @@ static struct call unwrap(const struct pickle *pickle, struct call call)
 	return call;
 }
 
+pickle_ref torch_call_args(const struct pickle *pickle, pickle_ref ref, const char *function)
+{
+	struct call call = unwrap(pickle, call_of(pickle, ref));
+
+	return strcmp(call.name, function) ? 0 : call.args;
+}
+
 static int refuse_kind(const char *name, struct ckptfs_error *err)
 {
 	static const char *const kinds[][2] = {

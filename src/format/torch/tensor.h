@@ -23,6 +23,8 @@ struct torch_tensor {
 bool torch_is_tensor(const struct pickle *pickle, pickle_ref ref);
 /* The name of a tensor's class if it is not a plain one, or else "". */
 const char *torch_subclass(const struct pickle *pickle, pickle_ref ref);
+/* The arguments, if this function makes the tensor or what a parameter wraps; else 0. */
+pickle_ref torch_call_args(const struct pickle *pickle, pickle_ref ref, const char *function);
 
 int torch_tensor_decode(const struct pickle *pickle, pickle_ref ref, struct torch_tensor *tensor,
 			struct ckptfs_error *err);

@@ -1,5 +1,5 @@
 /*
- * Who may read something. A file of the mount stands for many files and folders of the source, so
+ * Who may read something. A file of the mount, or a pack, stands for many files and folders, so
  * it shows an owner, a group and a mode that admit nobody whom one of those would turn away.
  */
 #pragma once
@@ -28,3 +28,13 @@ struct audience audience_meet(struct audience a, struct audience b);
 /* Whether a user has every right, whichever further groups they are in. */
 bool audience_admits(const struct audience *audience, uid_t uid, gid_t gid);
 mode_t audience_mode(const struct audience *audience);
+/* Whether `a` admits all whom `b` does. */
+bool audience_covers(struct audience a, struct audience b);
+
+/*
+ * Who may read the file at `path`, which ends in `name`, of those who get to where `name` begins.
+ * Folders further on, or on the way to a link's target, may keep some out. A URL has no modes.
+ */
+struct audience audience_of_path(const char *path, const char *name);
+/* The widest mode with which a new file at `path` is open to nobody else. */
+mode_t audience_new_mode(struct audience audience, const char *path);

@@ -1,6 +1,8 @@
-#include "fs/audience.h"
+#include "store/audience.h"
 
 #include <endian.h>
+#include <fcntl.h>
+#include <libgen.h>
 #include <linux/posix_acl.h>
 #include <linux/posix_acl_xattr.h>
 #include <stdio.h>
@@ -87,4 +89,62 @@ bool audience_admits(const struct audience *audience, uid_t uid, gid_t gid)
 mode_t audience_mode(const struct audience *audience)
 {
 	return audience->owner << 6 | audience->group << 3 | audience->other;
+}
+
+bool audience_covers(struct audience a, struct audience b)
+{
+	struct audience both = narrow(b, a);
+
+	return !memcmp(&both, &b, sizeof(b));
+}
+
+/* Those who have `right` to a file or folder. */
+static struct audience audience_at(const char *path, unsigned right)
+{
+	AUTO_CLOSE int fd = open(path, O_PATH | O_CLOEXEC);
+	struct audience audience;
+	struct stat status;
+
+	if (fd < 0 || fstat(fd, &status))
+		return AUDIENCE_ROOT;
+	audience = audience_of(&status);
+	audience_apply_acl(&audience, fd);
+	return audience_with(audience, right);
+}
+
+struct audience audience_of_path(const char *path, const char *name)
+{
+	AUTO_FREE char *given = NULL, *passed = NULL, *real = NULL;
+	struct audience audience;
+
+	if (path[0] != '/')
+		return AUDIENCE_ALL;
+	given = strndup(path, strlen(path) - strlen(name));
+	passed = given ? realpath(given, NULL) : NULL;
+	real = realpath(path, NULL);
+	if (!passed || !real)
+		return AUDIENCE_ROOT;
+	audience = audience_at(real, R_OK);
+	for (char *end; (end = strrchr(real, '/')) != real;) {
+		size_t len = (size_t)(end - real);
+
+		if (!strncmp(passed, real, len) && (!passed[len] || passed[len] == '/'))
+			break;
+		*end = '\0';
+		audience = audience_meet(audience_at(real, X_OK), audience);
+	}
+	return audience;
+}
+
+mode_t audience_new_mode(struct audience audience, const char *path)
+{
+	AUTO_FREE char *copy = NULL;
+	struct stat folder;
+
+	if (audience.group && audience.other)
+		return 0666;
+	copy = strdup(path);
+	if (!audience.group || !copy || stat(dirname(copy), &folder))
+		return 0600;
+	return (folder.st_mode & S_ISGID ? folder.st_gid : getegid()) == audience.gid ? 0660 : 0600;
 }

@@ -1,0 +1,99 @@
+#include "format/model/loader.h"
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "format/folder.h"
+#include "format/index.h"
+#include "format/model/config.h"
+#include "format/model/names.h"
+#include "parse/json.h"
+
+/* Leaves `text` without data if the file cannot be had, as its loader would then fail too. */
+static int read_file(const struct listing *folder, const char *name, struct buf *text,
+		     struct ckptfs_error *err)
+{
+	AUTO_FREE char *path = path_join(folder->path, name);
+	struct file file;
+	AUTO_CLOSE int fd = path ? folder_peek(path, &file, err) : error_no_memory(err);
+	struct source source;
+
+	if (fd == -ENOENT || fd == -ENOTDIR || fd == -EACCES || fd == -EBADMSG || fd == -ELOOP)
+		return 0;
+	TRY(fd);
+	source = source_of_file(&file, fd);
+	if (source.size > MAX_JSON_SIZE)
+		return 0;
+	if (!buf_extend(text, source.size))
+		return error_no_memory(err);
+	return source_read(&source, text->data, source.size, 0, err);
+}
+
+static int probe_named(const struct listing *folder, const char *name, struct string_list *members,
+		       struct ckptfs_error *err)
+{
+	/* One that is missing makes a checkpoint that fails to open, and never another's weights.
+	 */
+	if (format_is_description(name) && !strchr(name, '/'))
+		return index_probe_named(folder, name, NULL, members, err);
+	return names_add(members, name, err) ?: 1;
+}
+
+static int probe_usual(const struct listing *folder, const char *const *names,
+		       struct string_list *members, struct ckptfs_error *err)
+{
+	for (; *names; names++) {
+		char index[NAME_MAX + 1];
+		const char *found;
+		int rc;
+
+		snprintf(index, sizeof(index), "%s.index.json", *names);
+		found = names_find(&folder->names, index);
+		rc = found ? index_probe_named(folder, found, strrchr(*names, '.'), members, err) :
+			     0;
+		if (rc)
+			return rc;
+		found = names_find(&folder->names, *names);
+		if (found)
+			return names_add(members, found, err) ?: 1;
+	}
+	return 0;
+}
+
+int loader_probe(const struct listing *folder, struct string_list *members,
+		 struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf config = { 0 };
+	const char *named;
+	int found = 0;
+
+	if (listing_has(folder, CONFIG_NAME)) {
+		TRY(read_file(folder, CONFIG_NAME, &config, err));
+		named = config_take_string(&config, WEIGHTS_KEY);
+		while (named && !strncmp(named, "./", 2))
+			named += 2;
+		found = named ? probe_named(folder, named, members, err) :
+				probe_usual(folder, model_weights, members, err);
+	}
+	if (found || !listing_has(folder, ADAPTER_CONFIG_NAME))
+		return found;
+	return probe_usual(folder, adapter_weights, members, err);
+}
+
+int loader_find_snapshot(const struct listing *folder, char **out, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf commit = { 0 };
+	size_t len;
+
+	*out = NULL;
+	if (!listing_has(folder, "snapshots") || !listing_has(folder, "refs"))
+		return 0;
+	TRY(read_file(folder, "refs/main", &commit, err));
+	len = commit.len ? strspn(commit.data, "0123456789abcdef") : 0;
+	if (!len || commit.data[len + strspn(commit.data + len, " \r\n")])
+		return 0;
+	if (asprintf(out, "%s/snapshots/%.*s", folder->path, (int)len, commit.data) >= 0)
+		return 0;
+	*out = NULL;
+	return error_no_memory(err);
+}
