@@ -5,6 +5,8 @@ libcore_la_SOURCES += \
 	src/analyze/numbers.h \
 	src/analyze/scan.c \
 	src/analyze/scan.h \
+	src/analyze/series.c \
+	src/analyze/series.h \
 	src/analyze/stats.c \
 	src/analyze/stats.h
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)

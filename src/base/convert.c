@@ -184,6 +184,74 @@ static void run_steps(const struct steps *steps, void *to, const void *from, siz
 	}
 }
 
+/* ---- Overflow ---- */
+
+static _Thread_local bool *watcher;
+
+void convert_watch(bool *overflowed)
+{
+	watcher = overflowed;
+}
+
+/* Defines a function that sets `*found` if any of the values is infinite. */
+#define FIND_INFINITY(name, type, infinity)                                         \
+	SIMD_INLINE type name##_one(const char *values, size_t i)                   \
+	{                                                                           \
+		type x;                                                             \
+		memcpy(&x, values + i * sizeof(x), sizeof(x));                      \
+		return (type)(x << 1) == (type)((infinity) << 1);                   \
+	}                                                                           \
+	SIMD_INLINE void name##_loop(const char *values, size_t count, bool *found) \
+	{                                                                           \
+		size_t grouped = count & ~(SIMD_GROUP - 1);                         \
+		type any = 0;                                                       \
+		for (size_t i = 0; i < grouped; i++)                                \
+			any |= name##_one(values, i);                               \
+		for (size_t i = grouped; i < count; i++)                            \
+			any |= name##_one(values, i);                               \
+		*found = any;                                                       \
+	}                                                                           \
+	SIMD_FUNCTION(name, (const char *values, size_t count, bool *found), (values, count, found))
+
+FIND_INFINITY(find_f16_infinity, uint16_t, 0x7c00)
+FIND_INFINITY(find_bf16_infinity, uint16_t, F32_INF >> 16)
+FIND_INFINITY(find_f32_infinity, uint32_t, F32_INF)
+
+static void (*const find_infinity[DTYPE_COUNT])(const char *, size_t, bool *) = {
+	[CKPTFS_F16] = find_f16_infinity,
+	[CKPTFS_BF16] = find_bf16_infinity,
+	[CKPTFS_F32] = find_f32_infinity,
+};
+
+static size_t count_infinities(enum ckptfs_dtype dtype, unsigned fixups, const void *values,
+			       size_t count)
+{
+	struct steps steps = { .count = 0 };
+	double wide[PIECE_CELLS];
+	size_t found = 0;
+
+	add_fixups(&steps, dtype, fixups);
+	add_cast(&steps, dtype, CKPTFS_F64, 1);
+	if (steps.count)
+		run_steps(&steps, wide, values, count);
+	else
+		memcpy(wide, values, count * sizeof(*wide));
+	for (size_t i = 0; i < count; i++)
+		found += isinf(wide[i]) != 0;
+	return found;
+}
+
+/* Of a piece that was just converted. Infinities are rare, so only they send it back to the source.
+ */
+static bool has_overflowed(struct conversion how, const void *to, const void *from, size_t cells)
+{
+	bool found;
+
+	find_infinity[how.wanted](to, cells, &found);
+	return found && count_infinities(how.wanted, 0, to, cells) >
+				count_infinities(how.stored, how.fixups, from, cells);
+}
+
 void convert(struct conversion how, void *to, const void *from, size_t cells)
 {
 	size_t from_size = dtypes[how.stored].cell_size;
@@ -201,9 +269,16 @@ void convert(struct conversion how, void *to, const void *from, size_t cells)
 		return;
 	}
 
-	size_t piece = steps.count == 1 ? cells : PIECE_CELLS;
+	bool *overflowed =
+		dtype_is_castable(how.stored) && find_infinity[how.wanted] ? watcher : NULL;
+	size_t piece = steps.count == 1 && !overflowed ? cells : PIECE_CELLS;
 
-	for (size_t done = 0; done < cells; done += piece)
-		run_steps(&steps, (char *)to + done * to_size,
-			  (const char *)from + done * from_size, MIN(piece, cells - done));
+	for (size_t done = 0; done < cells; done += piece) {
+		void *out = (char *)to + done * to_size;
+		const void *in = (const char *)from + done * from_size;
+
+		run_steps(&steps, out, in, MIN(piece, cells - done));
+		if (overflowed && has_overflowed(how, out, in, MIN(piece, cells - done)))
+			*overflowed = true;
+	}
 }

@@ -29,3 +29,6 @@ bool convert_supported(enum ckptfs_dtype from, enum ckptfs_dtype to);
 
 /* Converts `cells` cells of the stored dtype. Neither pointer needs alignment; no overlap. */
 void convert(struct conversion how, void *to, const void *from, size_t cells);
+
+/* Until it is given NULL, this thread's casts set the flag when a finite value becomes infinite. */
+void convert_watch(bool *overflowed);

@@ -15,6 +15,8 @@ void catalog_free(struct catalog *catalog)
 		catalog->free_state(catalog->state);
 	for (size_t i = 0; i < catalog->owned.count; i++)
 		tensor_free(catalog->owned.items[i]);
+	for (size_t i = 0; i < catalog->files.count; i++)
+		free(catalog->files.items[i]->file.crc_log);
 	free(catalog->owned.items);
 	free(catalog->tensors.items);
 	free(catalog->values.items);

@@ -47,7 +47,8 @@ struct tensor {
 	const int64_t *shape;
 	/* Disjoint, not empty, and sorted by start. Stored chunks without data are dropped. */
 	ARRAY(struct chunk) chunks;
-	bool has_holes; /* some element lies in no chunk */
+	size_t replica_count; /* chunks that repeat another's box; they lie past the array's end */
+	bool has_holes;	      /* some element lies in no chunk */
 	bool sealed;
 	size_t index;		      /* in catalog.tensors */
 	size_t stored_index;	      /* the same before select and exclude */
@@ -141,6 +142,9 @@ struct catalog {
 
 	/* Set when `path` is a directory of a ckptfs mount: the generation that it showed. */
 	uint64_t mount_generation;
+
+	/* A read into host memory fails if the dtype option would make a finite value infinite. */
+	bool refuses_overflow;
 
 	struct file_guard guard;
 	struct arena arena;

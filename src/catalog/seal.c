@@ -38,11 +38,17 @@ static void sort_and_drop_replicas(struct tensor *tensor)
 	qsort_r(chunks, tensor->chunks.count, sizeof(*chunks), compare_chunks, tensor);
 	kept = 1;
 	for (size_t i = 1; i < tensor->chunks.count; i++) {
-		if (compare_boxes(&chunks[kept - 1], &chunks[i], tensor->ndim))
-			memmove(&chunks[kept++], &chunks[i], sizeof(*chunks));
-		else
-			free(chunks[i].layout);
+		struct chunk replica;
+
+		if (!compare_boxes(&chunks[kept - 1], &chunks[i], tensor->ndim)) {
+			free(atomic_exchange(&chunks[i].layout, NULL));
+			continue;
+		}
+		memcpy(&replica, &chunks[kept], sizeof(replica));
+		memmove(&chunks[kept++], &chunks[i], sizeof(replica));
+		memcpy(&chunks[i], &replica, sizeof(replica));
 	}
+	tensor->replica_count = tensor->chunks.count - kept;
 	tensor->chunks.count = kept;
 }
 

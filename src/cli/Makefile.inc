@@ -16,6 +16,8 @@ ckptfs_SOURCES += \
 	src/cli/page_cache.c \
 	src/cli/page_cache.h \
 	src/cli/print.h \
+	src/cli/source.c \
+	src/cli/source.h \
 	src/cli/split.c \
 	src/cli/split.h \
 	src/cli/stats.c \

@@ -2,6 +2,7 @@
 #include "base/memory.h"
 #include "cli/assets.h"
 #include "cli/cli.h"
+#include "cli/source.h"
 #include "client/checkpoint.h"
 #include "format/model/assets.h"
 #include "view/view.h"
@@ -15,6 +16,7 @@
 
 struct exporter {
 	struct engine *engine;
+	struct copied source;
 	struct view_folder folder;
 	const char *path;
 	struct audience readers; /* of the assets, and so of each file */
@@ -78,7 +80,7 @@ static int write_file(const struct exporter *exporter, const struct view_file *f
 
 static int write_folder(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
-	const struct exporter *exporter = arg;
+	struct exporter *exporter = arg;
 	const struct view_file *files = exporter->folder.files.items;
 	CLEANUP(output_close) struct output output = { 0 };
 
@@ -87,6 +89,7 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 	TRY(output_open_folder(&output, exporter->path, err));
 	for (size_t i = 0; i < exporter->folder.files.count; i++)
 		TRY(write_file(exporter, &files[i], output.temp, progress, err));
+	TRY(source_approve(&exporter->source, progress, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&output, 0, err);
 }
@@ -105,6 +108,9 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	args->options->engine.cache_given = true;
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
+	exporter.source = (struct copied){ ckpt->catalog, &args->options->engine };
+	TRY(source_refuse_rank_weights(ckpt->catalog, err));
+	TRY(source_guard(&exporter.source, err));
 	TRY(view_safetensors(ckpt->catalog, &exporter.folder, err));
 	exporter.readers = assets_audience(ckpt->catalog);
 	rc = cli_run_task("exporting", write_folder, &exporter, err);

@@ -1,5 +1,6 @@
 /* ckptfs pack: write any checkpoint as a pack. */
 #include "cli/assets.h"
+#include "cli/source.h"
 #include "cli/split.h"
 #include "format/model/assets.h"
 #include "write/writer.h"
@@ -56,13 +57,15 @@ static int add_tiles(struct ckptfs_writer *writer, const struct catalog *catalog
 	return 0;
 }
 
-static int write_pack(const struct args *args, const struct catalog *catalog,
-		      const struct split *split, struct cli_bar *bar, struct ckptfs_error *err)
+static int write_pack(const struct args *args, struct catalog *catalog, const struct split *split,
+		      struct cli_bar *bar, struct ckptfs_error *err)
 {
 	const struct ckptfs_options settings = { .engine = args->options->engine };
 	unsigned flags = args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
+	struct copied source = { catalog, &settings.engine };
 
+	TRY(source_guard(&source, err));
 	TRY(writer_new_for(args->operands[1], flags, &settings, assets_audience(catalog), &writer,
 			   err));
 	for (size_t i = 0; i < catalog->tensors.count; i++)
@@ -71,6 +74,8 @@ static int write_pack(const struct args *args, const struct catalog *catalog,
 	for (int64_t rank = -1; rank < split->ways; rank++)
 		TRY(add_tiles(writer, catalog, split, rank, err));
 	TRY(writer_add_values_and_assets(writer, catalog, err));
+	writer->approve = source_approve;
+	writer->approve_arg = &source;
 	return ckptfs_writer_finish(writer, cli_bar_update, bar, err);
 }
 

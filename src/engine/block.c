@@ -128,6 +128,22 @@ struct delivery {
 	upload_fn *upload;
 };
 
+static int copy_finitely(const struct block *block, const struct tensor *tensor, struct copy *copy)
+{
+	bool overflowed = false;
+
+	convert_watch(&overflowed);
+	host_copy(copy);
+	convert_watch(NULL);
+	if (!overflowed)
+		return 0;
+	return error_set(block->err, ERANGE,
+			 "%s: tensor '%s': a finite value would become infinite as %s; "
+			 "name the tensor in keep, or choose another dtype",
+			 block->worker->transfer->catalog->path, tensor->name - tensor->stripped,
+			 dtypes[tensor->dtype].name);
+}
+
 static int deliver(void *arg, const struct request *request, struct copy *copy)
 {
 	const struct delivery *delivery = arg;
@@ -136,6 +152,8 @@ static int deliver(void *arg, const struct request *request, struct copy *copy)
 	copy->from += (uintptr_t)slot_data(block->slot);
 	if (request->gpu)
 		return delivery->upload(&block->worker->uploader, request, copy, block->err);
+	if (block->worker->transfer->catalog->refuses_overflow)
+		return copy_finitely(block, request->tensor, copy);
 	host_copy(copy);
 	return 0;
 }

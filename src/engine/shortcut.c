@@ -2,6 +2,8 @@
 
 #include <limits.h>
 
+#include "store/crc_log.h"
+
 /* Each of these ways saves a copy in memory, but may take a call for each of the block's copies. */
 #define MIN_AVERAGE_COPY (16 * KIB)
 /* What stays in a core's own cache between being read and being copied. */
@@ -14,6 +16,7 @@ static int read_rows(void *arg, struct copy *copy)
 	struct block *block = arg;
 	uint64_t offset = block->base + copy->from, width, at_once;
 	bool cold = pages_bytes(&block->cold);
+	struct crc_log *log = block->unit->store->file->crc_log;
 	struct iovec parts[IOV_MAX];
 	struct copy_dim rows;
 
@@ -34,6 +37,9 @@ static int read_rows(void *arg, struct copy *copy)
 		TRY(io_scatter(block->worker->io, offset + first * rows.from, parts, (int)count,
 			       cold, block->err));
 	}
+	for (uint64_t i = 0; log && i < rows.count; i++)
+		crc_log_note(log, offset + i * rows.from, as_pointer(copy->to + i * rows.to),
+			     width);
 	return 0;
 }
 

@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/format/audit.c \
+	src/format/audit.h \
 	src/format/folder.c \
 	src/format/folder.h \
 	src/format/foreign.c \
@@ -27,7 +29,8 @@ libcore_la_SOURCES += \
 	src/format/ranks.h \
 	src/format/reader.c \
 	src/format/reader.h \
-	src/format/walk.c
+	src/format/walk.c \
+	src/format/walk.h
 
 EXTRA_DIST += tests/formats
 

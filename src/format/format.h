@@ -22,6 +22,7 @@ struct survey {
 	const struct format *likely;
 };
 
+struct audit;
 struct shard;
 
 struct format {
@@ -39,13 +40,9 @@ struct format {
 			  struct ckptfs_error *err);
 	/* Refuses what select and exclude could have left out but did not. May be NULL. */
 	int (*check_selected)(const struct catalog *catalog, struct ckptfs_error *err);
-	/*
-	 * Checks what reading every tensor does not, such as zip CRCs, and calls `damaged` for each
-	 * fault. NULL if there is nothing more to check.
-	 */
-	int (*verify)(const struct catalog *catalog,
-		      void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
-		      struct ckptfs_error *err);
+	/* Checks what reading every tensor does not. NULL if the format has no checksums. */
+	int (*verify)(struct audit *audit, struct ckptfs_error *err);
+	bool has_crcs; /* those of zips, which reading does not check */
 };
 
 extern const struct format format_mount, format_dcp, format_pack, format_safetensors, format_torch;

@@ -1,9 +1,10 @@
 /* Finds the checkpoints of a tree. */
+#include "format/walk.h"
+
 #include "format/folder.h"
 
 struct walk {
-	int (*visit)(void *arg, const char *path, struct ckptfs_error *err);
-	void *arg;
+	struct walker walker;
 	/* The folders entered so far, so that links can neither loop nor multiply the work. */
 	struct table seen;
 	struct arena keys;
@@ -32,27 +33,32 @@ static bool is_skipped(const struct listing *folder, const char *name)
 	       (!strcmp(name, "blobs") && names_find(&folder->names, "snapshots"));
 }
 
+static int skip(const struct walk *walk, const char *path, int code, struct ckptfs_error *err)
+{
+	return walk->walker.skip ? walk->walker.skip(walk->walker.arg, path, code, err) : 0;
+}
+
 static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err);
 
 /* Links come last, so that a step is found under its own name and not as "latest". */
-static int walk_folder(struct walk *walk, const char *path, const struct string_list *members,
-		       struct ckptfs_error *err)
+static int walk_folder(struct walk *walk, const struct listing *folder,
+		       const struct string_list *members, struct ckptfs_error *err)
 {
-	CLEANUP(listing_free) struct listing folder = { 0 };
 	CLEANUP(string_list_free) struct string_list links = { 0 };
 
-	TRY(listing_read(&folder, path, err));
-	for (size_t i = 0; i < folder.names.count; i++) {
-		const char *name = folder.names.items[i];
+	for (size_t i = 0; i < folder->names.count; i++) {
+		const char *name = folder->names.items[i];
 		AUTO_FREE char *child = NULL;
 		struct stat status;
 
-		if (is_skipped(&folder, name) || names_find(members, name))
+		if (names_find(members, name))
 			continue;
-		child = path_join(path, name);
+		child = path_join(folder->path, name);
 		if (!child)
 			return error_no_memory(err);
-		if (!lstat(child, &status) && S_ISLNK(status.st_mode))
+		if (is_skipped(folder, name))
+			TRY(skip(walk, child, 0, err));
+		else if (!lstat(child, &status) && S_ISLNK(status.st_mode))
 			TRY(names_add(&links, child, err));
 		else
 			TRY(walk_path(walk, child, false, err));
@@ -65,29 +71,43 @@ static int walk_folder(struct walk *walk, const char *path, const struct string_
 static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err)
 {
 	CLEANUP(survey_free) struct survey survey = { 0 };
+	CLEANUP(listing_free) struct listing folder = { 0 };
+	const struct walker *walker = &walk->walker;
 	struct stat status;
 	int rc;
 
 	if (stat(path, &status))
-		return is_root ? error_set(err, errno, "%s: %m", path) : 0;
+		return is_root ? error_set(err, errno, "%s: %m", path) :
+				 skip(walk, path, errno, err);
 	rc = S_ISDIR(status.st_mode) ? first_entry(walk, &status, err) : 1;
 	if (rc <= 0)
 		return rc;
 	rc = format_survey(path, &survey, err);
 	/* What is forbidden or has just been deleted does not stop the rest of a tree. */
 	if (!is_root && (rc == -EACCES || rc == -ENOENT || rc == -ESTALE))
-		return 0;
+		return skip(walk, path, -rc, err);
 	TRY(rc);
+	if (S_ISDIR(status.st_mode))
+		TRY(listing_read(&folder, path, err));
+	if (S_ISDIR(status.st_mode) && walker->list)
+		TRY(walker->list(walker->arg, &folder, &survey.members, err));
 	if (survey.format ||
 	    (is_root && S_ISREG(status.st_mode) && format_is_description(basename(path))))
-		TRY(walk->visit(walk->arg, path, err));
-	return S_ISDIR(status.st_mode) ? walk_folder(walk, path, &survey.members, err) : 0;
+		TRY(walker->visit(walker->arg, path, err));
+	else if (!S_ISDIR(status.st_mode))
+		TRY(skip(walk, path, 0, err));
+	return walk_folder(walk, &folder, &survey.members, err);
+}
+
+int walker_run(const struct walker *walker, const char *path, struct ckptfs_error *err)
+{
+	CLEANUP(walk_free) struct walk walk = { .walker = *walker };
+
+	return walk_path(&walk, path, true, err);
 }
 
 int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),
 		void *arg, struct ckptfs_error *err)
 {
-	CLEANUP(walk_free) struct walk walk = { .visit = visit, .arg = arg };
-
-	return walk_path(&walk, path, true, err);
+	return walker_run(&(struct walker){ .visit = visit, .arg = arg }, path, err);
 }

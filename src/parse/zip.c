@@ -1,7 +1,6 @@
 #include "parse/zip.h"
 
 #include <endian.h>
-#include <libdeflate.h>
 
 #include "catalog/catalog.h"
 
@@ -281,20 +280,15 @@ int zip_locate(const struct zip *zip, struct zip_member *member, struct ckptfs_e
 	return 0;
 }
 
-int zip_verify(const struct zip *zip, struct zip_member *member, struct ckptfs_error *err)
+int zip_verify(const struct zip *zip, struct zip_member *member, const struct crc_log *log,
+	       uint64_t base, struct ckptfs_error *err)
 {
-	AUTO_FREE void *bytes = malloc(MIN(member->size, MIB) + 1);
-	uint32_t crc = 0;
+	uint32_t crc;
 
-	if (!bytes)
-		return error_no_memory(err);
 	TRY(zip_locate(zip, member, err));
-	for (uint64_t done = 0; member->crc && done < member->size; done += MIB) {
-		size_t len = MIN(member->size - done, MIB);
-
-		TRY(source_read(zip->source, bytes, len, member->data + done, err));
-		crc = libdeflate_crc32(crc, bytes, len);
-	}
+	if (!member->crc)
+		return member->size > 0;
+	TRY(crc_log_sum(log, base, zip->source, member->data, member->size, &crc, err));
 	if (crc != member->crc)
 		return error_set(err, EBADMSG, "%s: the zip member '%.*s' fails its CRC check",
 				 zip->source->name, member->name_len, member->name);

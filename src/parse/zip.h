@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/table.h"
-#include "store/file.h"
+#include "store/crc_log.h"
 
 struct zip_member {
 	const char *name; /* without the folder, and with no NUL after it */
@@ -37,5 +37,9 @@ void zip_free(struct zip *zip);
 struct zip_member *zip_find(const struct zip *zip, const char *name);
 /* Sets `data`, which takes a read of the member's own header. */
 int zip_locate(const struct zip *zip, struct zip_member *member, struct ckptfs_error *err);
-/* -EBADMSG if the member's bytes disagree with its CRC. */
-int zip_verify(const struct zip *zip, struct zip_member *member, struct ckptfs_error *err);
+/*
+ * -EBADMSG if the member's bytes disagree with its CRC, and 1 if it has none. `log` may be NULL; it
+ * is that of the file in which the zip begins at `base`.
+ */
+int zip_verify(const struct zip *zip, struct zip_member *member, const struct crc_log *log,
+	       uint64_t base, struct ckptfs_error *err);

@@ -2,6 +2,8 @@ libcore_la_SOURCES += \
 	src/store/audience.c \
 	src/store/audience.h \
 	src/store/backend.h \
+	src/store/crc_log.c \
+	src/store/crc_log.h \
 	src/store/file.c \
 	src/store/file.h \
 	src/store/io.c \

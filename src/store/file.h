@@ -17,6 +17,7 @@ struct file {
 	const char *path; /* absolute */
 	struct file_id id;
 	const struct backend *backend;
+	struct crc_log *crc_log; /* if set, it is told of what the engine reads */
 };
 
 /* A ckptfs mount's daemon caches and counts, so reading its files is a plain pread. */

@@ -1,5 +1,6 @@
 #include "base/memory.h"
 #include "store/backend.h"
+#include "store/crc_log.h"
 
 /* The largest gap in the page cache that costs less to copy than a further call does. */
 #define WARM_GAP (8 * KIB)
@@ -116,5 +117,8 @@ int io_fill(struct io *io, uint64_t base, uint8_t *slot, struct pages *pages,
 					  run == far, err));
 		pages_unite(pages, run);
 	}
-	return read_queued(io, err);
+	TRY(read_queued(io, err));
+	for (uint64_t begin, end = 0; io->file->crc_log && pages_next_run(pages, &begin, &end);)
+		crc_log_note(io->file->crc_log, base + begin, slot + begin, end - begin);
+	return 0;
 }

@@ -372,6 +372,8 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 	TRY(writer_write_frames(writer, (struct pack_frame *)index.data, &header->index_offset,
 				progress, err));
 	TRY(write_end(writer, &index, err));
+	if (writer->approve)
+		TRY(writer->approve(writer->approve_arg, progress, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&writer->out, header->index_offset + index.len, err);
 }

@@ -48,6 +48,9 @@ struct ckptfs_writer {
 	struct table stored;		  /* from the identity of a piece's bytes to its offset */
 	struct catalog *asset_files;
 	bool has_subfolders; /* some asset lies in one */
+	/* If set, it can veto the pack once all has been read. */
+	int (*approve)(void *arg, struct progress *progress, struct ckptfs_error *err);
+	void *approve_arg;
 	struct caller_streams streams;
 };
 

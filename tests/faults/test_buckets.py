@@ -8,6 +8,8 @@ import shutil
 import pytest
 from faults.inject import faulty
 from formats.craft import contents, safetensors, write
+from pack import spec_reader
+from pack.helpers import save_folder, saved
 from support import corpus_case, refusal, run
 
 TENSORS = {"a": random.Random(0).randbytes(9_000_001), "b": b"2"}
@@ -43,6 +45,28 @@ def test_export(model, store, bucket, switches, exists):
     assert contents(store / "out") == TENSORS
 
 
+@SWITCHES
+@pytest.mark.parametrize("flags", [[], ["--compress"]], ids=str)
+def test_pack(model, store, bucket, switches, flags):
+    run("pack", model, bucket(store, *switches) / "a.pack", *flags)
+    assert os.listdir(store) == ["a.pack"]
+    assert contents(store / "a.pack") == TENSORS
+
+
+def test_without_renaming_nothing_is_replaced(model, store, bucket):
+    point = bucket(write(store, {"a.pack": b"old"}), "no-rename")
+    assert "File exists" in refusal("pack", model, point / "a.pack")
+    assert [path.read_bytes() for path in store.iterdir()] == [b"old"]
+
+
+def test_a_folder_of_packs(store, bucket):
+    folder = bucket(store) / "latest"
+    for save_id in 1, 2:
+        save_folder(folder, save_id, 2)
+    assert spec_reader.read(store / "latest") == saved(2, 2)
+    assert len(os.listdir(folder)) == 3
+
+
 def test_an_export_that_is_killed_while_moving_is_no_checkpoint(model, store, bucket):
     point, whole = bucket(store), []
     for call in 2, 3:  # the first rename is that of the folder
@@ -58,7 +82,7 @@ def test_an_export_that_fails_while_moving_leaves_nothing(model, store, bucket):
     assert os.listdir(store) == []
 
 
-@pytest.mark.parametrize("command", ["export"])
+@pytest.mark.parametrize("command", ["pack", "export"])
 def test_an_upload_that_fails_at_close_loses_nothing(model, store, bucket, command):
     old = {"out": b"old"} if command == "pack" else {}
     point = bucket(write(store, old), "failing-close")

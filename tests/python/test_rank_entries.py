@@ -98,6 +98,16 @@ def test_only_what_differs_is_listed(source):
     run("verify", source)
 
 
+def test_an_export_has_all_but_weights_that_differ(saved, tmp_path):
+    import torch
+
+    run("export", saved, tmp_path / "out")
+    assert ckptfs.load(tmp_path / "out", rank=2)["job.rng"].tolist() == [1, 1, 1]
+    for rank in range(2):
+        save_as_rank(tmp_path / "save", rank, {"w": torch.full([2], rank / 2)})
+    assert "'w': it differs among the ranks" in refusal("export", tmp_path / "save", tmp_path / "x")
+
+
 def test_a_stream_has_the_ranks_own_scalars(source):
     got = dict(ckptfs.stream(source, strip="job.", rank=2))
     assert plain(got) == {"seed": 9, "rng": [1, 1, 1], "w": [1, 1], "scale": 0.5}

@@ -130,5 +130,6 @@ const struct format format_dcp = {
 	.name = "dcp",
 	.probe_folder = probe_folder,
 	.scan = scan,
+	.has_crcs = true,
 	.verify = dcp_verify,
 };

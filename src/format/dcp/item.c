@@ -1,5 +1,6 @@
 #include "format/dcp/item.h"
 
+#include "format/audit.h"
 #include "format/dcp/zstd_item.h"
 #include "format/reader.h"
 #include "format/torch/file.h"
@@ -240,49 +241,100 @@ int dcp_copies_match(struct ranks *ranks, const struct tensor *tensor, const str
 	return is_bad_content(same) ? 0 : same;
 }
 
-static int verify_item(const struct item *item, struct ckptfs_error *err)
+static int verify_item(struct audit *audit, const struct item *item, struct ckptfs_error *err)
 {
 	CLEANUP(item_close) struct open_item open = { 0 };
 	CLEANUP(zip_free) struct zip zip = { 0 };
+	const struct crc_log *log;
 
+	if (item->kind == DCP_SAFETENSORS) {
+		audit->found_bare = true;
+		return 0;
+	}
 	TRY(item_open(&open, item, err));
 	TRY(decompress(&open.content, &open.decoded, err));
 	TRY(zip_read(&zip, open.content, err));
-	for (size_t i = 0; i < zip.count; i++)
-		TRY(zip_verify(&zip, &zip.members[i], err));
-	return 0;
-}
+	log = open.content == &open.stored ? item->store->file->crc_log : NULL;
+	for (size_t i = 0; i < zip.count; i++) {
+		int bare = zip_verify(&zip, &zip.members[i], log, item->offset, err);
 
-static int verify_entry(const char *kind, const char *name, const struct tensor *stored,
-			void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
-			struct ckptfs_error *err)
-{
-	for (size_t i = 0; i < stored->chunks.count; i++) {
-		const struct item *item = &stored->chunks.items[i].item;
-		struct ckptfs_error fault;
-		int rc = item->kind == DCP_SAFETENSORS ? 0 : verify_item(item, &fault);
-
-		if (is_bad_content(blame_entry(&fault, rc, item->store->file->path, kind, name)))
-			damaged(arg, &fault);
-		else if (rc < 0)
-			return error_set(err, -rc, "%s", fault.message);
+		TRY(bare);
+		if (bare)
+			audit->found_bare = true;
 	}
 	return 0;
 }
 
-int dcp_verify(const struct catalog *catalog,
-	       void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
-	       struct ckptfs_error *err)
+struct subject {
+	const char *kind, *name;
+	const struct item *item;
+};
+
+struct subjects {
+	struct audit *audit;
+	ARRAY(struct subject) all;
+};
+
+static void subjects_free(struct subjects *subjects)
 {
+	free(subjects->all.items);
+}
+
+static int add_subjects(struct subjects *subjects, const char *kind, const char *name,
+			const struct tensor *stored, struct ckptfs_error *err)
+{
+	size_t replicas = subjects->audit->damaged ? stored->replica_count : 0;
+
+	for (size_t i = 0; i < stored->chunks.count + replicas; i++) {
+		struct subject *subject = ARRAY_PUSH(&subjects->all);
+
+		if (!subject)
+			return error_no_memory(err);
+		*subject = (struct subject){ kind, name, &stored->chunks.items[i].item };
+	}
+	return 0;
+}
+
+static int compare_subjects(const void *left, const void *right)
+{
+	const struct item *a = ((const struct subject *)left)->item;
+	const struct item *b = ((const struct subject *)right)->item;
+
+	return COMPARE((uintptr_t)a->store, (uintptr_t)b->store) ?: COMPARE(a->offset, b->offset);
+}
+
+static int verify_subject(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct subjects *subjects = arg;
+	const struct subject *subject = &subjects->all.items[index];
+	int rc;
+
+	if (index && !compare_subjects(subject - 1, subject))
+		return 0;
+	rc = verify_item(subjects->audit, subject->item, err);
+	blame_entry(err, rc, subject->item->store->file->path, subject->kind, subject->name);
+	return audit_report(subjects->audit, rc, err);
+}
+
+int dcp_verify(struct audit *audit, struct ckptfs_error *err)
+{
+	CLEANUP(subjects_free) struct subjects subjects = { .audit = audit };
+	const struct catalog *catalog = audit->catalog;
+
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		const struct tensor *tensor = catalog->tensors.items[i];
 
-		TRY(verify_entry("tensor", tensor->name, tensor, damaged, arg, err));
+		TRY(add_subjects(&subjects, "tensor", tensor->name, tensor, err));
 	}
 	for (size_t i = 0; i < catalog->values.count; i++) {
 		const struct value *value = catalog->values.items[i];
 
-		TRY(verify_entry("value", value->name, value->blob.stored, damaged, arg, err));
+		if (value->blob.stored)
+			TRY(add_subjects(&subjects, "value", value->name, value->blob.stored, err));
 	}
-	return 0;
+	if (!subjects.all.count)
+		return 0;
+	qsort(subjects.all.items, subjects.all.count, sizeof(struct subject), compare_subjects);
+	return workers_for(audit->workers, subjects.all.count, audit->width, verify_subject,
+			   &subjects, audit->progress, err);
 }

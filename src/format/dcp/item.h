@@ -13,6 +13,4 @@ int dcp_locate(const struct catalog *catalog, const struct tensor *tensor, struc
 int dcp_copies_match(struct ranks *ranks, const struct tensor *tensor, const struct chunk *lowest,
 		     const struct chunk *own, struct ckptfs_error *err);
 
-int dcp_verify(const struct catalog *catalog,
-	       void (*damaged)(void *arg, const struct ckptfs_error *fault), void *arg,
-	       struct ckptfs_error *err);
+int dcp_verify(struct audit *audit, struct ckptfs_error *err);

@@ -1,6 +1,7 @@
 /* The pack as a row of the format table: a single file, or a folder with a commit file. */
 #include "format/pack/pack.h"
 
+#include "format/audit.h"
 #include "format/folder.h"
 #include "format/pack/entries.h"
 
@@ -168,10 +169,9 @@ static int check_unused(const struct pack *pack, const bool *used, struct ckptfs
 }
 
 /* Reading the tensors checks every frame but those of replicas that another part supplies. */
-static int verify(const struct catalog *catalog,
-		  void (*damaged)(void *, const struct ckptfs_error *), void *arg,
-		  struct ckptfs_error *err)
+static int verify(struct audit *audit, struct ckptfs_error *err)
 {
+	const struct catalog *catalog = audit->catalog;
 	const struct packs *packs = catalog->state;
 	AUTO_FREE bool *used = calloc(packs->frame_count + 1, sizeof(*used));
 
@@ -179,15 +179,8 @@ static int verify(const struct catalog *catalog,
 		return error_no_memory(err);
 	for (size_t i = 0; i < catalog->owned.count; i++)
 		mark_used(catalog->owned.items[i], used);
-	for (size_t i = 0; i < packs->all.count; i++) {
-		struct ckptfs_error fault;
-		int rc = check_unused(packs->all.items[i], used, &fault);
-
-		if (rc == -EBADMSG)
-			damaged(arg, &fault);
-		else if (rc < 0)
-			return error_set(err, -rc, "%s", fault.message);
-	}
+	for (size_t i = 0; i < packs->all.count; i++)
+		TRY(audit_report(audit, check_unused(packs->all.items[i], used, err), err));
 	return 0;
 }
 

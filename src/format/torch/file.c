@@ -118,7 +118,7 @@ static int read_members(struct torch_file *file, struct ckptfs_error *err)
 	TRY(zip_locate(&file->zip, member, err));
 	TRY(pickle_read(&file->pickle, file->source, member->data, member->size, err));
 	/* A flipped bit here could change a dtype or a stride unnoticed. */
-	TRY(zip_verify(&file->zip, member, err));
+	TRY(zip_verify(&file->zip, member, NULL, 0, err));
 	return read_byte_order(file, err);
 }
 

@@ -1,0 +1,17 @@
+/* format_walk() for a caller that accounts for everything in the tree. */
+#pragma once
+
+#include "format/format.h"
+
+/* The last two may be NULL. */
+struct walker {
+	int (*visit)(void *arg, const char *path, struct ckptfs_error *err);
+	/* Takes each folder before its own checkpoint, if it has one, whose files are `members`. */
+	int (*list)(void *arg, const struct listing *folder, const struct string_list *members,
+		    struct ckptfs_error *err);
+	/* Takes what is passed over. `code` is the errno if it could not be looked at, else 0. */
+	int (*skip)(void *arg, const char *path, int code, struct ckptfs_error *err);
+	void *arg;
+};
+
+int walker_run(const struct walker *walker, const char *path, struct ckptfs_error *err);
