@@ -52,7 +52,8 @@ details, starting with _commands.md_ and _mount.md_.
 	Write a checksummed pack.
 
 *verify* _source_
-	Check structure, coverage and checksums.
+	Check structure, coverage, checksums and numbered sets of files. Say what could not be checked,
+	and what was skipped.
 
 *warm* _path_, *evict* _path_, *status* [--json] _path_
 	Fill, empty or describe a mount's cache or, on a plain path, the page cache.
@@ -66,7 +67,8 @@ details, starting with _commands.md_ and _mount.md_.
 	Choose entries by their stored names, and then remove a prefix.
 
 *--dtype* _name_, *--keep* _glob_
-	Cast F64, F32, F16 and BF16 tensors to one of these, except those kept.
+	Cast F64, F32, F16 and BF16 tensors to one of these, except those kept, scalars and
+	quantization scales. *export* and *pack* fail if a finite value would become infinite.
 
 *--assets* _dir_
 	Take the model's config, tokenizer, templates and code from this folder. A file that

@@ -39,7 +39,8 @@ Run it
 
 Write a pack
 	*ckptfs_writer_new*(), *ckptfs_writer_new_part*(), *ckptfs_writer_add_tensor*(),
-	*ckptfs_writer_add_value*(), *ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*(), *ckptfs_commit*()
+	*ckptfs_writer_add_value*(), *ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*(), *ckptfs_new_save_id*(),
+	*ckptfs_commit*()
 
 Dtypes and the version
 	*ckptfs_dtype_name*(), *ckptfs_dtype_parse*(), *ckptfs_dtype_bits*(), *ckptfs_version*()
