@@ -29,6 +29,7 @@ void catalog_free(struct catalog *catalog)
 	table_free(&catalog->asset_names);
 	table_free(&catalog->file_paths);
 	table_free(&catalog->nestings);
+	buf_free(&catalog->versions);
 	arena_free(&catalog->arena);
 	free(catalog);
 }

@@ -8,6 +8,7 @@
 
 #include "base/arena.h"
 #include "base/box.h"
+#include "base/buf.h"
 #include "base/convert.h"
 #include "base/options.h"
 #include "base/table.h"
@@ -130,6 +131,11 @@ struct catalog {
 	struct string_list asset_notes;	  /* what that search could not take, for people */
 	ARRAY(struct catalog_file *) files;
 	uint64_t file_bytes; /* their total size */
+	/*
+	 * The `_metadata` of state dicts, which tells a module what version of it was saved. For
+	 * each module: the prefix of its entries' names, a NUL, the text of a value, and a NUL.
+	 */
+	struct buf versions;
 
 	/*
 	 * Finds the layout of a chunk that has none yet and gives it to chunk_place(). `item` reads

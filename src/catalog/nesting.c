@@ -44,6 +44,23 @@ int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, 
 	return *out && !table_put(&catalog->nestings, *out, len, *out) ? 0 : error_no_memory(err);
 }
 
+void versions_strip(struct catalog *catalog, const struct string_list *prefixes)
+{
+	struct buf *versions = &catalog->versions;
+	bool is_name = true;
+	size_t kept = 0;
+
+	for (size_t at = 0, len; at < versions->len; at += len, kept += len, is_name = !is_name) {
+		for (size_t i = 0; is_name && i < prefixes->count; i++)
+			if (!strncmp(versions->data + at, prefixes->items[i],
+				     strlen(prefixes->items[i])))
+				at += strlen(prefixes->items[i]);
+		len = strlen(versions->data + at) + 1;
+		memmove(versions->data + kept, versions->data + at, len);
+	}
+	versions->len = kept;
+}
+
 /* `numbers` maps a nesting to its own. Its first use is followed by its text. */
 static void put_nesting(struct buf *out, struct table *numbers, const char *nesting)
 {
@@ -74,7 +91,9 @@ void nestings_put(struct buf *out, const struct catalog *catalog)
 		buf_add(out, &(uint8_t){ value->kind }, 1);
 		has_kinds |= value->kind != VALUE_UNSTATED;
 	}
-	if (!numbers.count && !has_kinds)
+	if (catalog->versions.len)
+		buf_add(out, catalog->versions.data, catalog->versions.len);
+	else if (!numbers.count && !has_kinds)
 		out->len = start;
 }
 
@@ -148,5 +167,10 @@ int nestings_take(struct catalog *catalog, const char *where, const char *data, 
 		if (value && kind <= VALUE_DESCRIBED)
 			value->kind = kind;
 	}
-	return 0;
+	if (parser.at == parser.end)
+		return 0;
+	if (parser.end[-1])
+		return malformed(&parser);
+	buf_add(&catalog->versions, parser.at, (size_t)(parser.end - parser.at));
+	return buf_check(&catalog->versions, err);
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/buf.h"
+#include "base/options.h"
 #include "catalog/catalog.h"
 
 enum step {
@@ -31,6 +32,9 @@ void nesting_add_class(struct buf *nesting, const struct buf *pickle);
 int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
 			 struct ckptfs_error *err);
 
+/* Strips each prefix in turn from the names in `catalog->versions`. */
+void versions_strip(struct catalog *catalog, const struct string_list *prefixes);
+
 /* The entries that a stored list of nestings speaks of, in order. NULL is one to pass over. */
 struct entry_order {
 	struct tensor **tensors;
@@ -39,8 +43,8 @@ struct entry_order {
 };
 
 /*
- * The nestings and kinds of all entries, as packs and mounts store them. It appends nothing if
- * none is known. Running out of memory is left in `out`.
+ * The nestings and kinds of all entries, and the modules' versions, as packs and mounts store them.
+ * It appends nothing if none is known. Running out of memory is left in `out`.
  */
 void nestings_put(struct buf *out, const struct catalog *catalog);
 /* `where` is the file to blame. An entry that has a nesting keeps it. */

@@ -4,6 +4,7 @@
 
 #include "catalog/build.h"
 #include "catalog/cast.h"
+#include "catalog/nesting.h"
 
 size_t shared_name_len(const char *name, size_t len)
 {
@@ -143,6 +144,7 @@ int catalog_select(struct catalog *catalog, const struct ckptfs_options *options
 	table_free(&catalog->value_names);
 	TRY(select_tensors(catalog, options, err));
 	TRY(select_values(catalog, options, err));
+	versions_strip(catalog, &options->strip);
 	if ((options->select.count || options->exclude.count) && !catalog->tensors.count &&
 	    !catalog->values.count)
 		return error_set(err, EINVAL, "%s: select and exclude leave nothing",

@@ -218,6 +218,8 @@ int ckptfs_writer_add_value(struct ckptfs_writer *writer, const char *name, size
 int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct catalog *catalog,
 				 struct ckptfs_error *err)
 {
+	buf_add(&writer->contents->versions, catalog->versions.data ?: "", catalog->versions.len);
+	TRY(buf_check(&writer->contents->versions, err));
 	for (size_t i = 0; i < catalog->values.count; i++)
 		TRY(add_value(writer, catalog, catalog->values.items[i], err));
 	for (size_t i = 0; i < catalog->assets.count; i++) {

@@ -128,6 +128,24 @@ class Pack(File):
         self.tensors = {self.string(): self.tensor() for _ in self.items()}
         self.values = {self.string(): (self.range(), self.range()) for _ in self.items()}
         self.assets = {self.string(): self.range() for _ in self.items()}
+        self.read_additions()
+
+    def read_additions(self):
+        self.nestings, self.kinds, self.versions = {}, {}, {}
+        additions = {}
+        while len(tag := self.index.read(4)) == 4:
+            additions[tag] = self.index.read(self.number(4))
+        if b"KEYS" not in additions:
+            return
+        self.index, known = io.BytesIO(additions[b"KEYS"]), [None]
+        for name in *self.tensors, *self.values:
+            if (number := self.number(4)) == len(known):
+                known.append(self.string())
+            self.nestings[name] = known[number]
+            if name in self.values:
+                self.kinds[name] = self.number(1)
+        fields = self.index.read().decode().split("\0")
+        self.versions = dict(zip(fields[:-1:2], fields[1::2], strict=True))
 
     def read_frame(self, n):
         expected, place, length = self.number(), self.number(6), self.number(2) + 1

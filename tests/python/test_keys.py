@@ -1,6 +1,7 @@
 """Key paths give back the containers and keys that names were joined from."""
 
 import collections
+import math
 import pathlib
 import pickle
 import random
@@ -8,13 +9,15 @@ import random
 import ckptfs
 import numpy as np
 import pytest
-from ckptfs._keys import nest
+from ckptfs._keys import nest, versions_of
 from formats.craft import torch_zip, write
+from pack import spec_reader
 from python.helpers import assert_same
 from support import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 KEYS = ["a", "b.c", "", ".", "0", "é", 7, -3, 2**70, 0.5, None, True, (1, "x.y"), (), (0.5,)]
+KEYS += [b"'.\xff", ("'\"\n\\", b"x"), -math.inf, 1e15, 12345678901234568.0, 5e-324, 1e-5]
 
 
 def rebuilt(source, **options):
@@ -101,3 +104,59 @@ def test_the_reader_gives_the_planner_data_that_dcp_saves(tmp_path, mount):
     for source in *tmp_path.iterdir(), mount(tmp_path / "dcp"):
         assert dict(ckptfs.dcp.Reader(source).read_metadata().planner_data) == want
     assert ckptfs.open(tmp_path / "parts").key_path("o.g.0.lr") == ("o", "g", 0, "lr")
+
+
+@pytest.mark.torch
+def test_a_pack_holds_what_its_format_says(tmp_path):
+    import torch
+
+    state = {"state": {"fc.weight": {0: torch.ones(1)}}, "log": [{"a": 1}, {"a": (2,)}]}
+    ckptfs.save(state | {"bn": torch.nn.BatchNorm1d(1, affine=False)}, tmp_path / "a.pack")
+    pack = spec_reader.Pack(tmp_path / "a.pack")
+    ordered = pickle.dumps(collections.OrderedDict(), 2).hex()
+    assert pack.nestings["state.fc.weight.0"] == "ss+i"
+    assert pack.nestings["log.1.a"] == "sls"
+    assert pack.nestings["bn.running_var"] == f"s{{{ordered}}}s"
+    assert pack.kinds == {"log.0.a": 1, "log.1.a": 2}
+    assert pack.versions == {"bn.": '{"version": 2}'}
+
+
+@pytest.mark.torch
+def test_the_versions_of_modules_are_kept(tmp_path, mount):
+    import torch
+
+    normed = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(2), normed).state_dict()
+    want = {name and name + ".": it for name, it in state._metadata.items()}
+    torch.save({"model": state}, tmp_path / "a.pt")
+    ckptfs.save({"model": state}, tmp_path / "a.pack")
+    run("pack", tmp_path / "a.pt", tmp_path / "b.pack", "--strip=model.")
+    for source in *tmp_path.iterdir(), mount(tmp_path / "a.pt"):
+        handle = ckptfs.open(source, strip="model.")._handle
+        assert versions_of(ckptfs._core.versions(handle)) == want
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("saved_version", [1, 2])
+def test_a_module_learns_which_version_was_saved(tmp_path, saved_version):
+    import torch
+
+    class Scale(torch.nn.Linear):
+        """Version 1 stored its weight negated."""
+
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            if metadata.get("version", 1) < 2:
+                state[prefix + "weight"] = -state[prefix + "weight"]
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    old, want, got = (torch.nn.Sequential(Scale(2, 2)) for _ in range(3))
+    old[0]._version = saved_version
+    torch.save({"model": old.state_dict()}, tmp_path / "a.pt")
+    ckptfs.save({"model": old}, tmp_path / "a.pack")
+    want.load_state_dict(torch.load(tmp_path / "a.pt")["model"])
+    for source in tmp_path.iterdir():
+        ckptfs.load_into({"model": got}, source)
+        assert_same(got.state_dict(), want.state_dict())
+        got[0].reset_parameters()

@@ -186,46 +186,13 @@ static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count,
 	return found;
 }
 
-/* Appends a key as Python's str() gives it, which is how DCP names it. */
-static int add_key(struct flattener *flat, pickle_ref key, int depth)
-{
-	const struct pickle *pickle = flat->pickle;
-	enum pickle_type type = pickle_type(pickle, key);
-	struct pickle_items items = pickle_items(pickle, key);
-	struct buf *name = &flat->name;
-
-	TRY(pickle_check_depth(depth, flat->err));
-	if (type == PICKLE_STRING) {
-		buf_puts(name, depth ? "'" : "");
-		buf_add(name, pickle_string(pickle, key), pickle_count(pickle, key));
-		buf_puts(name, depth ? "'" : "");
-	} else if (type == PICKLE_NONE || type == PICKLE_BOOL) {
-		buf_puts(name, type == PICKLE_NONE	   ? "None" :
-			       pickle_is_true(pickle, key) ? "True" :
-							     "False");
-	} else if (type == PICKLE_TUPLE) {
-		buf_puts(name, "(");
-		for (size_t i = 0; i < items.count; i++) {
-			size_t before = name->len;
-
-			buf_puts(name, i ? ", " : "");
-			TRY(add_key(flat, items.at[i], depth + 1));
-			TRY(allowance_spend(&flat->allowance, name->len - before, flat->err));
-		}
-		buf_puts(name, items.count == 1 ? ",)" : ")");
-	} else {
-		return pickle_text(pickle, key, &flat->allowance, name, flat->err);
-	}
-	return 0;
-}
-
 /* An item goes by its index in a list, and under a tensor for a key, as in optimizer.state. */
 static int extend_name(struct flattener *flat, pickle_ref key, size_t index)
 {
 	if (!key || torch_is_tensor(flat->pickle, key))
 		buf_printf(&flat->name, "%zu", index);
 	else
-		TRY(add_key(flat, key, 0));
+		TRY(pickle_key_text(flat->pickle, key, &flat->allowance, &flat->name, flat->err));
 	TRY(buf_check(&flat->name, flat->err));
 	return allowance_spend(&flat->allowance, ENTRY_COST + flat->name.len, flat->err);
 }
@@ -267,6 +234,30 @@ static int note_class(struct flattener *flat, pickle_ref dict)
 	if (rc == 0)
 		nesting_add_class(&flat->nesting, &flat->blobs.out);
 	return rc == -ENOTSUP ? 0 : rc;
+}
+
+/* Keeps the `_metadata` attribute of a state dict, which maps each module's name to a dict. */
+static int note_versions(struct flattener *flat, pickle_ref dict, int depth)
+{
+	const struct pickle *pickle = flat->pickle;
+	pickle_ref metadata = pickle_field(pickle, pickle_origin(pickle, dict), "_metadata");
+	struct pickle_items pairs = pickle_pairs(pickle, metadata);
+	struct buf *out = &flat->catalog->versions;
+
+	for (size_t i = 0; i < pairs.count; i += 2) {
+		const char *module = pickle_string(pickle, pairs.at[i]);
+		size_t before = out->len;
+
+		buf_puts(out, flat->name.data);
+		buf_puts(out, depth ? "." : "");
+		buf_puts(out, module ?: "");
+		buf_puts(out, module && *module ? "." : "");
+		buf_add(out, "", 1);
+		TRY(allowance_spend(&flat->allowance, out->len - before, flat->err));
+		TRY(pickle_text(pickle, pairs.at[i + 1], &flat->allowance, out, flat->err));
+		buf_add(out, "", 1);
+	}
+	return buf_check(out, flat->err);
 }
 
 /* 1 unless the module keeps that name out of its state dict. */
@@ -337,6 +328,7 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
 	if (is_dict && depth)
 		TRY(blame(flat, note_class(flat, ref), "value"));
+	TRY(blame(flat, note_versions(flat, ref, depth), "value"));
 	steps = flat->nesting.len;
 	for (size_t i = 0; i < items.count; i++) {
 		pickle_ref key = is_dict ? items.at[i++] : 0;

@@ -1,5 +1,6 @@
 #include "format/torch/text.h"
 
+#include <float.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
@@ -56,8 +57,15 @@ static void write_float(struct buf *out, double value)
 	}
 	plain = newlocale(LC_ALL_MASK, "C", NULL);
 	before = uselocale(plain);
-	for (int digits = 15; digits <= 17; digits++) {
-		snprintf(text, sizeof(text), "%.*g", digits, value);
+	for (int digits = fabs(value) < DBL_MIN ? 1 : 15; digits <= 17; digits++) {
+		/* Python takes to an exponent at 1e16, and printf at 10 to its precision. */
+		if (fabs(value) >= 1e16 && digits == 17)
+			snprintf(text, sizeof(text), "%.16e", value);
+		else
+			snprintf(text, sizeof(text), "%.*g",
+				 fabs(value) >= 1e15 && fabs(value) < 1e16 ? MAX(digits, 16) :
+									     digits,
+				 value);
 		if (strtod(text, NULL) == value)
 			break;
 	}
@@ -348,4 +356,72 @@ int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *a
 {
 	TRY(pickle_describe(pickle, ref, allowance, out, err));
 	return 0;
+}
+
+/* As Python's repr() of bytes, or of a string whose characters beyond ASCII are all printable. */
+static void write_repr(struct buf *out, const uint8_t *text, size_t len, bool is_bytes)
+{
+	char quote = memchr(text, '\'', len) && !memchr(text, '"', len) ? '"' : '\'';
+
+	buf_printf(out, "%s%c", is_bytes ? "b" : "", quote);
+	for (const uint8_t *at = text; at < text + len; at++) {
+		if (*at == quote || *at == '\\')
+			buf_printf(out, "\\%c", *at);
+		else if (*at == '\t' || *at == '\n' || *at == '\r')
+			buf_puts(out, *at == '\t' ? "\\t" : *at == '\n' ? "\\n" : "\\r");
+		else if (*at < ' ' || *at == 0x7f || (is_bytes && *at > 0x7f))
+			buf_printf(out, "\\x%02x", *at);
+		else
+			buf_add(out, at, 1);
+	}
+	buf_add(out, &quote, 1);
+}
+
+static int write_key_text(struct writer *w, pickle_ref key, int depth)
+{
+	const struct pickle *pickle = w->pickle;
+	enum pickle_type type = pickle_type(pickle, key);
+	struct pickle_items items = pickle_items(pickle, key);
+	double real = 0;
+
+	TRY(pickle_check_depth(depth, w->err));
+	if (type == PICKLE_FLOAT)
+		memcpy(&real, pickle_body(pickle, key), sizeof(real));
+	if (type == PICKLE_STRING || type == PICKLE_BYTES) {
+		write_repr(w->out, (const uint8_t *)pickle_body(pickle, key),
+			   pickle_count(pickle, key), type == PICKLE_BYTES);
+	} else if (type == PICKLE_NONE) {
+		buf_puts(w->out, "None");
+	} else if (type == PICKLE_BOOL) {
+		buf_puts(w->out, pickle_is_true(pickle, key) ? "True" : "False");
+	} else if (!isfinite(real)) {
+		buf_puts(w->out, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
+	} else if (type == PICKLE_TUPLE) {
+		buf_puts(w->out, "(");
+		for (size_t i = 0; i < items.count; i++) {
+			buf_puts(w->out, i ? ", " : "");
+			TRY(write_key_text(w, items.at[i], depth + 1));
+		}
+		buf_puts(w->out, items.count == 1 ? ",)" : ")");
+	} else {
+		TRY(write_value(w, key));
+	}
+	TRY(allowance_spend(w->allowance, w->out->len - w->paid, w->err));
+	w->paid = w->out->len;
+	return 0;
+}
+
+int pickle_key_text(const struct pickle *pickle, pickle_ref key, struct allowance *allowance,
+		    struct buf *out, struct ckptfs_error *err)
+{
+	if (pickle_string(pickle, key)) {
+		buf_add(out, pickle_string(pickle, key), pickle_count(pickle, key));
+		return 0;
+	}
+	return write_key_text(&(struct writer){ .pickle = pickle,
+						.allowance = allowance,
+						.out = out,
+						.paid = out->len,
+						.err = err },
+			      key, 0);
 }

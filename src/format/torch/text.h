@@ -19,9 +19,13 @@ int pickle_check_depth(int depth, struct ckptfs_error *err);
 
 int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		struct buf *out, struct ckptfs_error *err);
+/* Appends a dict's key as Python's str() gives it, which is how DCP names it. */
+int pickle_key_text(const struct pickle *pickle, pickle_ref key, struct allowance *allowance,
+		    struct buf *out, struct ckptfs_error *err);
 /*
- * The same, and returns the value's kind: VALUE_DESCRIBED if a part of the text only describes
- * something, such as an object. An empty dict of any class is JSON, unless it is in a container.
+ * As pickle_text(), and returns the value's kind: VALUE_DESCRIBED if a part of the text only
+ * describes something, such as an object. An empty dict of any class is JSON, unless it is in a
+ * container.
  */
 int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		    struct buf *out, struct ckptfs_error *err);

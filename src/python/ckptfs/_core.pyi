@@ -36,6 +36,7 @@ def tensor_info(handle: Handle, tensor: int, /) -> tuple[int, Dims, int, int]: .
 # None if the format keeps no blob.
 def read_value(handle: Handle, value: int, blob: bool, /) -> bytes | None: ...
 def value_kind(handle: Handle, value: int, /) -> int: ...
+def versions(handle: Handle, /) -> str: ...
 def nesting(handle: Handle, name: bytes, /) -> bytes | None: ...
 
 # The text of a pickle's value, if that gives all of it when it is read as JSON.
@@ -94,6 +95,7 @@ def write_pack(
     tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]],
     # name, nesting, kind, text, blob
     values: list[tuple[bytes, str, int, str | None, bytes | None]],
+    versions: bytes,
     # each CUDA device, and the stream to wait for
     streams: list[tuple[int, int]],
     progress: Progress,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._arrays import is_array, is_stateful, is_torch
-from ._keys import spell_class, spell_key
+from ._keys import spell_class, spell_key, spell_versions
 from ._shards import is_sharded
 
 MAX_DEPTH = 100
@@ -38,6 +38,7 @@ def has_entries(node: object, dicts_count: bool, depth: int) -> bool:
 class Flattener:
     def __init__(self) -> None:
         self.objects: list[Any] = []  # all that were asked for their state dicts
+        self.versions: list[str] = []
 
     def state_of(self, item: Any) -> Any:
         if not is_stateful(item):
@@ -50,6 +51,7 @@ class Flattener:
     ) -> Iterator[tuple[str, str, Any]]:
         """Each one's name, nesting and content."""
         check_depth(depth)
+        self.versions.append(spell_versions(prefix, node))
         above += spell_class(node) if depth else ""
         pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
         for place, (key, item) in enumerate(pairs):

@@ -71,10 +71,16 @@ class Hooked:
         return key in self.state and not is_torch(self.state[key])
 
     def stored_versions(self, absent: list[str]) -> Any:
-        """A state dict's `_metadata`, by which a module tells an older layout from its own."""
-        older = {key.rpartition(".")[0] for key in absent}
-        own = getattr(self.state, "_metadata", {})
-        return {name: it for name, it in own.items() if name not in older}
+        """A state dict's `_metadata`, by which a module tells an older layout from its own.
+
+        Where none is stored, a module that finds all of its entries is taken to be up to date.
+        """
+        older, versions = {key.rpartition(".")[0] for key in absent}, {}
+        for name, own in getattr(self.state, "_metadata", {}).items():
+            saved = self.stored.versions.get(self.stored.name_of(self.prefix, name and f"{name}."))
+            if isinstance(saved, dict) or name not in older:
+                versions[name] = saved if isinstance(saved, dict) else own
+        return versions
 
     def state_dict(self, replay: Replay) -> Any:
         state: Any = collections.OrderedDict(self.ready)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import copy
 import functools
+import json
 import pickle
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -107,6 +108,25 @@ def nest(entries: Iterable[tuple[Sequence[Step], Any]]) -> Any:
     if items.keys() != set(range(len(items))):
         return items
     return type(like)(items[i] for i in range(len(items)))
+
+
+def versions_of(records: str) -> dict[str, Any]:
+    """From the catalog's records to each module's `_metadata`, by the prefix of its entries."""
+    fields, versions = iter(records.split("\0")), {}
+    for prefix, text in zip(fields, fields, strict=False):
+        with contextlib.suppress(ValueError):
+            versions[prefix] = json.loads(text)
+    return versions
+
+
+def spell_versions(prefix: str, node: Any) -> str:
+    """The records for a state dict's `_metadata`. What JSON cannot hold is left as text."""
+    metadata, records = getattr(node, "_metadata", None), []
+    for module, it in metadata.items() if isinstance(metadata, dict) else ():
+        usual = type(it) is dict and len(it) == 1 and type(version := it.get("version")) is int
+        text = f'{{"version": {version}}}' if usual else json.dumps(it, default=str)
+        records.append(f"{prefix}{module}{'.' if module else ''}\0{text}\0")
+    return "".join(records) if "\0" not in prefix else ""
 
 
 def spell_class(node: Any) -> str:

@@ -35,6 +35,7 @@ class Pack:
         self._compress, self._options = compress, encode_options(options, WriteOptions)
         self._tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]] = []
         self._values: list[tuple[bytes, str, int, str | None, bytes | None]] = []
+        self.versions = ""  # as spell_versions() gives them
         self._copies: dict[object, Any] = {}
         self._torch_sources: list[Any] = []
         self._empty: dict[str, Any] = {}
@@ -132,6 +133,7 @@ class Pack:
             self._options,
             self._tensors,
             self._values,
+            encode(self.versions),
             [(device, current_stream(device).cuda_stream) for device in devices],
             as_callback(progress),
         )
@@ -168,6 +170,7 @@ def collect(state: Any, pack: Pack, safetensors: bool = False) -> None:
         else:
             pack.add_value(name, nesting, *stored_forms(name, item))
     pack.check_empty(flattener.objects)
+    pack.versions = "".join(flattener.versions)
 
 
 def save(

@@ -22,6 +22,7 @@ from ._arrays import (
     loaded_plain_types,
 )
 from ._checkpoint import Checkpoint, misfit
+from ._keys import versions_of
 from ._modules import EXTRA_STATE
 from ._shards import is_sharded
 from ._values import Opaque, read_value
@@ -74,6 +75,10 @@ class Stored:
     @functools.cached_property
     def sorted_names(self) -> list[str]:
         return sorted(self.under(""))
+
+    @functools.cached_property
+    def versions(self) -> dict[str, Any]:
+        return versions_of(_core.versions(self.handle))
 
     def position(self, name: str) -> tuple[bool, int]:
         tensors = self.checkpoint._tensors

@@ -30,6 +30,15 @@ static PyObject *value_kind(PyObject *Py_UNUSED(module), PyObject *args)
 	return PyLong_FromLong(ckpt->catalog->values.items[value]->kind);
 }
 
+static PyObject *versions(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct ckptfs *ckpt;
+
+	if (!to_checkpoint(capsule, &ckpt))
+		return NULL;
+	return name_to_str(ckpt->catalog->versions.data ?: "", ckpt->catalog->versions.len);
+}
+
 static PyObject *pickle_to_json(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	CLEANUP(pickle_free) struct pickle pickle = { 0 };
@@ -68,6 +77,7 @@ static PyObject *pickle_to_blob(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef key_functions[] = {
 	{ "nesting", nesting, METH_VARARGS, NULL },
 	{ "value_kind", value_kind, METH_VARARGS, NULL },
+	{ "versions", versions, METH_O, NULL },
 	{ "pickle_to_json", pickle_to_json, METH_VARARGS, NULL },
 	{ "pickle_to_blob", pickle_to_blob, METH_VARARGS, NULL },
 	{ 0 },

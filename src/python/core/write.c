@@ -84,18 +84,23 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 	unsigned long long save_id;
 	struct ckptfs_error err;
 	unsigned flags, part;
-	const char *path;
+	const char *path, *versions;
+	Py_ssize_t versions_len;
 	int compress, safetensors;
 
-	if (!PyArg_ParseTuple(args, "yKIppO&O!O!O!O", &path, &save_id, &part, &compress,
+	if (!PyArg_ParseTuple(args, "yKIppO&O!O!y#O!O", &path, &save_id, &part, &compress,
 			      &safetensors, to_options, &options, &PyList_Type, &tensors,
-			      &PyList_Type, &values, &PyList_Type, &streams, &progress))
+			      &PyList_Type, &values, &versions, &versions_len, &PyList_Type,
+			      &streams, &progress))
 		return NULL;
 	flags = compress ? CKPTFS_WRITE_COMPRESS : 0;
 	if (WITHOUT_GIL(save_id ? ckptfs_writer_new_part(path, save_id, part, flags, options,
 							 &writer, &err) :
 				  ckptfs_writer_new(path, flags, options, &writer, &err)) < 0)
 		return raise_error(&err);
+	buf_add(&writer->contents->versions, versions, (size_t)versions_len);
+	if (writer->contents->versions.failed)
+		return PyErr_NoMemory();
 	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(tensors); i++)
 		add_tensor(writer, PyList_GetItem(tensors, i));
 	for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(values); i++)
