@@ -140,8 +140,9 @@ int series_check(const struct listing *folder, const struct string_list *members
 	for (size_t i = 0; i < folder->names.count; i++)
 		TRY(add_name(&search, folder->names.items[i], err));
 	found = search.found.items;
-	if (found)
-		qsort(search.found.items, search.found.count, sizeof(*found), compare_files);
+	if (!found)
+		return 0;
+	qsort(search.found.items, search.found.count, sizeof(*found), compare_files);
 	for (size_t first = 0, end; first < search.found.count; first = end) {
 		for (end = first;
 		     end < search.found.count && !compare_sets(&found[first], &found[end]);)
