@@ -361,7 +361,7 @@ int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *a
 /* As Python's repr() of bytes, or of a string whose characters beyond ASCII are all printable. */
 static void write_repr(struct buf *out, const uint8_t *text, size_t len, bool is_bytes)
 {
-	char quote = memchr(text, '\'', len) && !memchr(text, '"', len) ? '"' : '\'';
+	uint8_t quote = memchr(text, '\'', len) && !memchr(text, '"', len) ? '"' : '\'';
 
 	buf_printf(out, "%s%c", is_bytes ? "b" : "", quote);
 	for (const uint8_t *at = text; at < text + len; at++) {
