@@ -132,7 +132,7 @@ def from_pretrained(
         if ("diffusers", "ModelMixin") not in bases and importlib.util.find_spec("transformers"):
             from . import _transformers
 
-            weights.stack.enter_context(hooked(_transformers.hooks(weights)))
+            weights.stack.enter_context(hooked(_transformers.Loader(weights).hooks()))
         try:
             return cls.from_pretrained(weights.name, *args, **kwargs)
         except Exception as error:

@@ -271,6 +271,10 @@ class Queue:
             self.cancel(failure)
             raise
 
+    def start(self) -> None:
+        with self._lock:
+            self._start(more_follow=False)
+
     def wait(self, more_follow: bool = True) -> None:
         """Finishes every load. A failure is raised again by each later call."""
         with self._lock:

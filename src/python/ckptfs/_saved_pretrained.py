@@ -13,13 +13,13 @@ import torch
 
 from . import _core
 from ._arguments import Dims
-from ._arrays import as_torch, dtype_code, instance_of
+from ._arrays import dtype_code, instance_of
 from ._batch import Batch, Report
 from ._checkpoint import Checkpoint, LazyTensor
 from ._hooks import hooked, unfit
 from ._shards import local_pieces
 from ._stored import COMPILED
-from ._transformers import CORE, MODELING, library
+from ._transformers import CORE, DROP_IGNORED, MODELING, library, on_meta
 from ._writes import Source
 from .deferred import Recorder
 
@@ -46,11 +46,6 @@ class Converted(NamedTuple):
 
 def converted(like: torch.Tensor, make: Callable[[Recorder], torch.Tensor]) -> Converted:
     return Converted(tuple(like.shape), _core.dtype_name(dtype_code(like.dtype)), make)
-
-
-def on_meta(lazy: LazyTensor) -> torch.Tensor:
-    dtype, shape = as_torch(lazy.name, lazy._code, lazy.shape)
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 class Group(NamedTuple):
@@ -102,7 +97,7 @@ def by_rules(model: Any, rules: list[Any], tensors: dict[str, LazyTensor], state
         entries |= group.entries()
     extra = entries.keys() - state.keys()
     info = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(extra))
-    library(f"{MODELING}:PreTrainedModel._adjust_missing_and_unexpected_keys()")(model, info)
+    library(DROP_IGNORED)(model, info)
     return {key: it for key, it in entries.items() if key in state or key in info.unexpected_keys}
 
 

@@ -7,6 +7,7 @@ which queues a load into the parameter's memory, unless the conversion needs val
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
@@ -15,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ._arrays import as_torch
 from ._checkpoint import LazyTensor
-from ._hooks import Hooks, hooked, require
+from ._hooks import Hooks, hooked, require, unfit
 from .deferred import Deferred, Recorder
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 CORE = "transformers.core_model_loading"
 MODELING = "transformers.modeling_utils"
+DROP_IGNORED = f"{MODELING}:PreTrainedModel._adjust_missing_and_unexpected_keys(loading_info)"
 
 
 def library(signature: str) -> Any:
@@ -49,6 +52,11 @@ def stored(tensors: Mapping[str, LazyTensor]) -> dict[str, Stored]:
     return {name: Stored(lazy) for name, lazy in tensors.items()}
 
 
+def on_meta(lazy: LazyTensor) -> torch.Tensor:
+    dtype, shape = as_torch(lazy.name, lazy._code, lazy.shape)
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 class Conversion:
     """The hooks for one run of the library's convert_and_load_state_dict_in_model()."""
 
@@ -61,6 +69,9 @@ class Conversion:
         self.converter = library(f"{CORE}:WeightConverter(operations)")
         self.plain = (self.converter, library(f"{CORE}:WeightRenaming()"))
         self.joins = (library(f"{CORE}:MergeModulelist()"), library(f"{CORE}:Concatenate()"))
+        for field in "layer_targets", "quantization_operation", "operations":
+            if not hasattr(self.converter, field):
+                raise unfit(CORE, f"its converters have no {field}")
 
     def hooks(self) -> Hooks:
         return {
@@ -137,9 +148,7 @@ class Conversion:
 
 def still_missing(model: Any, info: Any) -> set[str]:
     """Of what was not loaded, that which no tie fills and which the model does not do without."""
-    library(f"{MODELING}:PreTrainedModel._adjust_missing_and_unexpected_keys(loading_info)")(
-        model, info
-    )
+    library(DROP_IGNORED)(model, info)
     missing: set[str] = set(info.missing_keys)
     ties = model.all_tied_weights_keys
     filled = {source for tied, source in ties.items() if not missing >= {tied, source}}
@@ -158,67 +167,93 @@ def essential(model: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if name in parameters and id(parameters[name]) in needed]
 
 
-def find_files(weights: Weights, original: Any, **kwargs: Any) -> Any:
-    if not kwargs["gguf_file"] and (folder := kwargs["pretrained_model_name_or_path"]):
-        subfolder = kwargs["download_kwargs"].get("subfolder")
-        if file := weights.stand_in(folder, subfolder, kwargs["variant"]):
-            return [file], None
-    files, index = original(**kwargs)
-    if files and weights.changes_names:
-        return [weights.register(files[0], weights.tensors(files))], None
-    return files, index
+def skip_on_meta(original: Any, linear: Any) -> None:
+    """On the meta device it changes nothing, and takes a third of the time to build a model."""
+    if not all(it is None or it.is_meta for it in (linear.weight, linear.bias)):
+        original(linear)
 
 
-def read_file(
-    weights: Weights, original: Any, file: Any, map_location: Any = "cpu", **kwargs: Any
-) -> Any:
-    """The library reads a file by itself to learn its dtype, and for DeepSpeed's ZeRO-3."""
-    tensors = weights.found.get((str(file),))
-    if tensors is None:
-        return original(file, map_location, **kwargs)
-    if map_location != "meta":
-        return {name: lazy.torch(map_location) for name, lazy in tensors.items()}
-    return {
-        name: torch.empty(lazy.shape, dtype=lazy.torch_dtype, device="meta")
-        for name, lazy in sorted(tensors.items())
-    }
+class Loader:
+    """The hooks for one call of from_pretrained()."""
 
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.running = weights.stack.enter_context(contextlib.ExitStack())
+        for signature in Conversion(Recorder()).hooks():
+            require(signature)  # before anything is downloaded
 
-def load_model(
-    weights: Weights,
-    original: Any,
-    model: Any,
-    state_dict: Any,
-    checkpoint_files: list[str] | None,
-    load_config: Any,
-    expected_keys: list[str] | None = None,
-) -> Any:
-    files = checkpoint_files
-    tensors = weights.tensors(files) if files and state_dict is None else None
-    is_zero3 = library(f"{MODELING}:is_deepspeed_zero3_enabled()")()
-    if not files or tensors is None or (is_zero3 and not load_config.is_quantized):
-        return original(model, state_dict, files, load_config, expected_keys)
-    # Weights that stay on disk are read from the library's own files, or else written anew.
-    files = files if os.path.exists(files[0]) else None
-    conversion = Conversion(Recorder(follow_threads=False))
-    with conversion.recorder, hooked(conversion.hooks()):
-        info, offloaded = original(model, stored(tensors), files, load_config, expected_keys)
-        conversion.finish()
-    if info.missing_keys and not info.conversion_errors:
-        left = copy.copy(info)
-        wanted = set(model.state_dict() if expected_keys is None else expected_keys)
-        missing = still_missing(model, left) & wanted
-        lacking = missing if info.missing_keys >= wanted else essential(model, missing)
-        weights.require(model, lacking, left.unexpected_keys)
-    return info, offloaded
+    def hooks(self) -> Hooks:
+        return {
+            f"{MODELING}:_get_resolved_checkpoint_files"
+            "(pretrained_model_name_or_path, variant, gguf_file, download_kwargs)": self.find_files,
+            f"{MODELING}:load_state_dict(checkpoint_file, map_location)": self.read_file,
+            f"{MODELING}:PreTrainedModel._load_pretrained_model"
+            "(model, state_dict, checkpoint_files, load_config, expected_keys)": self.load,
+            f"{MODELING}:PreTrainedModel._finalize_model_loading()": self.finalize,
+            "torch.nn:Linear.reset_parameters()": skip_on_meta,
+        }
 
+    def find_files(self, original: Any, **kwargs: Any) -> Any:
+        weights = self.weights
+        if not kwargs["gguf_file"] and (folder := kwargs["pretrained_model_name_or_path"]):
+            subfolder = kwargs["download_kwargs"].get("subfolder")
+            if file := weights.stand_in(folder, subfolder, kwargs["variant"]):
+                return [file], None
+        files, index = original(**kwargs)
+        if files and weights.changes_names:
+            return [weights.register(files[0], weights.tensors(files))], None
+        return files, index
 
-def hooks(weights: Weights) -> Hooks:
-    functions: dict[str, Callable[..., Any]] = {
-        f"{MODELING}:_get_resolved_checkpoint_files"
-        "(pretrained_model_name_or_path, variant, gguf_file, download_kwargs)": find_files,
-        f"{MODELING}:load_state_dict(checkpoint_file, map_location)": read_file,
-        f"{MODELING}:PreTrainedModel._load_pretrained_model"
-        "(model, state_dict, checkpoint_files, load_config, expected_keys)": load_model,
-    }
-    return {key: functools.partial(function, weights) for key, function in functions.items()}
+    def read_file(self, original: Any, file: Any, map_location: Any = "cpu", **kwargs: Any) -> Any:
+        """The library reads a file by itself to learn its dtype, and for DeepSpeed's ZeRO-3."""
+        tensors = self.weights.found.get((str(file),))
+        if tensors is None:
+            return original(file, map_location, **kwargs)
+        if map_location != "meta":
+            return {name: lazy.torch(map_location) for name, lazy in tensors.items()}
+        return {name: on_meta(lazy) for name, lazy in sorted(tensors.items())}
+
+    def load(
+        self,
+        original: Any,
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: list[str] | None,
+        load_config: Any,
+        expected_keys: list[str] | None = None,
+    ) -> Any:
+        self.running.close()
+        files = checkpoint_files
+        tensors = self.weights.tensors(files) if files and state_dict is None else None
+        is_zero3 = library(f"{MODELING}:is_deepspeed_zero3_enabled()")()
+        if not files or tensors is None or (is_zero3 and not load_config.is_quantized):
+            return original(model, state_dict, files, load_config, expected_keys)
+        # Weights that stay on disk are read from the library's own files, or else written anew.
+        files = files if os.path.exists(files[0]) else None
+        with contextlib.ExitStack() as stack:
+            conversion = Conversion(stack.enter_context(Recorder(follow_threads=False)))
+            with hooked(conversion.hooks()):
+                info, offloaded = original(
+                    model, stored(tensors), files, load_config, expected_keys
+                )
+            conversion.recorder.start()
+            if conversion.postponed:
+                conversion.finish()
+            self.check(model, info, expected_keys)
+            if expected_keys is None:  # no adapter, so finalize() follows, beside the loads
+                self.running.push(stack.pop_all())
+        return info, offloaded
+
+    def check(self, model: Any, info: Any, expected_keys: list[str] | None) -> None:
+        state = model.state_dict(keep_vars=True)
+        if any(isinstance(it, Deferred) for it in state.values()):
+            raise unfit(CORE, "it sets parameters in another way")
+        if info.missing_keys and not info.conversion_errors:
+            left, wanted = copy.copy(info), set(state if expected_keys is None else expected_keys)
+            missing = still_missing(model, left) & wanted
+            lacking = missing if info.missing_keys >= wanted else essential(model, missing)
+            self.weights.require(model, lacking, left.unexpected_keys)
+
+    def finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.running:
+            return original(*args, **kwargs)

@@ -122,6 +122,11 @@ class Recorder:
                 self._queue.wait()
         return target
 
+    def start(self) -> None:
+        """Starts all queued loads now. Call it before long work that queues no more."""
+        with unobserved():
+            self._queue.start()
+
     def wait(self) -> None:
         """Finishes the queued loads."""
         with unobserved():
