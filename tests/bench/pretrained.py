@@ -38,7 +38,8 @@ def configs(tiny):
 
 def write(model, folder):
     model.save_pretrained(folder, max_shard_size="5GB")
-    common.run_timed([common.CKPTFS, "pack", "--compress", folder, folder.with_suffix(".pack")])
+    if folder.name == "llama":
+        common.run_timed([common.CKPTFS, "pack", "--compress", folder, folder.with_suffix(".pack")])
 
 
 @contextlib.contextmanager
@@ -84,15 +85,23 @@ def timed(load, saved):
 def contenders(folder):
     pack = folder.with_suffix(".pack")
     ours = functools.partial(ckptfs.from_pretrained, AutoModelForCausalLM)
-    return [
+    listed = [
         ("transformers", folder, functools.partial(AutoModelForCausalLM.from_pretrained, folder)),
         ("ckptfs", folder, functools.partial(ours, folder)),
         ("ckptfs, compressed pack", pack, functools.partial(ours, pack)),
     ]
+    return [it for it in listed if it[1].exists()]
+
+
+def judge(bench, row, seconds, target=None):
+    theirs, *others = seconds
+    for who in others:
+        ratio = seconds[theirs] / seconds[who]
+        bench.judge(row, f"{who}: beside transformers", ratio, at_least=target)
 
 
 def warm(bench, row, saved):
-    seconds = []
+    seconds = {}
     for who, path, load in contenders(bench.folder / row):
         common.make_warm(path)
         figures = {}
@@ -100,22 +109,22 @@ def warm(bench, row, saved):
             first = timed(load, saved)
         runs = [timed(load, saved) for _ in range(bench.repeat)]
         figures |= {"peak_bytes": first.peak_bytes, "first_seconds": first.seconds}
-        seconds.append(bench.record(row, f"warm, {who}", runs, **figures))
-    bench.judge(row, "warm, beside transformers", seconds[0] / seconds[1], at_least=TARGETS[row])
-    bench.judge(row, "warm, compressed, beside transformers", seconds[0] / seconds[2])
+        seconds[f"warm, {who}"] = bench.record(row, f"warm, {who}", runs, **figures)
+    judge(bench, row, seconds, TARGETS[row])
     tensors_only = functools.partial(ckptfs.load, bench.folder / row, DEVICE)
-    runs = [common.call_timed(lambda: len(tensors_only())) for _ in range(bench.repeat)]
+    runs = []
+    for _ in range(bench.repeat):
+        runs.append(common.call_timed(lambda: len(tensors_only())))
+        torch.cuda.empty_cache()
     bench.record(row, "warm, ckptfs.load without a model", runs)
-    torch.cuda.empty_cache()
 
 
 def cold(bench, row, saved):
-    seconds = []
+    seconds = {}
     for who, path, load in contenders(bench.folder / row):
         common.make_cold(path)
-        seconds.append(bench.record(row, f"cold, {who}", [timed(load, saved)]))
-    bench.judge(row, "cold, beside transformers", seconds[0] / seconds[1])
-    bench.judge(row, "cold, compressed, beside transformers", seconds[0] / seconds[2])
+        seconds[f"cold, {who}"] = bench.record(row, f"cold, {who}", [timed(load, saved)])
+    judge(bench, row, seconds)
 
 
 def main():

@@ -138,6 +138,11 @@ def test_names_that_do_not_match_are_refused(save, tmp_path):
     )
 
 
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        ours(Causal, tmp_path / "absent.pack")
+
+
 def test_a_new_head_starts_as_it_does_in_the_library(save):
     cls, folder = transformers.AutoModelForSequenceClassification, save("bert")
     pack = packed(folder)
@@ -300,3 +305,15 @@ def test_a_diffusers_model(pipeline, kwargs, tmp_path):
     assert_same_weights(ours(cls, pack, **kwargs), cls.from_pretrained(pipeline / "unet", **kwargs))
     with pytest.raises(KeyError, match=r"UNet2DConditionModel needs 'conv_in\.bias'"):
         ours(cls, pack, exclude="conv_in.*", **kwargs)
+
+
+def test_a_diffusers_model_offloaded_to_disk(pipeline, tmp_path):
+    from diffusers import AutoencoderKL as cls
+
+    run("pack", pipeline / "vae", pack := tmp_path / "vae.pack")
+    want = cls.from_pretrained(pipeline / "vae")
+    places = {name: "cpu" for name, _ in want.named_children()} | {"decoder": "disk"}
+    got = ckptfs.from_pretrained(cls, pack, device_map=places, offload_folder=tmp_path / "disk")
+    assert got.decoder.conv_in.weight.is_meta
+    image = torch.rand(1, 3, 8, 8)
+    assert_same(got(image).sample, want(image).sample)

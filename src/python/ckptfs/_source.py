@@ -15,6 +15,7 @@ from ._arguments import Options, Path
 from ._checkpoint import Checkpoint
 
 URL = re.compile("[a-z][a-z0-9+.-]*://")
+HUB_ID = re.compile(r"\w[^/]*(/[^/]+)?")
 PIPELINE = re.compile(r"(modular_)?model_index\.json")
 CONFIG = re.compile(r"(config|adapter_config|params)\.json")
 # The ranks of a DCP save write shard-*.safetensors, in which each tensor is only a piece.
@@ -35,7 +36,8 @@ def is_native(source: Path) -> bool:
     if URL.match(name):
         return False
     if not os.path.isdir(name):
-        return name.endswith(".gguf") or not os.path.lexists(name)
+        is_hub_id = bool(HUB_ID.fullmatch(name)) and not os.path.lexists(name)
+        return is_hub_id or name.endswith(".gguf")
     files = os.listdir(name)
     pipeline, config, weights = (
         any(map(kind.fullmatch, files)) for kind in (PIPELINE, CONFIG, WEIGHTS)
@@ -64,7 +66,7 @@ def resolve(
     # In a single file, a subfolder is one of the assets' own.
     inside = subfolder if subfolder and not os.path.isfile(name) else ""
     path = os.path.join(name, inside) if inside else name
-    if options.get("assets") is None and is_native(path):
+    if options.get("assets") is None and is_native(path if os.path.isdir(name) else name):
         return Source(name, None)
     try:
         checkpoint = Checkpoint(path, **options)
