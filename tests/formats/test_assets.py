@@ -3,9 +3,11 @@
 import json
 import os
 import stat
+import struct
 
 import pytest
 from formats.craft import contents, index, manifest, safetensors, write
+from pack.helpers import rewrite
 from support import refusal, run
 
 WEIGHTS = {"model.safetensors": safetensors({"w": b"1"})}
@@ -223,3 +225,27 @@ def test_a_hub_cache_opens_at_main(tmp_path):
     assert "without refs/main" in refusal("export", cache, tmp_path / "out")
     write(cache, {"refs/main": b"1b\n"})
     assert (contents(cache), assets(cache)) == ({"w": b"1"}, ["config.json"])
+
+
+def pack_with_name(tmp_path, name):
+    """A pack whose asset in a subfolder has been given another name."""
+    stored, pack = b"additional_chat_templates/a.jinja", tmp_path / "a.pack"
+    run("pack", write(tmp_path / "model", MODEL | {stored.decode(): b"x"}), pack)
+    assert pack.read_bytes()[12] == 2  # the feature bit
+
+    def rename(_, entries):
+        at = entries.index(stored)
+        entries[at - 4 : at + len(stored)] = struct.pack("<I", len(name)) + name
+
+    rewrite(pack, rename)
+    return pack
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["../x", "a/../../x", "{}/x", "a//x", "a/", "./x", "", "a/" * 600 + "x", "config.json/x"],
+)
+def test_a_name_in_a_pack_cannot_leave_the_folder(tmp_path, name):
+    pack = pack_with_name(tmp_path, name.format(tmp_path).encode())
+    assert "asset" in refusal("export", pack, tmp_path / "out").removeprefix(f"ckptfs: {pack}")
+    assert sorted(os.listdir(tmp_path)) == ["a.pack", "model"]
