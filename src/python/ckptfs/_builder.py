@@ -74,8 +74,8 @@ class Builder:
         """With `required`, a key or a deeper tensor of `like` that is not stored is missing."""
         stored, entries = self.stored, []
         if prefix and stored.has(prefix[:-1]):
-            made = self.leaf(prefix[:-1], like)
-            return self.reconcile(prefix, like, made, True) if required else made
+            leaf = self.leaf(prefix[:-1], like)
+            return self.reconcile(prefix, like, leaf, True) if required else leaf
         slots: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
         for name in sorted(stored.under(prefix), key=stored.position):
             # Nearly all of an optimizer is of this form, and locate() would take most of the time.
