@@ -106,7 +106,7 @@ def random_leaf(rng, is_source):
         layer._version = version if is_source else 2
         return layer
 
-    length, version = rng.randrange(5) if is_source else rng.randrange(5) * 0, rng.choice([2, 2])
+    length, version = rng.randrange(5) * is_source, rng.choice([1, 2])
     extras = torch.arange(length), {"n": length, 3: [torch.ones(length)]}, ("note", length)
     makers = [
         lambda: nn.Linear(N, N),
