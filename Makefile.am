@@ -43,6 +43,7 @@ include src/format/dcp/Makefile.inc
 include src/format/pack/Makefile.inc
 include src/format/safetensors/Makefile.inc
 include src/format/torch/Makefile.inc
+include src/recipe/Makefile.inc
 include src/plan/Makefile.inc
 include src/gpu/Makefile.inc
 include src/sink/Makefile.inc

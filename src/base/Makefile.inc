@@ -11,14 +11,18 @@ libcore_la_SOURCES += \
 	src/base/dtype.h \
 	src/base/error.c \
 	src/base/error.h \
+	src/base/floats.h \
 	src/base/gate.c \
 	src/base/gate.h \
 	src/base/memory.c \
 	src/base/memory.h \
 	src/base/options.c \
 	src/base/options.h \
+	src/base/portable.h \
 	src/base/progress.c \
 	src/base/progress.h \
+	src/base/rename.c \
+	src/base/rename.h \
 	src/base/simd.h \
 	src/base/table.c \
 	src/base/table.h \

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "base/dtype.h"
+#include "base/rename.h"
 
 const char *const io_mode_names[] = { "auto", "direct", "buffered", "gds", NULL };
 
@@ -98,6 +99,21 @@ static int set_strip(struct ckptfs_options *options, const char *value, struct c
 	return add(&options->strip, value, err);
 }
 
+static int set_rename(struct ckptfs_options *options, const char *value, struct ckptfs_error *err)
+{
+	CLEANUP(rename_free) struct rename rename = { 0 };
+
+	TRY(rename_parse(&rename, value, err));
+	return add(&options->rename, value, err);
+}
+
+static int set_recipe(struct ckptfs_options *options, const char *value, struct ckptfs_error *err)
+{
+	free(options->recipe);
+	options->recipe = strdup(value);
+	return options->recipe ? 0 : error_no_memory(err);
+}
+
 static int set_keep(struct ckptfs_options *options, const char *value, struct ckptfs_error *err)
 {
 	return add(&options->keep, value, err);
@@ -179,6 +195,10 @@ const struct option_spec option_specs[] = {
 	  set_select },
 	{ "exclude", "GLOB", "leave out the entries that match; repeatable", false, set_exclude },
 	{ "strip", "PREFIX", "remove a prefix from names; repeatable", false, set_strip },
+	{ "rename", "REGEX=TEXT", "replace matches in names, after strip; repeatable", false,
+	  set_rename },
+	{ "recipe", "NAME", "show a trainer's checkpoint as its model: auto, none or a trainer",
+	  false, set_recipe },
 	{ "dtype", "NAME", "cast F64, F32, F16 and BF16 tensors to one of these", false,
 	  set_dtype },
 	{ "keep", "GLOB", "do not cast the tensors that match; repeatable", false, set_keep },
@@ -212,6 +232,8 @@ void ckptfs_options_free(struct ckptfs_options *options)
 	string_list_free(&options->select);
 	string_list_free(&options->exclude);
 	string_list_free(&options->strip);
+	string_list_free(&options->rename);
+	free(options->recipe);
 	string_list_free(&options->keep);
 	free(options->assets);
 	free(options);

@@ -25,7 +25,8 @@ int string_list_add(struct string_list *list, const char *text);
 void string_list_free(struct string_list *list);
 
 struct ckptfs_options {
-	struct string_list select, exclude, strip, keep;
+	struct string_list select, exclude, strip, rename, keep;
+	char *recipe; /* NULL unless it is given */
 	enum ckptfs_dtype dtype;
 	char *assets; /* an absolute path, or NULL */
 	struct engine_settings engine;

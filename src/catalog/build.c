@@ -2,6 +2,8 @@
 
 #include <limits.h>
 
+#include "catalog/nesting.h"
+
 static const int64_t origin[CKPTFS_MAX_DIMS];
 
 int catalog_new(const char *path, const struct file_guard *guard, struct catalog **out,
@@ -102,6 +104,8 @@ static struct tensor *new_tensor(struct catalog *catalog, const char *name, size
 		return NULL;
 	*tensor = (struct tensor){ .name = name,
 				   .name_len = len,
+				   .stored_name = name,
+				   .stored_name_len = len,
 				   .dtype = dtype,
 				   .stored = dtype,
 				   .ndim = ndim,
@@ -152,6 +156,22 @@ int catalog_add_tensor(struct catalog *catalog, const char *where, const char *n
 	    table_put(&catalog->tensor_names, name, len, tensor))
 		return error_no_memory(err);
 	*out = tensor;
+	return 0;
+}
+
+int catalog_derive_tensor(struct catalog *catalog, const char *name, const struct tensor *like,
+			  int ndim, const int64_t *shape, struct tensor **out,
+			  struct ckptfs_error *err)
+{
+	name = arena_copy(&catalog->arena, name, strlen(name));
+	*out = name ? new_tensor(catalog, name, strlen(name), like->stored, ndim, shape) : NULL;
+	if (!*out)
+		return error_no_memory(err);
+	(*out)->dtype = like->dtype;
+	(*out)->stored_name = like->stored_name;
+	(*out)->stored_name_len = like->stored_name_len;
+	(*out)->is_cut = true;
+	(*out)->nesting = FLAT_NESTING;
 	return 0;
 }
 

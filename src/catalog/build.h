@@ -31,6 +31,11 @@ int catalog_add_value(struct catalog *catalog, const char *where, const char *na
 int catalog_add_asset(struct catalog *catalog, const char *name, const struct bytes *bytes,
 		      struct ckptfs_error *err);
 
+/* A tensor with the dtypes of `like`, for catalog/derive.h. The catalog does not list it. */
+int catalog_derive_tensor(struct catalog *catalog, const char *name, const struct tensor *like,
+			  int ndim, const int64_t *shape, struct tensor **out,
+			  struct ckptfs_error *err);
+
 /*
  * `start` and `size` may both be NULL for the whole tensor. `*out` is valid until the tensor's
  * next chunk is added, and is NULL for an empty chunk, which is dropped. Of chunks with the same

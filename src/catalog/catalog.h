@@ -34,13 +34,15 @@ struct chunk {
 	struct item item;
 	/* NULL until located. Published with release ordering, once. */
 	_Atomic(struct layout *) layout;
-	const char *origin; /* the name of the file that holds it, for people */
+	const char *origin;	       /* the name of the file that holds it, for people */
+	const struct derivation *from; /* if it is cut from another chunk: see catalog/derive.h */
 };
 
 struct tensor {
 	const char *name; /* ends in a NUL, and may hold others */
 	size_t name_len;
-	size_t stripped;	  /* the stored name begins this many bytes before `name` */
+	const char *stored_name; /* before any option */
+	size_t stored_name_len;
 	const char *nesting;	  /* see catalog/nesting.h; NULL if unknown */
 	enum ckptfs_dtype dtype;  /* as shown, after the dtype option */
 	enum ckptfs_dtype stored; /* as in the files */
@@ -51,11 +53,22 @@ struct tensor {
 	size_t replica_count; /* chunks that repeat another's box; they lie past the array's end */
 	bool has_holes;	      /* some element lies in no chunk */
 	bool sealed;
+	bool is_cut;		      /* from the tensor of its stored name, by a recipe */
 	size_t index;		      /* in catalog.tensors */
 	size_t stored_index;	      /* the same before select and exclude */
 	const struct tensor *tied_to; /* the first tensor with the same stored bytes, or itself */
 	struct chunk_index *chunk_index;
 };
+
+struct tensor_list {
+	struct tensor **items;
+	size_t count, capacity;
+};
+
+static inline void tensor_list_free(struct tensor_list *list)
+{
+	free(list->items);
+}
 
 /* Bytes that are no tensor: at most one of the two sources is set. */
 struct bytes {
@@ -124,7 +137,8 @@ struct catalog {
 	const char *format; /* "dcp", "safetensors", "torch" or "pack" */
 	/* The same for the same files, unchanged; never 0, and below 2^53 so that JSON holds it. */
 	uint64_t generation;
-	ARRAY(struct tensor *) tensors;
+	const char *recipe; /* the one that made its tensors, or NULL */
+	struct tensor_list tensors;
 	ARRAY(struct value *) values;
 	ARRAY(struct asset *) assets;
 	struct string_list asset_folders; /* the paths that were searched for them */

@@ -34,6 +34,21 @@ void nesting_add_class(struct buf *nesting, const struct buf *pickle)
 	add_hex(nesting, "{}", pickle);
 }
 
+bool nesting_splits_first_dot(const char *nesting, const char *name)
+{
+	size_t parts = 0, dots = 0;
+
+	for (; nesting && *nesting; nesting++) {
+		if (*nesting == '(' || *nesting == '{')
+			nesting += strcspn(nesting, ")}") - 1;
+		else
+			parts += strchr("sikplt+", *nesting) != NULL;
+	}
+	for (; (name = strchr(name, '.')); name++)
+		dots++;
+	return parts > dots;
+}
+
 int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
 			 struct ckptfs_error *err)
 {

@@ -28,6 +28,9 @@ void nesting_add_step(struct buf *nesting, enum step step, const struct buf *pic
 /* Says that the next step's dict is what this pickle makes. */
 void nesting_add_class(struct buf *nesting, const struct buf *pickle);
 
+/* Whether the name's first dot ends a key, and is not part of one. `nesting` may be NULL. */
+bool nesting_splits_first_dot(const char *nesting, const char *name);
+
 /* Gives the catalog's own copy. */
 int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
 			 struct ckptfs_error *err);

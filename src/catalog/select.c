@@ -5,6 +5,7 @@
 #include "catalog/build.h"
 #include "catalog/cast.h"
 #include "catalog/nesting.h"
+#include "catalog/rename.h"
 
 size_t shared_name_len(const char *name, size_t len)
 {
@@ -95,10 +96,8 @@ static int select_tensors(struct catalog *catalog, const struct ckptfs_options *
 
 		if (!is_selected(options, tensor->name))
 			continue;
-		tensor->stripped = tensor->name_len;
 		TRY(rename_entry(catalog, &options->strip, &catalog->tensor_names, tensor,
 				 &tensor->name, &tensor->name_len, err));
-		tensor->stripped -= tensor->name_len;
 		tensor->index = catalog->tensors.count++;
 		catalog->tensors.items[tensor->index] = tensor;
 	}
@@ -139,7 +138,7 @@ int catalog_select(struct catalog *catalog, const struct ckptfs_options *options
 			tensor->dtype = tensor->stored;
 	}
 	if (!options->select.count && !options->exclude.count && !options->strip.count)
-		return 0;
+		return catalog_rename(catalog, &options->rename, err);
 	table_free(&catalog->tensor_names);
 	table_free(&catalog->value_names);
 	TRY(select_tensors(catalog, options, err));
@@ -149,5 +148,5 @@ int catalog_select(struct catalog *catalog, const struct ckptfs_options *options
 	    !catalog->values.count)
 		return error_set(err, EINVAL, "%s: select and exclude leave nothing",
 				 catalog->path);
-	return 0;
+	return catalog_rename(catalog, &options->rename, err);
 }

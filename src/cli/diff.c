@@ -8,6 +8,7 @@
 #include "cli/print.h"
 #include "format/format.h"
 #include "format/torch/blob.h"
+#include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/view.h"
@@ -307,7 +308,7 @@ static int open_side(const struct args *args, int side, struct catalog **out,
 	options.select = select;
 	options.exclude = exclude;
 	options.strip = strip;
-	return format_open(args->operands[side], &options, NULL, out, err);
+	return recipe_open(args->operands[side], &options, out, err);
 }
 
 static int compare(void *diff, struct progress *progress, struct ckptfs_error *err)

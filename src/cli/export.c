@@ -106,18 +106,23 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	if (!args->options->engine.cache_given)
 		args->options->engine.cache = DEFAULT_CACHE;
 	args->options->engine.cache_given = true;
+	if (!args->options->recipe)
+		TRY(ckptfs_options_set(args->options, "recipe", "auto", err));
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
 	exporter.source = (struct copied){ ckpt->catalog, &args->options->engine };
 	TRY(source_refuse_rank_weights(ckpt->catalog, err));
 	TRY(source_guard(&exporter.source, err));
-	TRY(view_safetensors(ckpt->catalog, &exporter.folder, err));
+	TRY(view_safetensors(ckpt->catalog, &ckpt->catalog->tensors, &exporter.folder, err));
 	exporter.readers = assets_audience(ckpt->catalog);
 	rc = cli_run_task("exporting", write_folder, &exporter, err);
 	view_folder_free(&exporter.folder);
-	if (rc == 0)
-		cli_report_assets(ckpt->catalog);
-	return rc;
+	TRY(rc);
+	if (ckpt->catalog->recipe)
+		fprintf(stderr, "ckptfs: took the model alone, by the %s recipe\n",
+			ckpt->catalog->recipe);
+	cli_report_assets(ckpt->catalog);
+	return 0;
 }
 
 const struct command command_export = {

@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 #include "cli/print.h"
 #include "format/format.h"
+#include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/summary.h"
 
@@ -62,7 +63,7 @@ static int add_checkpoint(void *arg, const char *path, struct ckptfs_error *err)
 	struct tree *tree = arg;
 	struct ckptfs_error failure;
 
-	if (format_open(path, tree->options, NULL, &catalog, &failure) == -ENOMEM)
+	if (recipe_open(path, tree->options, &catalog, &failure) == -ENOMEM)
 		return error_no_memory(err);
 	(tree->json ? add_object : add_row)(tree, path, catalog, &failure);
 	tree->count++;
@@ -96,7 +97,7 @@ static int run_ls(const struct args *args, struct ckptfs_error *err)
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	CLEANUP(buf_free) struct buf text = { 0 };
 	unsigned look = columns_look_of(stdout);
-	int rc = format_open(args->operands[0], args->options, NULL, &catalog, err);
+	int rc = recipe_open(args->operands[0], args->options, &catalog, err);
 
 	if (args_flag(args, "all"))
 		look &= ~LOOK_FOLD;

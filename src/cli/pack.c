@@ -3,6 +3,7 @@
 #include "cli/source.h"
 #include "cli/split.h"
 #include "format/model/assets.h"
+#include "recipe/recipe.h"
 #include "write/writer.h"
 
 static int refuse_own_source(const struct catalog *catalog, const char *path,
@@ -102,7 +103,7 @@ static int run(const struct args *args, struct ckptfs_error *err)
 	struct cli_bar bar;
 	int rc;
 
-	TRY(format_open(args->operands[0], args->options, NULL, &catalog, err));
+	TRY(recipe_open(args->operands[0], args->options, &catalog, err));
 	TRY(split_parse(&split, args, catalog, err));
 	share_cuts(&split, catalog);
 	TRY(refuse_own_source(catalog, args->operands[1], err));

@@ -34,8 +34,9 @@ int source_refuse_rank_weights(const struct catalog *catalog, struct ckptfs_erro
 				err, ENOTSUP,
 				"%s: tensor '%.*s': it differs among the ranks, and a model has "
 				"only one; exclude it, or write a pack, which keeps them all",
-				catalog->path, (int)(tensor->stripped + len),
-				tensor->name - tensor->stripped);
+				catalog->path,
+				(int)shared_name_len(tensor->stored_name, tensor->stored_name_len),
+				tensor->stored_name);
 	}
 	return 0;
 }

@@ -5,6 +5,7 @@
 #include "cli/cli.h"
 #include "cli/print.h"
 #include "format/format.h"
+#include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/summary.h"
@@ -46,7 +47,7 @@ static int read_checkpoint(void *arg, struct progress *progress, struct ckptfs_e
 
 static int reading_fill(struct reading *reading, struct ckptfs_error *err)
 {
-	TRY(format_open(reading->path, reading->options, NULL, &reading->catalog, err));
+	TRY(recipe_open(reading->path, reading->options, &reading->catalog, err));
 	return cli_run_task("reading", read_checkpoint, reading, err);
 }
 

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "format/format.h"
+#include "recipe/recipe.h"
 #include "view/names.h"
 #include "view/view.h"
 
@@ -28,6 +29,7 @@ int ckptfs_open_files(const char *const *paths, size_t count, const struct ckptf
 	if (options)
 		ckpt->settings = options->engine;
 	TRY(format_open_files(paths, count, options, &ckpt->catalog, err));
+	TRY(recipe_apply(ckpt->catalog, options, err));
 	*out = TAKE(ckpt);
 	return 0;
 }
@@ -137,12 +139,12 @@ int ckptfs_tensor_open(struct ckptfs *ckpt, size_t tensor, int *fd, struct ckptf
 	AUTO_CLOSE int opened = -1;
 
 	TRY(checkpoint_tensor(ckpt, tensor, &found, err));
-	if (!catalog->mount_generation || found->dtype != found->stored)
+	if (!catalog->mount_generation || found->dtype != found->stored || found->is_cut)
 		return tensor_error(
 			err, ENOTSUP, catalog->path, found,
-			"only a mount has a file for it, and only in the mount's own dtype");
-	shown = (struct tensor){ .name = found->name - found->stripped,
-				 .name_len = found->name_len + found->stripped,
+			"only a mount has a file for it, and only with the mount's own dtype and recipe");
+	shown = (struct tensor){ .name = found->stored_name,
+				 .name_len = found->stored_name_len,
 				 .index = found->stored_index };
 	buf_printf(&path, "%s/tensors/%s", catalog->path, tensor_file_name(&shown).text);
 	TRY(buf_check(&path, err));

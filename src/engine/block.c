@@ -140,7 +140,7 @@ static int copy_finitely(const struct block *block, const struct tensor *tensor,
 	return error_set(block->err, ERANGE,
 			 "%s: tensor '%s': a finite value would become infinite as %s; "
 			 "name the tensor in keep, or choose another dtype",
-			 block->worker->transfer->catalog->path, tensor->name - tensor->stripped,
+			 block->worker->transfer->catalog->path, tensor->stored_name,
 			 dtypes[tensor->dtype].name);
 }
 

@@ -1,5 +1,6 @@
 #include "engine/locate.h"
 
+#include "catalog/derive.h"
 #include "engine/readers.h"
 #include "plan/plan.h"
 #include "store/backend.h"
@@ -14,7 +15,7 @@
 
 struct locating {
 	const struct transfer *transfer;
-	struct chunk_refs refs;
+	struct chunk_refs refs, derived;
 	ARRAY(size_t) batch_ends; /* a batch is a range of refs in one file */
 };
 
@@ -143,10 +144,44 @@ static int make_batches(struct locating *state, unsigned width)
 	return 0;
 }
 
+/* A derived chunk is located through the one that it is cut from. */
+static int go_to_sources(struct locating *state)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < state->refs.count; i++) {
+		struct chunk_ref ref = state->refs.items[i];
+		const struct derivation *from = ref.chunk->from;
+
+		if (from) {
+			if (!ARRAY_PUSH(&state->derived))
+				return -ENOMEM;
+			state->derived.items[state->derived.count - 1] = ref;
+			ref = (struct chunk_ref){ from->tensor, from->chunk, ref.request };
+		}
+		if (!ref.chunk->layout)
+			state->refs.items[kept++] = ref;
+	}
+	state->refs.count = kept;
+	return 0;
+}
+
 static void locating_free(struct locating *state)
 {
 	free(state->refs.items);
+	free(state->derived.items);
 	free(state->batch_ends.items);
+}
+
+static int locate_all(struct locating *state, unsigned width, struct ckptfs_error *err)
+{
+	const struct file *file = state->refs.items->chunk->item.store->file;
+
+	width = MIN(width, MAX(MAX_THREADS, file->backend->width / 4));
+	if (make_batches(state, width))
+		return error_no_memory(err);
+	return workers_for(state->transfer->engine->workers, state->batch_ends.count, width,
+			   locate_batch, state, state->transfer->progress, err);
 }
 
 int locate_chunks(const struct transfer *transfer, unsigned width, struct ckptfs_error *err)
@@ -155,12 +190,12 @@ int locate_chunks(const struct transfer *transfer, unsigned width, struct ckptfs
 
 	if (transfer->catalog->locate)
 		TRY(plan_list_unlocated(transfer->requests, transfer->count, &state.refs, err));
-	if (!state.refs.count)
-		return 0;
-	width = MIN(width, MAX(MAX_THREADS,
-			       state.refs.items->chunk->item.store->file->backend->width / 4));
-	if (make_batches(&state, width))
+	if (go_to_sources(&state))
 		return error_no_memory(err);
-	return workers_for(transfer->engine->workers, state.batch_ends.count, width, locate_batch,
-			   &state, transfer->progress, err);
+	if (state.refs.count)
+		TRY(locate_all(&state, width, err));
+	for (size_t i = 0; i < state.derived.count; i++)
+		TRY(chunk_place_derived(state.derived.items[i].tensor, state.derived.items[i].chunk,
+					err));
+	return 0;
 }

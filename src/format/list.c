@@ -67,8 +67,8 @@ int list_check_repeats(const struct catalog *catalog, const struct format *forma
 	TRY(scan_file(alone, format, path, &(struct shard){ 0 }, err));
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		const struct tensor *kept = catalog->tensors.items[i];
-		const struct tensor *copy = catalog_tensor(alone, kept->name - kept->stripped,
-							   kept->name_len + kept->stripped);
+		const struct tensor *copy =
+			catalog_tensor(alone, kept->stored_name, kept->stored_name_len);
 		int same = !copy || has_part_in(kept, path) ? 1 : copies_match(kept, copy, err);
 
 		TRY(same);

@@ -38,7 +38,7 @@ static int make_model(struct snapshot *snapshot, struct ckptfs_error *err)
 
 	if (snapshot->model_tried)
 		return 0;
-	if (view_safetensors(snapshot->catalog, &model, &why) == 0) {
+	if (view_safetensors(snapshot->catalog, &snapshot->weights, &model, &why) == 0) {
 		snapshot->model = model;
 	} else {
 		view_folder_free(&model);

@@ -5,6 +5,7 @@
 #include "format/folder.h"
 #include "format/model/assets.h"
 #include "fs/tree.h"
+#include "recipe/recipe.h"
 
 #define BYTES_PER_CHUNK 256 /* with its layout and its line of the manifest */
 
@@ -115,6 +116,20 @@ static int admit_members(struct guard *guard, struct ckptfs_error *err)
 	return 0;
 }
 
+/* Unless the options name a recipe for the whole mount, safetensors/ alone follows one. */
+static int find_weights(struct snapshot *snapshot, const struct ckptfs_options *options,
+			struct ckptfs_error *err)
+{
+	const char *used;
+	int rc;
+
+	TRY(recipe_apply(snapshot->catalog, options, err));
+	rc = recipe_make(snapshot->catalog, options->recipe ? "none" : "auto", options,
+			 &snapshot->weights, &used, &snapshot->model_error);
+	snapshot->model_tried = rc < 0;
+	return rc == -ENOMEM ? error_no_memory(err) : 0;
+}
+
 static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 			const struct ckptfs_options *options, struct ckptfs_error *err)
 {
@@ -135,7 +150,7 @@ static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 			snapshot->private_assets += hash_of(&file->id);
 		}
 	}
-	return 0;
+	return find_weights(snapshot, options, err);
 }
 
 static void set_stamp(struct snapshot *snapshot, uint64_t content)
@@ -189,6 +204,7 @@ void snapshot_unref(struct snapshot *snapshot)
 	view_freep(&snapshot->manifest);
 	view_freep(&snapshot->data);
 	view_folder_free(&snapshot->model);
+	tensor_list_free(&snapshot->weights);
 	catalog_free(snapshot->catalog);
 	pthread_mutex_destroy(&snapshot->lock);
 	free(snapshot);

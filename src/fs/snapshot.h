@@ -10,6 +10,7 @@ struct snapshot {
 	uint64_t stamp; /* differs whenever anything that it shows does */
 	int64_t mtime_ns;
 	struct audience audience;
+	struct tensor_list weights; /* of the model in safetensors/ */
 
 	/* Made when first asked for, under `lock`. */
 	pthread_mutex_t lock;

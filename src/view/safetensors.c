@@ -18,11 +18,12 @@ struct entry {
 	const struct tensor *tensor;
 	const char *name;
 	size_t len;
-	size_t shard;
+	size_t shard, order;
 };
 
 struct model {
 	const struct catalog *catalog;
+	const struct tensor_list *tensors;
 	const char *stem; /* of the files' names */
 	struct entry *entries;
 	size_t count, shards;
@@ -125,11 +126,12 @@ static int plan_shards(struct model *model, struct ckptfs_error *err)
 
 	model->shards = 1;
 	for (size_t i = 0; i < model->count; i++) {
-		const struct tensor *tensor = model->catalog->tensors.items[i];
+		const struct tensor *tensor = model->tensors->items[i];
 		struct entry *entry = &model->entries[i];
 		uint64_t bytes = tensor_bytes(tensor);
 
 		entry->tensor = tensor;
+		entry->order = i;
 		TRY(check_tensor(model->catalog, tensor, err));
 		TRY(name_entry(model, entry, err));
 		if ((size && size + bytes > SHARD_SIZE) ||
@@ -280,8 +282,8 @@ static int add_assets(struct model *model, struct view_folder *folder, struct ck
 	return 0;
 }
 
-int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
-		     struct ckptfs_error *err)
+int view_safetensors(const struct catalog *catalog, const struct tensor_list *tensors,
+		     struct view_folder *folder, struct ckptfs_error *err)
 {
 	CLEANUP(view_folder_free) struct view_folder made = { 0 };
 	const struct asset *metadata = catalog_asset(catalog, METADATA_ASSET);
@@ -289,8 +291,9 @@ int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
 	CLEANUP(model_free)
 	struct model model = {
 		.catalog = catalog,
-		.entries = calloc(catalog->tensors.count + 1, sizeof(struct entry)),
-		.count = catalog->tensors.count,
+		.entries = calloc(tensors->count + 1, sizeof(struct entry)),
+		.count = tensors->count,
+		.tensors = tensors,
 		.metadata = metadata ? metadata->bytes :
 				       (struct bytes){ .literal = USUAL_METADATA,
 						       .size = strlen(USUAL_METADATA) },

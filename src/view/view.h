@@ -42,8 +42,8 @@ struct view_folder {
 	ARRAY(struct view_file) files;
 };
 
-int view_safetensors(const struct catalog *catalog, struct view_folder *folder,
-		     struct ckptfs_error *err);
+int view_safetensors(const struct catalog *catalog, const struct tensor_list *tensors,
+		     struct view_folder *folder, struct ckptfs_error *err);
 void view_folder_free(struct view_folder *folder);
 
 /* Fills host memory with a range that lies inside the view. */

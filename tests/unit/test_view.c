@@ -147,8 +147,8 @@ START_TEST(a_fault_surfaces_where_it_lies)
 	ck_assert_ptr_nonnull(strstr(text.data, "4  incomplete\n"));
 	manifest_print(catalog, &text);
 	ck_assert_ptr_nonnull(strstr(text.data, "\"incomplete\": true"));
-	assert_fails(view_safetensors(catalog, &(struct view_folder){ 0 }, &err), EBADMSG,
-		     "tensor 'w': incomplete");
+	assert_fails(view_safetensors(catalog, &catalog->tensors, &(struct view_folder){ 0 }, &err),
+		     EBADMSG, "tensor 'w': incomplete");
 	close_matrix();
 }
 END_TEST

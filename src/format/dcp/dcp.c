@@ -2,11 +2,15 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
+#include "catalog/nesting.h"
 #include "format/dcp/item.h"
 #include "format/dcp/metadata.h"
 #include "format/folder.h"
 #include "format/overwrite.h"
 #include "format/reader.h"
+
+/* Where Megatron and Lightning keep what is not sharded, such as the step and the arguments. */
+static const char *const side_files[] = { "common.pt", "meta.pt" };
 
 static bool is_rank_metadata(const char *name)
 {
@@ -33,6 +37,9 @@ static int probe_folder(const struct listing *folder, struct string_list *member
 			TRY(names_add(members, name, err));
 		}
 	}
+	for (size_t i = 0; members->count && i < COUNT_OF(side_files); i++)
+		if (names_find(&folder->names, side_files[i]))
+			TRY(names_add(members, side_files[i], err));
 	return members->count > 0;
 }
 
@@ -101,14 +108,38 @@ static int require_coverage(struct catalog *catalog, struct ckptfs_error *err)
 	return 0;
 }
 
+/* Each is one value, whose blob is the file. */
+static int add_side_files(struct catalog *catalog, const struct string_list *members,
+			  struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < COUNT_OF(side_files); i++) {
+		const char *name = side_files[i];
+		struct catalog_file *file;
+		struct value *value;
+
+		if (!names_find(members, name) || catalog_value(catalog, name, strlen(name)) ||
+		    catalog_tensor(catalog, name, strlen(name)))
+			continue;
+		TRY(folder_add_file(catalog, name, FILE_DATA, &file, NULL, err));
+		TRY(catalog_add_value(catalog, file->file.path, name, strlen(name), &value, err));
+		value->nesting = FLAT_NESTING;
+		value->kind = VALUE_PICKLED;
+		TRY(catalog_store_bytes(catalog, &file->store, 0, file->store.size, &value->blob,
+					err));
+	}
+	return 0;
+}
+
 static int scan(struct catalog *catalog, const struct string_list *members,
 		struct ckptfs_error *err)
 {
 	CLEANUP(ranks_free) struct ranks ranks = { .catalog = catalog, .match = dcp_copies_match };
 
 	catalog->locate = dcp_locate;
-	if (names_find(members, ".metadata"))
-		return read_metadata(catalog, ".metadata", NULL, err);
+	if (names_find(members, ".metadata")) {
+		TRY(read_metadata(catalog, ".metadata", NULL, err));
+		return add_side_files(catalog, members, err);
+	}
 	for (size_t i = 0; i < members->count; i++) {
 		if (!is_rank_metadata(members->items[i]))
 			continue;

@@ -4,16 +4,16 @@
 #include "parse/json.h"
 #include "store/io.h"
 
-int asset_read(const struct asset *asset, struct buf *out, struct ckptfs_error *err)
+int bytes_read(const struct bytes *bytes, const char *name, struct buf *out,
+	       struct ckptfs_error *err)
 {
-	const struct bytes *bytes = &asset->bytes;
 	CLEANUP(io_free) struct io io = { 0 };
 	const struct item *item;
 	char *to;
 
 	if (bytes->size > MAX_JSON_SIZE)
-		return error_set(err, EFBIG, "%s: %s is larger than %s", asset->file->path,
-				 asset->name, human_size(MAX_JSON_SIZE).text);
+		return error_set(err, EFBIG, "%s is larger than %s", name,
+				 human_size(MAX_JSON_SIZE).text);
 	to = buf_extend(out, bytes->size);
 	if (!to)
 		return error_no_memory(err);
@@ -24,6 +24,18 @@ int asset_read(const struct asset *asset, struct buf *out, struct ckptfs_error *
 	item = &bytes->stored->chunks.items->item;
 	TRY(store_peek(item->store, &io, to, bytes->size, item->offset, err));
 	return io_check(&io, err);
+}
+
+int asset_read(const struct asset *asset, struct buf *out, struct ckptfs_error *err)
+{
+	int rc = bytes_read(&asset->bytes, asset->name, out, err);
+
+	return rc == -EFBIG ? error_prefix(err, rc, "%s", asset->file->path) : rc;
+}
+
+bool catalog_has_config(const struct catalog *catalog)
+{
+	return catalog_asset(catalog, CONFIG_NAME) || catalog_asset(catalog, ADAPTER_CONFIG_NAME);
 }
 
 /* A config that is damaged counts as far as it goes. Its loader will say what is wrong. */

@@ -7,8 +7,12 @@
 /* Names the weights' file or index in place of the usual ones. */
 #define WEIGHTS_KEY "transformers_weights"
 
-/* Reads a small asset without an engine. */
+/* These read a little without an engine. `name` is for a message. */
+int bytes_read(const struct bytes *bytes, const char *name, struct buf *out,
+	       struct ckptfs_error *err);
 int asset_read(const struct asset *asset, struct buf *out, struct ckptfs_error *err);
+
+bool catalog_has_config(const struct catalog *catalog);
 
 /* The string under an outermost key, or NULL. It lies in `text`, which this uses up. */
 const char *config_take_string(struct buf *text, const char *key);

@@ -83,8 +83,9 @@ struct ckptfs_options;
 /* NULL when out of memory. */
 struct ckptfs_options *ckptfs_options_new(void);
 /*
- * Keys: select, exclude, strip and keep, which add to a list; dtype, assets, io, block_size,
- * queue_depth, threads and cache. Values are spelled as on the command line, and are copied.
+ * Keys: select, exclude, strip, rename and keep, which add to a list; recipe, dtype, assets, io,
+ * block_size, queue_depth, threads and cache. Values are spelled as on the command line, and are
+ * copied.
  */
 int ckptfs_options_set(struct ckptfs_options *options, const char *key, const char *value,
 		       struct ckptfs_error *err);

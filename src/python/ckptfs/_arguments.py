@@ -22,6 +22,8 @@ class Options(WriteOptions, total=False):
     select: str | Collection[str] | None
     exclude: str | Collection[str] | None
     strip: str | Collection[str] | None
+    rename: str | Collection[str] | None
+    recipe: str | None
     dtype: Any
     keep: str | Collection[str] | None
     rank: int | None

@@ -77,7 +77,7 @@ def open_files(files: Sequence[str], options: Options) -> list[Checkpoint]:
     note = pathlib.Path(files[0]).with_name(NOTE)
     if note.is_file():
         known = json.loads(note.read_bytes())
-        return [Checkpoint(known["source"], **known["options"])]
+        return [Checkpoint(known["source"], **{"recipe": "auto", **known["options"]})]
     files = sorted(files)
     try:
         return [Checkpoint(files, **options)]

@@ -1,0 +1,15 @@
+libcore_la_SOURCES += \
+	src/recipe/config.c \
+	src/recipe/config.h \
+	src/recipe/megatron.c \
+	src/recipe/megatron.h \
+	src/recipe/recipe.c \
+	src/recipe/recipe.h \
+	src/recipe/tables.c \
+	src/recipe/tables.h \
+	src/recipe/weights.c \
+	src/recipe/weights.h \
+	src/recipe/wrappers.c \
+	src/recipe/wrappers.h
+
+EXTRA_DIST += tests/recipes

@@ -1,0 +1,10 @@
+/* Makes a Hugging Face model's weights of a trainer's tensors, by the tables. */
+#pragma once
+
+#include "recipe/tables.h"
+
+bool trainer_wrote(const struct trainer *trainer, const struct tensor_list *tensors);
+
+/* Replaces the list's tensors, or says what is missing, misshapen or left over. */
+int weights_derive(struct catalog *catalog, const struct trainer *trainer,
+		   struct tensor_list *tensors, struct ckptfs_error *err);

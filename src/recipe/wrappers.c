@@ -1,0 +1,76 @@
+#include "recipe/wrappers.h"
+
+#include "catalog/derive.h"
+#include "catalog/nesting.h"
+#include "format/model/config.h"
+
+const struct wrapper wrappers[] = {
+	{ "lightning", "state_dict.", false, true },
+	{ "accelerate", "model.", true, false },
+	{ "deepspeed", "module.", false, false },
+	{ "ddp", "module.", false, false },
+	{ 0 },
+};
+
+static bool begins(const struct tensor *tensor, const char *prefix, size_t len)
+{
+	return tensor->name_len > len && !memcmp(tensor->name, prefix, len);
+}
+
+bool wrapper_applies(const struct wrapper *wrapper, const struct tensor_list *tensors)
+{
+	size_t len = strlen(wrapper->prefix), count = 0;
+
+	for (size_t i = 0; i < tensors->count; i++) {
+		const struct tensor *tensor = tensors->items[i];
+
+		if (!begins(tensor, wrapper->prefix, len))
+			continue;
+		if (nesting_splits_first_dot(tensor->nesting, tensor->name))
+			return true;
+		count++;
+	}
+	return count && count == tensors->count && !wrapper->is_also_a_name;
+}
+
+static int remove_prefix(struct catalog *catalog, const char *prefix, size_t len,
+			 struct tensor_list *tensors, struct ckptfs_error *err)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < tensors->count; i++) {
+		const struct tensor *tensor = tensors->items[i];
+
+		if (begins(tensor, prefix, len))
+			TRY(catalog_alias_tensor(catalog, tensor->name + len,
+						 tensor->name_len - len, tensor,
+						 &tensors->items[kept++], err));
+	}
+	tensors->count = kept;
+	return kept ? 0 : error_set(err, ENOTSUP, "no tensor's name begins with '%s'", prefix);
+}
+
+static int remove_attribute(struct catalog *catalog, struct tensor_list *tensors,
+			    struct ckptfs_error *err)
+{
+	const char *first = tensors->items[0]->name;
+	size_t len = strcspn(first, ".") + 1;
+
+	for (size_t i = 0; i < tensors->count; i++)
+		if (!begins(tensors->items[i], first, len))
+			return error_set(err, ENOTSUP,
+					 "'%s' and '%s' are not in one attribute: choose the model "
+					 "with select and strip",
+					 first, tensors->items[i]->name);
+	return remove_prefix(catalog, first, len, tensors, err);
+}
+
+int wrapper_remove(struct catalog *catalog, const struct wrapper *wrapper,
+		   struct tensor_list *tensors, struct ckptfs_error *err)
+{
+	TRY(remove_prefix(catalog, wrapper->prefix, strlen(wrapper->prefix), tensors, err));
+	/* Without a config, the user's module is all the model that there is. */
+	return wrapper->holds_attribute && catalog_has_config(catalog) ?
+		       remove_attribute(catalog, tensors, err) :
+		       0;
+}
