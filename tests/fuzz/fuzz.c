@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "engine/transfer.h"
+#include "format/audit.h"
 #include "format/folder.h"
 
 #define MARKER "\n==> "
@@ -88,9 +89,9 @@ static void read_blob(const struct catalog *catalog, const struct bytes *blob, u
 		format_render_blob(&source, &text, &err);
 }
 
-static void require_message(void *arg, const struct ckptfs_error *fault)
+static void require_message(struct audit *audit, const struct ckptfs_error *fault)
 {
-	(void)arg;
+	(void)audit;
 	if (!fault->message[0])
 		abort();
 }
@@ -109,8 +110,9 @@ static void exercise(const char *path)
 		free(read_tensor(catalog, catalog->tensors.items[i], &left));
 	for (size_t i = 0; i < catalog->values.count; i++)
 		read_blob(catalog, &catalog->values.items[i]->blob, &left);
-	if (format_of(catalog)->verify)
-		format_of(catalog)->verify(catalog, require_message, NULL, &err);
+	audit_run(
+		&(struct audit){ catalog, engine->workers, .width = 1, .damaged = require_message },
+		&err);
 }
 
 void fuzz_file(const char *name, const uint8_t *data, size_t size)

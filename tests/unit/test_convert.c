@@ -6,6 +6,7 @@ static int widest_vector = 512;
 #define SIMD_MAX_BITS widest_vector
 #define convert held_convert
 #define convert_supported held_convert_supported
+#define convert_watch held_convert_watch
 #include "base/convert.c" /* NOLINT(bugprone-suspicious-include) */
 
 #define CELLS ((size_t)65536 + 37)
