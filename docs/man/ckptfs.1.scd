@@ -66,6 +66,14 @@ details, starting with _commands.md_ and _mount.md_.
 *--select* _glob_, *--exclude* _glob_, *--strip* _prefix_
 	Choose entries by their stored names, and then remove a prefix.
 
+*--rename* _pattern_=_replacement_
+	Then replace each match of a POSIX extended regular expression. \\1 is its first group.
+
+*--recipe* auto|none|_trainer_
+	Then show a trainer's checkpoint as the Hugging Face model. The trainers are torchtitan,
+	megatron, deepspeed, lightning, accelerate and ddp. The default is auto for *export* and a
+	mount's _safetensors_ folder, and none elsewhere.
+
 *--dtype* _name_, *--keep* _glob_
 	Cast F64, F32, F16 and BF16 tensors to one of these, except those kept, scalars and
 	quantization scales. *export* and *pack* fail if a finite value would become infinite.

@@ -24,7 +24,7 @@ def source(tmp_path):
         ["^=model."],
         ["$=.x=y"],
         [r"(head)|(w)$=<\1\2\0>"],
-        ["e*=-"],
+        ["e*=~"],
     ],
     ids=str,
 )

@@ -30,10 +30,10 @@ def header_of(file):
 def test_corpus_exports_what_the_view_shows(case, mount, tmp_path):
     path, expected = corpus_case(case)
     lacking = [name for name, t in expected["tensors"].items() if t["dtype"] in ("C32", "C128")]
-    options = [f"exclude={name}" for name in lacking]
+    options = ["recipe=none", *(f"exclude={name}" for name in lacking)]
     run("export", path, tmp_path / "out", *(f"--{option}" for option in options))
     point = mount(path, *options)
-    run("export", point, tmp_path / "again")
+    run("export", point, tmp_path / "again", "--recipe=none")
     files = contents(tmp_path / "out")
     assert files == contents(point / "safetensors") == contents(tmp_path / "again")
     wanted = {

@@ -1,4 +1,4 @@
-"""Usage: torchrun --nproc-per-node TP megatron_gpt.py MODEL_TYPE [VARIANT...], in the case's folder.
+"""Usage: torchrun --nproc-per-node TP megatron_gpt.py MODEL_TYPE [VARIANT...], in a new folder.
 
 The variants are tied, interleaved (rotary pairs) and mixed (a dense layer, then one of experts).
 """
