@@ -2,7 +2,7 @@
 ACLOCAL_AMFLAGS = -I build-aux/m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 -I$(srcdir)/src -I$(srcdir)/src/include \
-	$(LIB_CFLAGS) $(CUDA_CFLAGS)
+	$(LIB_CFLAGS) $(NET_CFLAGS) $(CUDA_CFLAGS)
 AM_CFLAGS = -std=gnu11 -pthread -fvisibility=hidden -Wall -Wextra -Wshadow -Wformat=2 \
 	-Wmissing-prototypes -Wstrict-prototypes -Wvla -Wno-format-nonliteral $(WERROR)
 
@@ -30,12 +30,13 @@ check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
 EXTRA_DIST = CHANGELOG.md src/libckptfs.map tests/conftest.py tests/support.py tests/client \
-	tests/corpus
+	tests/corpus tests/remote
 
 include tests/unit/Makefile.inc
 include src/base/Makefile.inc
 include src/codec/Makefile.inc
 include src/store/Makefile.inc
+include src/store/net/Makefile.inc
 include src/catalog/Makefile.inc
 include src/parse/Makefile.inc
 include src/format/Makefile.inc

@@ -15,6 +15,8 @@ PKG_INSTALLDIR
 PKG_CHECK_MODULES([LIB], [liburing >= 2.1 jansson >= 2.14 libxxhash >= 0.8 libzstd >= 1.4.8])
 AC_CHECK_LIB([deflate], [libdeflate_crc32], [LIB_LIBS="$LIB_LIBS -ldeflate"],
 	     [AC_MSG_ERROR([libdeflate was not found])])
+# Only the headers are needed: these are loaded when a URL is first used.
+PKG_CHECK_MODULES([NET], [libcurl >= 7.68 openssl >= 1.1.1 expat])
 PKG_CHECK_MODULES([FUSE], [fuse3 >= 3.12])
 PKG_CHECK_MODULES([CHECK], [check], [have_check=yes], [have_check=no])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])

@@ -13,11 +13,12 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 TOOLS = ("autoreconf", "automake", "libtoolize", "pkg-config", "make")
+BUNDLED = ["liburing-dev", "libjansson-dev", "libxxhash-dev", "libzstd-dev", "libdeflate-dev"]
+# Of the last three only the headers are used: a URL loads the machine's own libraries.
 PACKAGES = (
-    "build-essential autoconf automake libtool pkg-config python3-dev liburing-dev "
-    "libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev"
+    f"build-essential autoconf automake libtool pkg-config python3-dev {' '.join(BUNDLED)} "
+    "libcurl4-openssl-dev libssl-dev libexpat1-dev"
 )
-BUNDLED = [package for package in PACKAGES.split() if re.fullmatch("lib.*-dev", package)]
 
 
 def cuda_folder():

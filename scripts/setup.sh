@@ -7,7 +7,8 @@ cuda_runtime=nvidia-cuda-runtime==13.0.96
 
 # shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(autoconf automake libtool make gcc libc6-dev pkg-config fuse3 libfuse3-dev
-	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev scdoc)
+	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev scdoc libcurl4-openssl-dev
+	libssl-dev libexpat1-dev)
 
 heading() {
 	printf '\n== %s\n' "$*"

@@ -6,6 +6,10 @@ import subprocess
 import pytest
 from support import BUILD, mounted, wait_until
 
+# Every AWS client ends its search for credentials at a metadata address.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
+
 
 @pytest.fixture
 def mount(tmp_path_factory):

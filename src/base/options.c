@@ -131,7 +131,7 @@ static int set_dtype(struct ckptfs_options *options, const char *value, struct c
 
 static int set_assets(struct ckptfs_options *options, const char *value, struct ckptfs_error *err)
 {
-	char *path = realpath(value, NULL);
+	char *path = strstr(value, "://") ? strdup(value) : realpath(value, NULL);
 
 	if (!path)
 		return error_set(err, errno, "assets: %s: %m", value);

@@ -28,7 +28,7 @@ struct ckptfs_options {
 	struct string_list select, exclude, strip, rename, keep;
 	char *recipe; /* NULL unless it is given */
 	enum ckptfs_dtype dtype;
-	char *assets; /* an absolute path, or NULL */
+	char *assets; /* an absolute path, a URL as it was given, or NULL */
 	struct engine_settings engine;
 };
 

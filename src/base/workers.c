@@ -77,6 +77,7 @@ static void work_on(struct workers *workers, struct job *job)
 {
 	bool exhausted;
 
+	WATCHING(job->watched);
 	pthread_mutex_unlock(&workers->lock);
 	exhausted = job->work(job);
 	pthread_mutex_lock(&workers->lock);
@@ -148,6 +149,7 @@ void workers_free(struct workers *workers)
 static void offer(struct workers *workers, struct job *job, unsigned active)
 {
 	job->workers = workers;
+	job->watched = active ? progress_watched() : NULL;
 	job->active = active;
 	job->exhausted = false;
 	pthread_cond_init(&job->left, NULL);

@@ -19,6 +19,7 @@ struct job {
 	_Atomic unsigned width; /* the most threads that may be in `work` at once */
 	/* private */
 	struct workers *workers;
+	const struct progress *watched; /* by the thread that runs it, and so by its helpers */
 	_Atomic unsigned active;
 	bool exhausted;
 	pthread_cond_t left;

@@ -116,12 +116,7 @@ static const struct file *target_file(const struct target *target)
 
 int target_evict(const struct target *target, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = file_open(target_file(target), err);
-
-	TRY(fd);
-	fdatasync(fd); /* dirty pages would stay */
-	posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
-	return 0;
+	return file_evict(target_file(target), err);
 }
 
 int target_copy(const struct target *target, enum gpu_direction direction, void *host, uint64_t at,
@@ -162,16 +157,16 @@ int target_validate(const struct target *target, uint64_t offset, uint64_t lengt
 		    struct ckptfs_error *err)
 {
 	AUTO_FREE uint8_t *expected = malloc(SLOT_SIZE);
-	AUTO_CLOSE int fd = file_open(target_file(target), err);
+	CLEANUP(io_free) struct io io = { 0 };
+	struct source source = source_of_file(target_file(target), &io);
 
-	TRY(fd);
 	if (!expected)
 		return error_no_memory(err);
 	for (uint64_t at = offset; at < offset + length; at += SLOT_SIZE) {
 		uint64_t part = MIN(SLOT_SIZE, offset + length - at);
 		uint8_t *found = target->host + (target->gpu ? 0 : at % target->window);
 
-		TRY(file_read(target_file(target), fd, expected, part, at, err));
+		TRY(source_read(&source, expected, part, at, err));
 		if (target->gpu)
 			TRY(target_copy(target, GPU_DOWNLOAD, found, at % target->window, part,
 					err));

@@ -31,25 +31,23 @@ int catalog_new(const char *path, const struct file_guard *guard, struct catalog
 		at_ != NULL;                                        \
 	})
 
-static int record_file(struct catalog *catalog, const char *path, int fd, enum file_role role,
-		       struct catalog_file **out, struct ckptfs_error *err)
+static int record_file(struct catalog *catalog, const char *path, enum file_role role,
+		       struct catalog_file **out, struct io *io, struct ckptfs_error *err)
 {
-	struct catalog_file *entry;
-	struct stat status;
+	const struct file_guard *guard = &catalog->guard;
+	struct catalog_file *entry = arena_alloc(&catalog->arena, sizeof(*entry));
 
-	if (fd < 0 || fstat(fd, &status))
-		return error_set(err, errno, "%s: %m", path);
-	if (!S_ISREG(status.st_mode))
-		return error_set(err, EBADMSG, "%s: not a regular file", path);
-	if (catalog->guard.check)
-		TRY(catalog->guard.check(catalog->guard.arg, path, fd, err));
-	entry = arena_alloc(&catalog->arena, sizeof(*entry));
 	path = arena_copy(&catalog->arena, path, strlen(path));
-	if (!entry || !path || table_put(&catalog->file_paths, path, strlen(path), entry) ||
+	if (!entry || !path)
+		return error_no_memory(err);
+	if (guard->check)
+		TRY(guard->check(guard->arg, path, NULL, err));
+	TRY(file_find(&entry->file, path, io, err));
+	if (guard->check)
+		TRY(guard->check(guard->arg, path, &entry->file, err));
+	if (table_put(&catalog->file_paths, path, strlen(path), entry) ||
 	    !APPEND(&catalog->files, entry))
 		return error_no_memory(err);
-	entry->file =
-		(struct file){ .path = path, .id = file_id_of(&status), .backend = &backend_local };
 	entry->role = role;
 	catalog->file_bytes += entry->file.id.size;
 	store_init(&entry->store, &entry->file, NULL, 0, entry->file.id.size);
@@ -58,25 +56,12 @@ static int record_file(struct catalog *catalog, const char *path, int fd, enum f
 }
 
 int catalog_add_file(struct catalog *catalog, const char *path, enum file_role role,
-		     struct catalog_file **out, int *fd, struct ckptfs_error *err)
+		     struct catalog_file **out, struct io *io, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int opened = -1;
+	CLEANUP(io_free) struct io own = { 0 };
 
 	*out = table_get(&catalog->file_paths, path, strlen(path));
-	if (!*out) {
-		if (catalog->guard.check)
-			TRY(catalog->guard.check(catalog->guard.arg, path, -1, err));
-		opened = file_open_path(path);
-		TRY(record_file(catalog, path, opened, role, out, err));
-	} else if (fd) {
-		opened = file_open(&(*out)->file, err);
-		TRY(opened);
-	}
-	if (fd) {
-		*fd = opened;
-		opened = -1;
-	}
-	return 0;
+	return *out ? 0 : record_file(catalog, path, role, out, io ?: &own, err);
 }
 
 static int copy_new_name(struct catalog *catalog, const char *where, const char **name, size_t len,

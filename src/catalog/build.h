@@ -6,6 +6,8 @@
 
 #include "base/options.h"
 #include "catalog/catalog.h"
+#include "store/io.h"
+#include "store/path.h"
 
 #define MAX_NAME_LEN (64 * KIB)
 #define MAX_TENSOR_BYTES ((uint64_t)1 << 50)
@@ -15,11 +17,11 @@ int catalog_new(const char *path, const struct file_guard *guard, struct catalog
 		struct ckptfs_error *err);
 
 /*
- * Records a regular file's identity, once however often it is named; `path` is absolute. With `fd`
- * it also hands over an open descriptor.
+ * Records a regular file's identity, once however often it is named; `path` is absolute. A caller
+ * that will read it saves opening it again by giving its `io`, which may be NULL.
  */
 int catalog_add_file(struct catalog *catalog, const char *path, enum file_role role,
-		     struct catalog_file **out, int *fd, struct ckptfs_error *err);
+		     struct catalog_file **out, struct io *io, struct ckptfs_error *err);
 
 /* A name that a tensor or value already has is -EBADMSG. */
 int catalog_add_tensor(struct catalog *catalog, const char *where, const char *name, size_t len,

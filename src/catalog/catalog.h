@@ -12,7 +12,7 @@
 #include "base/convert.h"
 #include "base/options.h"
 #include "base/table.h"
-#include "store/store.h"
+#include "store/source.h"
 
 /* Cell i of a chunk lies in `store` at offset + sum(i[d] * strides[d]), with no alignment. */
 struct layout {
@@ -123,9 +123,10 @@ struct catalog_file {
 	} role;
 };
 
-/* Lets the daemon veto each file: before it is opened, with an `fd` of -1, and after. */
+/* Lets the daemon veto each file: before it is opened, with no `file`, and after. */
 struct file_guard {
-	int (*check)(void *arg, const char *path, int fd, struct ckptfs_error *err);
+	int (*check)(void *arg, const char *path, const struct file *file,
+		     struct ckptfs_error *err);
 	void *arg;
 };
 

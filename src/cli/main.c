@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "cli/cli.h"
+#include "store/path.h"
 
 #define EXIT_TROUBLE 2
 #define MAX_FLAGS 48
@@ -117,6 +118,7 @@ static int run_command(const struct command *command, int argc, char **argv,
 		       struct ckptfs_error *err)
 {
 	CLEANUP(args_free) struct args args = { .options = ckptfs_options_new() };
+	CLEANUP(string_list_free) struct string_list operands = { 0 };
 	struct flag_table table = { 0 };
 
 	if (!args.options)
@@ -144,6 +146,13 @@ static int run_command(const struct command *command, int argc, char **argv,
 	if (args.count < command->min_operands || args.count > command->max_operands)
 		return error_set(err, EINVAL, "usage: ckptfs %s [OPTIONS] %s", command->name,
 				 command->operands);
+	/* From here on, no message can show a URL's secrets. */
+	for (int i = 0; i < args.count; i++) {
+		char **clean = ARRAY_PUSH(&operands);
+
+		TRY(clean ? path_clean(args.operands[i], clean, err) : error_no_memory(err));
+		args.operands[i] = *clean;
+	}
 	return command->run(&args, err);
 }
 

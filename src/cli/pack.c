@@ -11,7 +11,7 @@ static int refuse_own_source(const struct catalog *catalog, const char *path,
 {
 	struct stat status;
 
-	if (stat(path, &status))
+	if (path_stat(path, &status, NULL) < 0)
 		return 0;
 	/* A mount does not tell which files lie behind it. */
 	if (catalog->mount_generation)
@@ -20,9 +20,7 @@ static int refuse_own_source(const struct catalog *catalog, const char *path,
 			"%s: exists, and may be a file of the mounted source; choose another name",
 			path);
 	for (size_t i = 0; i < catalog->files.count; i++) {
-		const struct file_id *id = &catalog->files.items[i]->file.id;
-
-		if (id->device == status.st_dev && id->inode == status.st_ino)
+		if (file_is_same(&catalog->files.items[i]->file, &status))
 			return error_set(err, EINVAL,
 					 "%s: is a file of the source; choose another name", path);
 	}

@@ -1,7 +1,5 @@
 #include "cli/page_cache.h"
 
-#include <fcntl.h>
-
 #include "cli/cli.h"
 #include "engine/warm.h"
 #include "format/format.h"
@@ -20,6 +18,12 @@ int page_cache_warm(const char *path, struct ckptfs_error *err)
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 
 	TRY(format_open(path, NULL, NULL, &catalog, err));
+	/* Without a mount, nothing would keep the bytes of a remote file. */
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		AUTO_CLOSE int fd = file_open(&catalog->files.items[i]->file, err);
+
+		TRY(fd);
+	}
 	return cli_run_task("warming", read_buffered, catalog, err);
 }
 
@@ -28,14 +32,8 @@ int page_cache_evict(const char *path, struct ckptfs_error *err)
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 
 	TRY(format_open(path, NULL, NULL, &catalog, err));
-	for (size_t i = 0; i < catalog->files.count; i++) {
-		AUTO_CLOSE int fd = file_open(&catalog->files.items[i]->file, err);
-
-		TRY(fd);
-		/* Dirty pages would stay. */
-		fdatasync(fd);
-		posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
-	}
+	for (size_t i = 0; i < catalog->files.count; i++)
+		TRY(file_evict(&catalog->files.items[i]->file, err));
 	return 0;
 }
 

@@ -320,10 +320,9 @@ static int note_path(void *paths, const char *path, struct ckptfs_error *err)
 /* A checkpoint's folder is a run too if steps have folders in it, but not for an optimizer.pt. */
 static bool is_run(const char *root, const struct string_list *paths)
 {
-	struct stat status;
 
 	for (size_t i = 1; i < paths->count; i++)
-		if (!stat(paths->items[i], &status) && S_ISDIR(status.st_mode))
+		if (path_is_folder(paths->items[i]))
 			return true;
 	return paths->count && strcmp(paths->items[0], root) != 0;
 }

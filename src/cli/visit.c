@@ -1,11 +1,10 @@
 #include "cli/visit.h"
 
 #include "format/format.h"
-#include "format/mount.h"
 
 bool ask_mount(const char *path, unsigned long command, void *answer)
 {
-	AUTO_CLOSE int fd = file_open_path(path);
+	AUTO_CLOSE int fd = path_is_url(path) ? -1 : file_open_path(path);
 	struct ckptfs_ioc_version version = { 0 };
 
 	return fd >= 0 && mount_identify(fd, &version) > 0 && !ioctl(fd, command, answer);

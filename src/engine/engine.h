@@ -1,6 +1,7 @@
 /* The engine: the workers, the pool and the GPUs that transfers share. Thread-safe. */
 #pragma once
 
+#include "base/gate.h"
 #include "base/options.h"
 #include "catalog/catalog.h"
 #include "engine/pool.h"

@@ -21,8 +21,7 @@ struct locating {
 
 /* An item whose two ends have been fetched. */
 struct fetched_item {
-	struct io *io;
-	const struct item *item;
+	const struct store *store;
 	const struct span *spans;
 	size_t count;
 };
@@ -32,15 +31,15 @@ static int read_item(const struct source *source, void *to, size_t len, uint64_t
 {
 	const struct fetched_item *item = source->data;
 
-	offset += item->item->offset;
+	offset += source->offset;
 	for (const struct span *span = item->spans; span < item->spans + item->count; span++) {
 		if (offset >= span->offset && offset + len <= span->offset + span->length) {
 			memcpy(to, span->data + (offset - span->offset), len);
 			return 0;
 		}
 	}
-	TRY(store_peek(item->item->store, item->io, to, len, offset, err));
-	return io_check(item->io, err);
+	TRY(store_peek(item->store, source->io, to, len, offset, err));
+	return io_check(source->io, err);
 }
 
 /* Appends the spans for an item's ends: one if they are close, else two. */
@@ -76,15 +75,16 @@ static int locate_refs(const struct catalog *catalog, struct io *io, const struc
 	for (size_t i = 0; i < count; i++) {
 		const struct item *item = &refs[i].chunk->item;
 
-		items[i] = (struct fetched_item){ io, item, spans + span_count,
+		items[i] = (struct fetched_item){ item->store, spans + span_count,
 						  add_spans(item, spans + span_count, &memory) };
 		span_count += items[i].count;
 	}
 	TRY(store_read(refs->chunk->item.store, io, spans, span_count, err));
 	TRY(io_check(io, err));
 	for (size_t i = 0; i < count; i++) {
-		struct source source = { file->path, refs[i].chunk->item.length, read_item,
-					 &items[i], -1 };
+		struct source source = { file->path, refs[i].chunk->item.length,
+					 read_item,  &items[i],
+					 io,	     refs[i].chunk->item.offset };
 		int rc = catalog->locate(catalog, refs[i].tensor, refs[i].chunk, &source, err);
 
 		TRY(error_in_request(err, rc, refs[i].request));

@@ -1,10 +1,5 @@
 #include "format/folder.h"
 
-#include <dirent.h>
-#include <stdio.h>
-
-DEFINE_CLEANUP(DIR, closedir)
-
 static int compare_names(const void *a, const void *b)
 {
 	return strverscmp(*(char *const *)a, *(char *const *)b);
@@ -16,29 +11,23 @@ void names_sort(struct string_list *names)
 		qsort(names->items, names->count, sizeof(*names->items), compare_names);
 }
 
-static bool is_listed(const char *name)
-{
-	return strcmp(name, ".") != 0 && strcmp(name, "..") != 0 && !format_is_temporary(name);
-}
-
 int listing_read(struct listing *folder, const char *path, struct ckptfs_error *err)
 {
-	CLEANUP(closedirp) DIR *dir = opendir(path);
-	const struct dirent *entry;
+	struct string_list *names = &folder->names;
+	size_t kept = 0;
+	int rc;
 
 	folder->path = path;
-	if (!dir)
-		return error_set(err, errno, "%s: %m", path);
-	while (errno = 0, (entry = readdir(dir))) {
-		folder->is_partial = folder->limit && folder->names.count == folder->limit;
-		if (folder->is_partial)
-			break;
-		if (is_listed(entry->d_name))
-			TRY(names_add(&folder->names, entry->d_name, err));
+	TRY(rc = path_list(path, folder->limit, names, err));
+	folder->is_partial = rc;
+	for (size_t i = 0; i < names->count; i++) {
+		if (format_is_temporary(names->items[i]))
+			free(names->items[i]);
+		else
+			names->items[kept++] = names->items[i];
 	}
-	if (errno)
-		return error_set(err, errno, "%s: %m", path);
-	names_sort(&folder->names);
+	names->count = kept;
+	names_sort(names);
 	return 0;
 }
 
@@ -79,49 +68,29 @@ bool has_suffix(const char *name, const char *suffix)
 	return len >= suffix_len && !strcasecmp(name + len - suffix_len, suffix);
 }
 
-char *path_join(const char *folder, const char *name)
-{
-	char *path;
-
-	if (asprintf(&path, "%s%s%s", folder, has_suffix(folder, "/") ? "" : "/", name) < 0)
-		return NULL;
-	return path;
-}
-
 static bool leaves_folder(const char *name)
 {
 	return name[0] == '/' || (name[0] && !strncmp(name + 1, ":/", 2)) || !strcmp(name, "..") ||
 	       !strncmp(name, "../", 3) || strstr(name, "/../") || has_suffix(name, "/..");
 }
 
+int folder_check_name(const struct catalog *catalog, const char *name, struct ckptfs_error *err)
+{
+	if (!leaves_folder(name))
+		return 0;
+	return error_set(err, EBADMSG, "%s: the shard path '%s' leaves the folder", catalog->path,
+			 name);
+}
+
 int folder_add_file(struct catalog *catalog, const char *name, enum file_role role,
-		    struct catalog_file **out, int *fd, struct ckptfs_error *err)
+		    struct catalog_file **out, struct io *io, struct ckptfs_error *err)
 {
 	AUTO_FREE char *path = path_join(catalog->path, name);
 	int rc;
 
 	if (!path)
 		return error_no_memory(err);
-	if (leaves_folder(name))
-		return error_set(err, EBADMSG, "%s: the shard path '%s' leaves the folder",
-				 catalog->path, name);
-	rc = catalog_add_file(catalog, path, role, out, fd, err);
+	TRY(folder_check_name(catalog, name, err));
+	rc = catalog_add_file(catalog, path, role, out, io, err);
 	return rc == -ENOENT ? error_set(err, EBADMSG, "%s: this shard is missing", path) : rc;
-}
-
-int folder_peek(const char *path, struct file *file, struct ckptfs_error *err)
-{
-	int fd = file_open_path(path);
-	struct stat status;
-
-	if (fd < 0 || fstat(fd, &status)) {
-		closep(&fd);
-		return error_set(err, errno, "%s: %m", path);
-	}
-	if (!S_ISREG(status.st_mode)) {
-		close(fd);
-		return error_set(err, EBADMSG, "%s: not a regular file", path);
-	}
-	*file = (struct file){ .path = path, .id = file_id_of(&status), .backend = &backend_local };
-	return fd;
 }

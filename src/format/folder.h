@@ -17,12 +17,8 @@ void names_sort(struct string_list *names);
 /* Ignores case. */
 bool has_suffix(const char *name, const char *suffix);
 
-/* A new string; NULL when out of memory. */
-char *path_join(const char *folder, const char *name);
-
-/* catalog_add_file() for a name that the checkpoint supplies, which must stay in its folder. */
+/* A name that the checkpoint supplies must stay in its folder. */
+int folder_check_name(const struct catalog *catalog, const char *name, struct ckptfs_error *err);
+/* catalog_add_file() for such a name. */
 int folder_add_file(struct catalog *catalog, const char *name, enum file_role role,
-		    struct catalog_file **out, int *fd, struct ckptfs_error *err);
-
-/* Opens a regular file outside any catalog, for a look at it. `file` borrows `path`. */
-int folder_peek(const char *path, struct file *file, struct ckptfs_error *err);
+		    struct catalog_file **out, struct io *io, struct ckptfs_error *err);

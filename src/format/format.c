@@ -36,18 +36,19 @@ static const struct format *format_by_name(const char *path, const uint8_t *head
 
 static int survey_file(const char *path, struct survey *survey, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	uint8_t head[HEAD_SIZE];
+	struct source source;
 	struct file file;
 	size_t len;
 
 	/* A DCP data file begins like a torch.save file, but holds only parts of tensors. */
 	if (has_suffix(path, ".distcp"))
 		return 0;
-	fd = folder_peek(path, &file, err);
-	TRY(fd);
+	TRY(file_find(&file, path, &io, err));
+	source = source_of_file(&file, &io);
 	len = MIN(sizeof(head), file.id.size);
-	TRY(file_read(&file, fd, head, len, 0, err));
+	TRY(source_read(&source, head, len, 0, err));
 	for (size_t i = 0; i < COUNT_OF(formats) && !survey->format; i++)
 		if (formats[i]->probe_file && formats[i]->probe_file(head, len, file.id.size))
 			survey->format = formats[i];
@@ -80,6 +81,29 @@ static int survey_model(struct survey *survey, struct ckptfs_error *err)
 	return found;
 }
 
+static struct span whole_file(const uint8_t *head, size_t len, uint64_t file_size)
+{
+	(void)head, (void)len;
+	return (struct span){ .length = file_size };
+}
+
+/* A server is asked at once for the small files that probes and the search for assets read. */
+static int read_folder(struct listing *folder, const char *path, struct ckptfs_error *err)
+{
+	CLEANUP(string_list_free) struct string_list names = { 0 };
+
+	TRY(listing_read(folder, path, err));
+	for (size_t i = 0; path_is_url(path) && i < folder->names.count; i++) {
+		const char *name = folder->names.items[i];
+
+		if (format_is_description(name) || has_suffix(name, ".metadata") ||
+		    has_suffix(name, "config.json"))
+			TRY(names_add(&names, name, err));
+	}
+	path_expect(path, &names, whole_file);
+	return 0;
+}
+
 static int survey_folder(const char *path, struct survey *survey, struct ckptfs_error *err)
 {
 	const struct listing unread = { .path = path };
@@ -89,7 +113,7 @@ static int survey_folder(const char *path, struct survey *survey, struct ckptfs_
 
 		/* A mount is known without a listing, which makes its daemon size each view. */
 		if (i == 1)
-			TRY(listing_read(&survey->folder, path, err));
+			TRY(read_folder(&survey->folder, path, err));
 		if (i && formats[i]->read_shard && !formats[i - 1]->read_shard)
 			found = survey_model(survey, err);
 		found = found ?:
@@ -119,8 +143,7 @@ int format_survey(const char *path, struct survey *survey, struct ckptfs_error *
 	struct stat status;
 
 	*survey = (struct survey){ 0 };
-	if (stat(path, &status))
-		return error_set(err, errno, "%s: %m", path);
+	TRY(path_stat(path, &status, err));
 	return format_is_temporary(basename(path)) ? 0 :
 						     survey_path(path, status.st_mode, survey, err);
 }
@@ -130,21 +153,6 @@ void survey_free(struct survey *survey)
 	string_list_free(&survey->members);
 	listing_free(&survey->folder);
 	*survey = (struct survey){ 0 };
-}
-
-/* A file's own link is left alone: in a hub cache its name and its assets are beside the link. */
-static char *absolute_path(const char *path, bool is_folder)
-{
-	const char *name = basename(path);
-	AUTO_FREE char *given = NULL, *folder = NULL;
-
-	if (path[0] == '/' && name[strspn(name, ".")])
-		return strdup(path);
-	if (is_folder)
-		return realpath(path, NULL);
-	given = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
-	folder = given ? realpath(given, NULL) : NULL;
-	return folder ? path_join(folder, name) : NULL;
 }
 
 bool format_is_description(const char *name)
@@ -236,11 +244,9 @@ int format_open(const char *path, const struct ckptfs_options *options,
 	struct stat status;
 	bool is_folder;
 
-	if (stat(path, &status))
-		return error_set(err, errno, "%s: %m", path);
-	absolute = absolute_path(path, S_ISDIR(status.st_mode));
-	if (!absolute)
-		return error_set(err, errno, "%s: %m", path);
+	ONE_LOOK;
+	TRY(path_stat(path, &status, err));
+	TRY(path_absolute(path, &absolute, err));
 	TRY(survey_named(absolute, &status.st_mode, &survey, err));
 	is_folder = S_ISDIR(status.st_mode);
 	survey.format = survey.format ?: survey.likely;
@@ -268,10 +274,9 @@ static int add_listed(const char *path, struct string_list *paths, const struct 
 		      struct ckptfs_error *err)
 {
 	CLEANUP(survey_free) struct survey survey = { 0 };
-	AUTO_FREE char *absolute = absolute_path(path, false);
+	AUTO_FREE char *absolute = NULL;
 
-	if (!absolute)
-		return error_set(err, errno, "%s: %m", path);
+	TRY(path_absolute(path, &absolute, err));
 	TRY(survey_file(absolute, &survey, err));
 	if (!survey.format)
 		return refuse_path(absolute, S_IFREG, &survey, err);
@@ -290,6 +295,7 @@ int format_open_files(const char *const *paths, size_t count, const struct ckptf
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
 	const struct format *format = NULL;
 
+	ONE_LOOK;
 	if (count == 1)
 		return format_open(paths[0], options, NULL, out, err);
 	for (size_t i = 0; i < count; i++)

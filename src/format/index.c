@@ -8,7 +8,10 @@
 #include "format/model/names.h"
 #include "format/overwrite.h"
 #include "format/reader.h"
+#include "format/safetensors/header.h"
 #include "parse/json.h"
+
+#define ZIP_TAIL (32 * KIB)
 
 struct listed {
 	const char *name;
@@ -92,10 +95,10 @@ static int parse(struct shard_index *index, struct json_cursor *json, struct ckp
 	return index->entries.count ? 0 : error_set(err, EBADMSG, "it has no weight_map to follow");
 }
 
-static int index_read(struct shard_index *index, const struct file *file, int fd,
+static int index_read(struct shard_index *index, const struct file *file, struct io *io,
 		      struct ckptfs_error *err)
 {
-	struct source source = source_of_file(file, fd);
+	struct source source = source_of_file(file, io);
 	struct json_cursor json;
 
 	TRY(cursor_read(&json, &source, 0, source.size, &index->arena, err));
@@ -170,13 +173,13 @@ int index_probe_named(const struct listing *folder, const char *name, const char
 {
 	CLEANUP(index_free) struct shard_index index = { 0 };
 	AUTO_FREE char *path = NULL;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct file file;
 	int rc;
 
 	path = path_join(folder->path, name);
-	fd = path ? folder_peek(path, &file, err) : error_no_memory(err);
-	rc = fd < 0 ? fd : index_read(&index, &file, fd, err);
+	rc = path ? file_find(&file, path, &io, err) : error_no_memory(err);
+	rc = rc ?: index_read(&index, &file, &io, err);
 	/* A damaged index still makes a checkpoint, which then fails to open. */
 	if (rc < 0 && !is_bad_content(rc) && rc != -ENOENT)
 		return rc;
@@ -205,16 +208,26 @@ bool shard_claim(const struct shard *shard, const char *name, size_t len)
 	return !entry || entry->file == shard->listed_as;
 }
 
+/* A zip's directory is at its end. */
+static struct span what_follows(const uint8_t *head, size_t len, uint64_t file_size)
+{
+	uint64_t tail = MIN(file_size, ZIP_TAIL);
+
+	if (len >= 2 && !memcmp(head, "PK", 2))
+		return (struct span){ file_size - tail, tail, NULL };
+	return safetensors_header_range(head, len, file_size);
+}
+
 /* `name` is NULL for the catalog's own path. */
 static int scan_shard(struct catalog *catalog, const char *name, struct shard shard,
 		      shard_reader read, struct ckptfs_error *err)
 {
 	enum file_role role = shard.index ? FILE_DATA : FILE_METADATA;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 
-	TRY(name ? folder_add_file(catalog, name, role, &shard.file, &fd, err) :
-		   catalog_add_file(catalog, catalog->path, role, &shard.file, &fd, err));
-	shard.fd = fd;
+	TRY(name ? folder_add_file(catalog, name, role, &shard.file, &io, err) :
+		   catalog_add_file(catalog, catalog->path, role, &shard.file, &io, err));
+	shard.io = &io;
 	return read(catalog, &shard, err);
 }
 
@@ -223,10 +236,13 @@ static int scan_index(struct catalog *catalog, const struct string_list *members
 {
 	CLEANUP(index_free) struct shard_index index = { 0 };
 	struct catalog_file *file;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 
-	TRY(folder_add_file(catalog, members->items[0], FILE_METADATA, &file, &fd, err));
-	TRY(index_read(&index, &file->file, fd, err));
+	TRY(folder_add_file(catalog, members->items[0], FILE_METADATA, &file, &io, err));
+	TRY(index_read(&index, &file->file, &io, err));
+	for (size_t i = 0; i < index.files.count; i++)
+		TRY(folder_check_name(catalog, index.files.items[i], err));
+	path_expect(catalog->path, &index.files, what_follows);
 	for (size_t i = 0; i < index.files.count; i++) {
 		struct shard shard = { .index = &index, .listed_as = index.files.items[i] };
 		const char *name = names_find(members, shard.listed_as);
@@ -253,6 +269,7 @@ int shards_scan(struct catalog *catalog, const struct string_list *members, shar
 		return scan_shard(catalog, NULL, (struct shard){ 0 }, read, err);
 	if (has_suffix(members->items[0], ".json"))
 		return scan_index(catalog, members, read, err);
+	path_expect(catalog->path, members, what_follows);
 	for (size_t i = 0; i < members->count; i++)
 		TRY(scan_shard(catalog, members->items[i], (struct shard){ 0 }, read, err));
 	return 0;

@@ -12,7 +12,7 @@ struct repeats {
 /* One shard that is being read. */
 struct shard {
 	struct catalog_file *file;
-	int fd;
+	struct io *io;		   /* that has it open */
 	struct shard_index *index; /* NULL if there is none */
 	const char *listed_as;
 	struct repeats *repeats; /* NULL if a repeated name is a fault */

@@ -7,10 +7,10 @@
 static int scan_file(struct catalog *catalog, const struct format *format, const char *path,
 		     struct shard *shard, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 
-	TRY(catalog_add_file(catalog, path, FILE_METADATA, &shard->file, &fd, err));
-	shard->fd = fd;
+	TRY(catalog_add_file(catalog, path, FILE_METADATA, &shard->file, &io, err));
+	shard->io = &io;
 	return format->read_shard(catalog, shard, err);
 }
 

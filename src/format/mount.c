@@ -2,8 +2,6 @@
 #include "format/mount.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/vfs.h>
 
 #include "catalog/nesting.h"
 #include "format/format.h"
@@ -186,10 +184,10 @@ static int take_all(struct index *index, struct ckptfs_error *err)
 	return take_nestings(index, err);
 }
 
-static int read_index(struct catalog *catalog, const struct catalog_file *data, int fd,
+static int read_index(struct catalog *catalog, const struct catalog_file *data, struct io *io,
 		      struct ckptfs_error *err)
 {
-	struct source source = source_of_file(&data->file, fd);
+	struct source source = source_of_file(&data->file, io);
 	struct index index = { .catalog = catalog, .store = &data->store };
 	AUTO_FREE uint8_t *bytes = NULL;
 	uint8_t first[IO_ALIGN]; /* all of a small index, in one request */
@@ -236,36 +234,25 @@ static int mount_scan(struct catalog *catalog, const struct string_list *members
 		      struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf path = { 0 };
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct catalog_file *data;
 	int rc;
 
 	(void)members;
 	buf_printf(&path, "%s/" MOUNT_DATA_NAME, catalog->path);
 	TRY(buf_check(&path, err));
-	rc = catalog_add_file(catalog, path.data, FILE_METADATA, &data, &fd, err);
+	rc = catalog_add_file(catalog, path.data, FILE_METADATA, &data, &io, err);
 	if (rc < 0)
 		return explain(catalog, rc, err);
 	data->file.backend = &backend_mount;
-	return read_index(catalog, data, fd, err);
-}
-
-int mount_identify(int fd, struct ckptfs_ioc_version *version)
-{
-	struct statfs filesystem;
-
-	if (fstatfs(fd, &filesystem))
-		return -errno;
-	return filesystem.f_type == FUSE_SUPER_MAGIC && !ioctl(fd, CKPTFS_IOC_VERSION, version) &&
-	       version->signature == CKPTFS_IOC_SIGNATURE;
+	return read_index(catalog, data, &io, err);
 }
 
 static int mount_probe(const struct listing *folder, struct string_list *members,
 		       struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = open(folder->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	struct ckptfs_ioc_version version = { 0 };
-	int is_ours = fd < 0 ? -errno : mount_identify(fd, &version);
+	int is_ours = mount_identify_folder(folder->path, &version);
 
 	if (is_ours < 0)
 		return error_set(err, -is_ours, "%s: %s", folder->path, strerror(-is_ours));

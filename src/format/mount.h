@@ -36,6 +36,3 @@ static inline uint64_t mount_chunk_offset(uint64_t previous_end, uint64_t size)
 {
 	return size >= 16 * IO_ALIGN ? round_up(previous_end, IO_ALIGN) : previous_end;
 }
-
-/* 1 if the descriptor is in a ckptfs mount, whose answer is then in `version`; 0; or -errno. */
-int mount_identify(int fd, struct ckptfs_ioc_version *version);

@@ -115,7 +115,8 @@ int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, s
 		if (was_written_after(&files[i]->file, metadata->id.mtime_ns) &&
 		    (!late || files[i]->file.id.mtime_ns > late->id.mtime_ns))
 			late = &files[i]->file;
-	if (!late || !has_one_clock(late->path) || (born = birth_of(metadata)) == UNKNOWN)
+	if (!late || path_is_url(folder) || !has_one_clock(late->path) ||
+	    (born = birth_of(metadata)) == UNKNOWN)
 		return 0;
 	/* A copy that keeps times leaves every file written before it was born. */
 	if (metadata->id.mtime_ns < born)
@@ -147,7 +148,8 @@ int shards_check_overwrite(const struct catalog *catalog, struct ckptfs_error *e
 	if (!path)
 		return error_no_memory(err);
 	/* A link leads into a hub's cache, whose files come from any revision at any time. */
-	if (first->id.mtime_ns <= old || lstat(path, &status) || !S_ISREG(status.st_mode))
+	if (first->id.mtime_ns <= old || path_is_url(path) || lstat(path, &status) ||
+	    !S_ISREG(status.st_mode))
 		return 0;
 	config = (struct file){ .path = path, .id = file_id_of(&status) };
 	if (has_one_clock(path) && was_written_after(&config, old) &&

@@ -1,7 +1,5 @@
 #include "format/ranks.h"
 
-#include <fcntl.h>
-
 #include "catalog/select.h"
 
 #define ITEMS_AHEAD 256
@@ -217,30 +215,36 @@ static int compare_pair(struct ranks *ranks, const struct pair *pair, struct ckp
 	return same ? 0 : note_difference(ranks, name, len, err);
 }
 
-static int fetch_ahead(struct cursor *ahead, const struct item *item, struct ckptfs_error *err)
+static struct file_range compared_part(const struct item *item)
 {
 	uint64_t len = item->length <= SMALL_ITEM ? item->length : LOCATE_PREFETCH;
 
-	TRY(cursor_move(ahead, item, err));
-	posix_fadvise(ahead->fd, (off_t)(item->offset + item->length - len), (off_t)len,
-		      POSIX_FADV_WILLNEED);
-	return 0;
+	return (struct file_range){ item->store->file, item->offset + item->length - len, len };
 }
 
-/* The items are scattered, so the disk is asked for many at once. */
+static void fetch_ahead(struct io *io, const struct pair *pairs, size_t count)
+{
+	struct file_range ranges[2 * ITEMS_AHEAD];
+
+	for (size_t i = 0; i < count; i++) {
+		ranges[i] = compared_part(&pairs[i].lowest->item);
+		ranges[count + i] =
+			compared_part(pairs[i].own ? &pairs[i].own->item : &pairs[i].repeat->blob);
+	}
+	file_expect(io, ranges, 2 * count);
+}
+
+/* The items are scattered, so storage is asked for many at once. */
 static int compare_all(struct ranks *ranks, struct ckptfs_error *err)
 {
-	CLEANUP(cursor_close) struct cursor ahead = { 0 };
+	CLEANUP(io_free) struct io ahead = { 0 };
 	CLEANUP(pairs_free) struct pairs pairs = { 0 };
 
 	TRY(find_pairs(ranks, &pairs, err));
-	for (size_t i = 0, fetched = 0; i < pairs.all.count; i++) {
-		for (; fetched < MIN(i + ITEMS_AHEAD, pairs.all.count); fetched++) {
-			const struct pair *pair = &pairs.all.items[fetched];
-
-			TRY(fetch_ahead(&ahead, pair->own ? &pair->own->item : &pair->repeat->blob,
-					err));
-		}
+	for (size_t i = 0; i < pairs.all.count; i++) {
+		if (i % ITEMS_AHEAD == 0)
+			fetch_ahead(&ahead, pairs.all.items + i,
+				    MIN(ITEMS_AHEAD, pairs.all.count - i));
 		TRY(compare_pair(ranks, &pairs.all.items[i], err));
 	}
 	return 0;

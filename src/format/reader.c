@@ -1,25 +1,9 @@
 #include "format/reader.h"
 
-void cursor_close(struct cursor *cursor)
-{
-	if (TAKE(cursor->file))
-		closep(&cursor->fd);
-}
-
-int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err)
-{
-	if (cursor->file != item->store->file) {
-		cursor_close(cursor);
-		TRY(cursor->fd = file_open(item->store->file, err));
-		cursor->file = item->store->file;
-	}
-	return cursor->fd;
-}
-
 void comparer_close(struct comparer *comparer)
 {
-	cursor_close(&comparer->a);
-	cursor_close(&comparer->b);
+	io_free(&comparer->a);
+	io_free(&comparer->b);
 }
 
 int sources_match(const struct source *a, uint64_t a_offset, const struct source *b,
@@ -46,10 +30,8 @@ int items_match(struct comparer *comparer, const struct item *a, const struct it
 {
 	struct source left, right;
 
-	TRY(cursor_move(&comparer->a, a, err));
-	TRY(cursor_move(&comparer->b, b, err));
-	left = source_of_file(a->store->file, comparer->a.fd);
-	right = source_of_file(b->store->file, comparer->b.fd);
+	left = source_of_file(a->store->file, &comparer->a);
+	right = source_of_file(b->store->file, &comparer->b);
 	return sources_match(&left, a->offset, &right, b->offset, len, err);
 }
 

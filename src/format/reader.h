@@ -16,18 +16,9 @@ static inline bool tensor_is_like(const struct tensor *tensor, enum ckptfs_dtype
 	       !memcmp(tensor->shape, shape, (size_t)ndim * sizeof(*shape));
 }
 
-/* Keeps the last file open, since a rank's items are mostly in one. Zero is closed. */
-struct cursor {
-	const struct file *file;
-	int fd;
-};
-
-/* Returns a descriptor of the item's file. */
-int cursor_move(struct cursor *cursor, const struct item *item, struct ckptfs_error *err);
-void cursor_close(struct cursor *cursor);
-
+/* Keeps the last two files open, since a rank's items are mostly in one. Zero is closed. */
 struct comparer {
-	struct cursor a, b;
+	struct io a, b;
 };
 
 void comparer_close(struct comparer *comparer);

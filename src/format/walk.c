@@ -49,7 +49,6 @@ static int walk_folder(struct walk *walk, const struct listing *folder,
 	for (size_t i = 0; i < folder->names.count; i++) {
 		const char *name = folder->names.items[i];
 		AUTO_FREE char *child = NULL;
-		struct stat status;
 
 		if (names_find(members, name))
 			continue;
@@ -58,7 +57,7 @@ static int walk_folder(struct walk *walk, const struct listing *folder,
 			return error_no_memory(err);
 		if (is_skipped(folder, name))
 			TRY(skip(walk, child, 0, err));
-		else if (!lstat(child, &status) && S_ISLNK(status.st_mode))
+		else if (path_is_link(child))
 			TRY(names_add(&links, child, err));
 		else
 			TRY(walk_path(walk, child, false, err));
@@ -76,9 +75,9 @@ static int walk_path(struct walk *walk, const char *path, bool is_root, struct c
 	struct stat status;
 	int rc;
 
-	if (stat(path, &status))
-		return is_root ? error_set(err, errno, "%s: %m", path) :
-				 skip(walk, path, errno, err);
+	rc = path_stat(path, &status, err);
+	if (rc < 0)
+		return is_root || rc == -EIO || rc == -ECANCELED ? rc : skip(walk, path, -rc, err);
 	rc = S_ISDIR(status.st_mode) ? first_entry(walk, &status, err) : 1;
 	if (rc <= 0)
 		return rc;
@@ -103,6 +102,7 @@ int walker_run(const struct walker *walker, const char *path, struct ckptfs_erro
 {
 	CLEANUP(walk_free) struct walk walk = { .walker = *walker };
 
+	ONE_LOOK;
 	return walk_path(&walk, path, true, err);
 }
 

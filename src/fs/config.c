@@ -1,11 +1,11 @@
 #include "fs/config.h"
 
-#include <libgen.h>
 #include <pwd.h>
 #include <stdio.h>
 
 #include "fs/mountpoint.h"
 #include "fs/resolve.h"
+#include "store/path.h"
 
 /* What mount(8) and fstab may pass, with or without "no". It means nothing here or is overruled. */
 static const char *const ignored[] = {
@@ -143,25 +143,35 @@ int config_parse(struct mount_config *config, const char *list, struct ckptfs_er
 /* A file keeps its last name even if that is a symlink, since its assets lie beside the name. */
 static int find_source(const char *given, char *path, struct ckptfs_error *err)
 {
-	char copy[PATH_MAX], folder[PATH_MAX];
+	AUTO_FREE char *absolute = NULL, *folder = NULL;
 	struct stat status;
 
-	if (stat(given, &status) || !realpath(given, path))
+	TRY(path_stat(given, &status, err));
+	TRY(path_absolute(given, &absolute, err));
+	if (path_is_url(absolute))
+		return snprintf(path, PATH_MAX, "%s", absolute) < PATH_MAX ?
+			       0 :
+			       error_set(err, ENAMETOOLONG, "%s: the path is too long", absolute);
+	folder = strdup(absolute);
+	if (folder && !S_ISDIR(status.st_mode))
+		path_to_parent(folder);
+	if (!folder || !realpath(folder, path))
 		return error_set(err, errno, "%s: %m", given);
 	if (S_ISDIR(status.st_mode))
 		return 0;
-	snprintf(copy, sizeof(copy), "%s", given);
-	if (!realpath(dirname(copy), folder))
-		return error_set(err, errno, "%s: %m", given);
-	snprintf(copy, sizeof(copy), "%s", given);
-	return path_under(path, folder, basename(copy), err);
+	return path_under(path, path, basename(absolute), err);
 }
 
 int config_set_paths(struct mount_config *config, const char *source, const char *mountpoint,
 		     struct ckptfs_error *err)
 {
-	const char *assets = config->options->assets;
+	char *assets = config->options->assets;
 
+	if (assets) {
+		TRY(path_absolute(assets, &config->options->assets, err));
+		free(assets);
+		assets = config->options->assets;
+	}
 	TRY(mountpoint_find(mountpoint, config->mountpoint, err));
 	TRY(find_source(source, config->source, err));
 	if (path_is_within(config->source, config->mountpoint) ||

@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <xxhash.h>
 
+#include "store/path.h"
+
 /* By inode, size and mtime, which a chmod or a new link leaves alone. */
 static uint64_t identify_file(const struct file *file)
 {
@@ -40,7 +42,8 @@ static uint64_t identify_folder(const struct catalog *catalog)
 {
 	struct statx status = { 0 };
 
-	statx(AT_FDCWD, catalog->path, 0, STATX_INO | STATX_BTIME, &status);
+	if (!path_is_url(catalog->path))
+		statx(AT_FDCWD, catalog->path, 0, STATX_INO | STATX_BTIME, &status);
 	return status.stx_ino + (uint64_t)status.stx_btime.tv_sec * NS_PER_S +
 	       status.stx_btime.tv_nsec;
 }

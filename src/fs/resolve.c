@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <stdio.h>
 
+#include "store/path.h"
+
 #define MAX_LINKS 40 /* as in the kernel */
 
 struct walk {
@@ -23,7 +25,11 @@ bool path_is_within(const char *path, const char *folder)
 
 int path_under(char *out, const char *folder, const char *name, struct ckptfs_error *err)
 {
-	if (snprintf(out, PATH_MAX, "%s/%s", strcmp(folder, "/") ? folder : "", name) >= PATH_MAX)
+	AUTO_FREE char *path = path_join(folder, name);
+
+	if (!path)
+		return error_no_memory(err);
+	if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
 		return error_set(err, ENAMETOOLONG, "%s/%s: the path is too long", folder, name);
 	return 0;
 }
@@ -115,12 +121,28 @@ static int follow(struct walk *walk, const char *path, struct ckptfs_error *err)
 	return 0;
 }
 
+/* The daemon's credentials reach further than what it was told to show, and only for its user. */
+static int resolve_url(const struct path_rules *rules, const char *path, struct resolved *out,
+		       struct ckptfs_error *err)
+{
+	TRY(path_stat(path, &out->status, err));
+	snprintf(out->path, PATH_MAX, "%s", path);
+	out->audience = audience_with(audience_of(&out->status), R_OK);
+	if (!path_is_within(path, rules->source) &&
+	    !(rules->assets && path_is_within(path, rules->assets)))
+		out->audience.group = out->audience.other = 0;
+	return 0;
+}
+
 int path_resolve(const struct path_rules *rules, const char *path, const char *passed,
 		 struct resolved *out, struct ckptfs_error *err)
 {
 	struct walk walk = { rules, path, passed, out, -1, 0, AUDIENCE_ALL };
-	int rc = follow(&walk, path, err);
+	int rc;
 
+	if (path_is_url(path))
+		return resolve_url(rules, path, out, err);
+	rc = follow(&walk, path, err);
 	if (rc == 0) {
 		struct audience own = audience_here(&walk);
 

@@ -10,9 +10,10 @@
 #include "store/audience.h"
 
 struct path_rules {
-	const char *mountpoint; /* without symlinks */
-	dev_t device;		/* the mount's, once it exists */
-	bool shared;		/* other users get in */
+	const char *mountpoint;	     /* without symlinks */
+	dev_t device;		     /* the mount's, once it exists */
+	const char *source, *assets; /* what the mount was given; `assets` may be NULL */
+	bool shared;		     /* other users get in */
 };
 
 struct resolved {

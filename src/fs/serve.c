@@ -160,7 +160,10 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 	CLEANUP(fs_free)
 	struct fs fs = {
 		.config = config,
-		.rules = { .mountpoint = config->mountpoint, .shared = config->allow_other },
+		.rules = { .mountpoint = config->mountpoint,
+			   .source = config->source,
+			   .assets = config->options->assets,
+			   .shared = config->allow_other },
 		.nodes.lock = PTHREAD_MUTEX_INITIALIZER,
 		.handles.lock = PTHREAD_MUTEX_INITIALIZER,
 	};

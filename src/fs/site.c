@@ -195,8 +195,7 @@ static int update_survey(struct site *site, struct ckptfs_error *err)
 	struct file_id id;
 	int rc;
 
-	if (stat(site->path, &status))
-		return error_set(err, errno, "%s: %m", site->path);
+	TRY(path_stat(site->path, &status, err));
 	id = file_id_of(&status);
 	site->is_folder = S_ISDIR(status.st_mode);
 	if (!memcmp(&id, &site->surveyed, sizeof(id)) && now_ns() < site->surveyed_at + NS_PER_S)
@@ -320,9 +319,10 @@ static void visit(struct site *site)
 {
 	if (now_ns() > site->surveyed_at + NS_PER_S)
 		forget_survey(site);
-	if (!site->history.known || !history_has_ended(&site->history))
+	/* A server charges for each look, so its changes are found only by the next reader. */
+	if (!site->history.known || path_is_url(site->path) || !history_has_ended(&site->history))
 		return;
-	if (access(site->path, F_OK) && errno == ENOENT)
+	if (path_stat(site->path, &(struct stat){ 0 }, NULL) == -ENOENT)
 		site->history.known = false;
 	end_generation(site);
 }

@@ -15,35 +15,31 @@ struct guard {
 	struct audience audience;
 };
 
-/* Narrows the guard's audience to that of the file at `path`, which must be the one in `id`. */
-static int admit(struct guard *guard, const char *path, const struct file_id *id,
+/* Narrows the guard's audience to that of the file at `path`, which must be `file` if given. */
+static int admit(struct guard *guard, const char *path, const struct file *file,
 		 struct ckptfs_error *err)
 {
 	struct resolved found;
 
 	TRY(path_resolve(guard->rules, path, guard->checkpoint, &found, err));
-	if (id && (found.status.st_dev != id->device || found.status.st_ino != id->inode))
+	if (file && !path_is_url(path) && !file_is_same(file, &found.status))
 		return error_set(err, ESTALE, "%s: was replaced while it was opened", path);
 	guard->audience = audience_meet(found.audience, guard->audience);
 	return 0;
 }
 
-/* Called before a file is opened, and with the descriptor afterwards. */
-static int admit_file(void *arg, const char *path, int fd, struct ckptfs_error *err)
+/* Called before a file is opened, and again with it afterwards. */
+static int admit_file(void *arg, const char *path, const struct file *file,
+		      struct ckptfs_error *err)
 {
 	struct guard *guard = arg;
 	struct resolved found;
-	struct stat status;
-	struct file_id id;
 
-	if (fd < 0)
-		return path_resolve(guard->rules, path, NULL, &found, err) == -EDEADLK ? -ELOOP : 0;
-	if (!guard->rules->shared)
+	if (file)
+		return guard->rules->shared ? admit(guard, path, file, err) : 0;
+	if (path_is_url(path))
 		return 0;
-	if (fstat(fd, &status))
-		return error_set(err, errno, "%s: %m", path);
-	id = file_id_of(&status);
-	return admit(guard, path, &id, err);
+	return path_resolve(guard->rules, path, NULL, &found, err) == -EDEADLK ? -ELOOP : 0;
 }
 
 /* Where nobody else gets in, owners and modes are only for show, and one file will do. */
@@ -56,7 +52,7 @@ static int find_audience(const struct catalog *catalog, const struct path_rules 
 		const struct catalog_file *entry = catalog->files.items[i];
 
 		if (entry->role != FILE_ASSET)
-			TRY(admit(&guard, entry->file.path, &entry->file.id, err));
+			TRY(admit(&guard, entry->file.path, &entry->file, err));
 	}
 	*out = guard.audience;
 	return 0;
@@ -71,7 +67,7 @@ static bool is_private_asset(const struct snapshot *snapshot, const struct path_
 
 	if (!rules->shared || entry->role != FILE_ASSET)
 		return false;
-	if (admit(&guard, entry->file.path, &entry->file.id, NULL) < 0)
+	if (admit(&guard, entry->file.path, &entry->file, NULL) < 0)
 		return true;
 	both = audience_meet(snapshot->audience, guard.audience);
 	return memcmp(&both, &snapshot->audience, sizeof(both)) != 0;

@@ -13,7 +13,7 @@
 int tree_survey(const struct path_rules *rules, const char *path, struct survey *survey,
 		struct ckptfs_error *err)
 {
-	DIR *folder = opendir(path);
+	DIR *folder = path_is_url(path) ? NULL : opendir(path);
 	struct resolved found;
 	char link[PATH_MAX];
 	int rc = 0;
@@ -81,7 +81,7 @@ bool tree_shows(const struct path_rules *rules, const char *path, const struct r
 	rc = tree_survey(rules, path, &survey, NULL);
 	/* What cannot be surveyed is shown, so that its ERROR file can say why. */
 	if (rc == -EACCES)
-		return is_folder && !eaccess(path, R_OK | X_OK);
+		return is_folder && !path_is_url(path) && !eaccess(path, R_OK | X_OK);
 	if (rc < 0)
 		return rc != -ENOENT && rc != -ESTALE;
 	if (survey.format && !is_unfinished(path, &survey))
@@ -94,10 +94,11 @@ uint64_t tree_asset_folders(const struct catalog *catalog)
 	uint64_t stamp = 0;
 
 	for (size_t i = 0; i < catalog->asset_folders.count; i++) {
+		const char *path = catalog->asset_folders.items[i];
 		struct stat status;
 		struct file_id id;
 
-		if (lstat(catalog->asset_folders.items[i], &status))
+		if (path_is_url(path) ? path_stat(path, &status, NULL) : lstat(path, &status))
 			continue;
 		id = file_id_of(&status);
 		stamp += XXH3_64bits(&id, sizeof(id));

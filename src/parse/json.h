@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/arena.h"
-#include "store/file.h"
+#include "store/source.h"
 
 #define MAX_JSON_SIZE ((uint64_t)100000000) /* as in the safetensors library */
 

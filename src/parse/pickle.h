@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/buf.h"
-#include "store/file.h"
+#include "store/source.h"
 
 #define MAX_PICKLE_SIZE (2 * GIB)
 #define MAX_PICKLE_STRING (64 * MIB) /* the content of a longer one is skipped */

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "store/file.h"
+#include "store/source.h"
 
 struct crc_log;
 

@@ -1,6 +1,10 @@
-#include "store/file.h"
-
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
+#include <xxhash.h>
+
+#include "store/backend.h"
 
 static int64_t nanoseconds(struct timespec time)
 {
@@ -30,36 +34,30 @@ int file_failed(const struct file *file, int code, struct ckptfs_error *err)
 	return error_set(err, code, "%s: %s", file->path, strerror(code));
 }
 
-static int compare(const struct file *file, const struct stat *status, struct ckptfs_error *err)
+int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err)
 {
-	struct file_id now = file_id_of(status);
-
-	return memcmp(&now, &file->id, sizeof(now)) ? changed(file, err) : 0;
-}
-
-static int check_status(const struct file *file, int fd, struct ckptfs_error *err)
-{
-	struct stat status;
-
-	return fstat(fd, &status) ? file_failed(file, errno, err) : compare(file, &status, err);
-}
-
-int file_check(const struct file *file, int fd, struct ckptfs_error *err)
-{
-	/* NFS would otherwise answer from a cache that may be a minute old. open() refreshes it
-	 * too. */
-	statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE | STATX_MTIME | STATX_CTIME,
-	      &(struct statx){ 0 });
-	return check_status(file, fd, err);
+	io_close(io);
+	*file = (struct file){ .path = path, .backend = backend_of(path) };
+	return file->backend->find(file, io, err);
 }
 
 int file_check_path(const struct file *file, struct ckptfs_error *err)
 {
-	struct stat status;
-
-	return stat(file->path, &status) ? file_failed(file, errno, err) :
-					   compare(file, &status, err);
+	return (file->backend ?: backend_of(file->path))->recheck(file, err);
 }
+
+void file_expect(struct io *io, const struct file_range *ranges, size_t count)
+{
+	for (size_t first = 0, next; first < count; first = next) {
+		const struct backend *backend = ranges[first].file->backend;
+
+		for (next = first + 1; next < count && ranges[next].file->backend == backend;)
+			next++;
+		backend->expect(io, ranges + first, next - first);
+	}
+}
+
+/* ---- Files behind descriptors ---- */
 
 int file_open_path(const char *path)
 {
@@ -71,62 +69,131 @@ int file_open_path(const char *path)
 	return fd;
 }
 
+static int open_place(const struct file *file)
+{
+	AUTO_FREE char *place = file->backend->place ? file->backend->place(file->path) : NULL;
+
+	return file->backend->place && !place ? -1 : file_open_path(place ?: file->path);
+}
+
+static int is_in_fuse(int fd)
+{
+	struct statfs filesystem;
+
+	return fstatfs(fd, &filesystem) ? -errno : filesystem.f_type == FUSE_SUPER_MAGIC;
+}
+
+int mount_identify(int fd, struct ckptfs_ioc_version *version)
+{
+	int rc = is_in_fuse(fd);
+
+	return rc <= 0 ? rc :
+			 !ioctl(fd, CKPTFS_IOC_VERSION, version) &&
+				 version->signature == CKPTFS_IOC_SIGNATURE;
+}
+
+int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version)
+{
+	AUTO_CLOSE int fd = -1;
+
+	if (path_is_url(path))
+		return 0;
+	fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	return fd < 0 ? -errno : mount_identify(fd, version);
+}
+
+/*
+ * A bucket mounted through FUSE numbers its inodes anew whenever the kernel has forgotten them. So
+ * there a file is known by its path, which a `device` of 0 stands for.
+ */
+int local_find(struct file *file, struct io *io, struct ckptfs_error *err)
+{
+	AUTO_CLOSE int fd = open_place(file);
+	struct stat status;
+
+	if (fd < 0 || fstat(fd, &status))
+		return error_set(err, errno, "%s: %m", file->path);
+	if (!S_ISREG(status.st_mode))
+		return error_set(err, EBADMSG, "%s: not a regular file", file->path);
+	file->id = file_id_of(&status);
+	if (!major(status.st_dev) && is_in_fuse(fd) > 0 &&
+	    mount_identify(fd, &(struct ckptfs_ioc_version){ 0 }) == 0) {
+		file->id.device = 0;
+		file->id.inode = XXH3_64bits(file->path, strlen(file->path));
+	}
+	local_adopt(io, file, fd);
+	fd = -1;
+	return 0;
+}
+
+static bool is_unchanged(const struct file *file, const struct stat *status)
+{
+	struct file_id now = file_id_of(status);
+
+	if (!file->id.device) {
+		now.device = 0;
+		now.inode = file->id.inode;
+	}
+	return !memcmp(&now, &file->id, sizeof(now));
+}
+
+bool file_is_same(const struct file *file, const struct stat *status)
+{
+	if (!file->id.device)
+		return is_unchanged(file, status);
+	return status->st_dev == file->id.device && status->st_ino == file->id.inode;
+}
+
+static int check_status(const struct file *file, int fd, struct ckptfs_error *err)
+{
+	struct stat status;
+
+	if (fstat(fd, &status))
+		return file_failed(file, errno, err);
+	return is_unchanged(file, &status) ? 0 : changed(file, err);
+}
+
+int local_check(struct io *io, struct ckptfs_error *err)
+{
+	/* NFS would otherwise answer from a cache that may be a minute old. open() refreshes it. */
+	statx(io->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC,
+	      STATX_SIZE | STATX_MTIME | STATX_CTIME, &(struct statx){ 0 });
+	return check_status(io->file, io->fd, err);
+}
+
+int local_recheck(const struct file *file, struct ckptfs_error *err)
+{
+	AUTO_FREE char *place =
+		file->backend && file->backend->place ? file->backend->place(file->path) : NULL;
+	struct stat status;
+
+	if (stat(place ?: file->path, &status))
+		return file_failed(file, errno, err);
+	return is_unchanged(file, &status) ? 0 : changed(file, err);
+}
+
 int file_open(const struct file *file, struct ckptfs_error *err)
 {
-	int fd = file_open_path(file->path);
-	int rc = fd < 0 ? file_failed(file, errno, err) : check_status(file, fd, err);
+	int fd, rc;
 
+	if (file->backend->open != local_open)
+		return error_set(err, ENOTSUP,
+				 "%s: a remote file is not in the page cache; mount it",
+				 file->path);
+	fd = open_place(file);
+	rc = fd < 0 ? file_failed(file, errno, err) : check_status(file, fd, err);
 	if (rc == 0)
 		return fd;
 	closep(&fd);
 	return rc;
 }
 
-int file_read(const struct file *file, int fd, void *to, size_t len, uint64_t offset,
-	      struct ckptfs_error *err)
+int file_evict(const struct file *file, struct ckptfs_error *err)
 {
-	for (size_t done = 0; done < len;) {
-		ssize_t got = TEMP_FAILURE_RETRY(
-			pread(fd, (char *)to + done, len - done, (off_t)(offset + done)));
+	AUTO_CLOSE int fd = file_open(file, err);
 
-		if (got <= 0)
-			return file_failed(file, got ? errno : ESTALE, err);
-		done += (size_t)got;
-	}
+	TRY(fd);
+	fdatasync(fd); /* dirty pages would stay */
+	posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
 	return 0;
-}
-
-static int read_file(const struct source *source, void *to, size_t len, uint64_t offset,
-		     struct ckptfs_error *err)
-{
-	return file_read(source->data, source->fd, to, len, offset, err);
-}
-
-static int read_memory(const struct source *source, void *to, size_t len, uint64_t offset,
-		       struct ckptfs_error *err)
-{
-	(void)err;
-	memcpy(to, (const char *)source->data + offset, len);
-	return 0;
-}
-
-struct source source_of_file(const struct file *file, int fd)
-{
-	return (struct source){ file->path, file->id.size, read_file, file, fd };
-}
-
-struct source source_of_memory(const char *name, const void *data, size_t size)
-{
-	return (struct source){ name, size, read_memory, data, -1 };
-}
-
-int source_read(const struct source *source, void *to, size_t len, uint64_t offset,
-		struct ckptfs_error *err)
-{
-	if (offset > source->size || len > source->size - offset)
-		return error_set(err, EBADMSG,
-				 "%s: truncated: it has %" PRIu64
-				 " bytes, but %zu are needed at %" PRIu64,
-				 source->name, source->size, len, offset);
-	return len ? source->read(source, to, len, offset, err) : 0;
 }

@@ -1,13 +1,19 @@
 /*
- * A file as it was when a checkpoint was opened. No descriptor is kept: readers open it when they
+ * A file as it was when a checkpoint was opened. Nothing is kept open: readers open it when they
  * need it and check that it is unchanged, so a deleted checkpoint frees its space at once.
  */
 #pragma once
 
+#include <ckptfs/ioctl.h>
 #include <sys/stat.h>
 
 #include "base/error.h"
 
+#define FILE_TAG_SIZE 104
+
+struct io;
+
+/* One version of one file. Only its back end knows what `device` and `inode` stand for. */
 struct file_id {
 	uint64_t device, inode, size;
 	int64_t mtime_ns, ctime_ns;
@@ -18,42 +24,41 @@ struct file {
 	struct file_id id;
 	const struct backend *backend;
 	struct crc_log *crc_log; /* if set, it is told of what the engine reads */
+	char tag[FILE_TAG_SIZE]; /* how a server is asked for that version */
 };
 
 /* A ckptfs mount's daemon caches and counts, so reading its files is a plain pread. */
 extern const struct backend backend_local, backend_mount;
 
-struct file_id file_id_of(const struct stat *status);
+/* Finds the version of a regular file, and leaves it open in `io`. `file` borrows `path`. */
+int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err);
 /* The path's last component. */
 const char *file_name(const struct file *file);
-
-/* open(2) for reading, which does not hang if the path names a FIFO. */
-int file_open_path(const char *path);
+/* -ESTALE unless it is still what has its path. */
+int file_check_path(const struct file *file, struct ckptfs_error *err);
 /* Reports the errno of a call on the file. One that means that it is gone becomes -ESTALE. */
 int file_failed(const struct file *file, int code, struct ckptfs_error *err);
-/* Opens the file for reading and returns the descriptor; -ESTALE if it changed or is gone. */
-int file_open(const struct file *file, struct ckptfs_error *err);
-/* -ESTALE unless the open file is unchanged. Call it after reading and before trusting bytes. */
-int file_check(const struct file *file, int fd, struct ckptfs_error *err);
-/* The same for whatever has the file's path now. */
-int file_check_path(const struct file *file, struct ckptfs_error *err);
-/* Reads exactly `len` bytes, through short reads and EINTR. */
-int file_read(const struct file *file, int fd, void *to, size_t len, uint64_t offset,
-	      struct ckptfs_error *err);
 
-/* What a parser reads through: a file, a range of one, or memory from a test or fuzzer. */
-struct source {
-	const char *name; /* for messages */
-	uint64_t size;
-	/* The range lies within `size`: call it through source_read(). */
-	int (*read)(const struct source *source, void *to, size_t len, uint64_t offset,
-		    struct ckptfs_error *err);
-	const void *data; /* for `read` */
-	int fd;
+struct file_range {
+	const struct file *file;
+	uint64_t offset, length;
 };
 
-struct source source_of_file(const struct file *file, int fd);
-struct source source_of_memory(const char *name, const void *data, size_t size);
-/* -EBADMSG, saying that the source is cut short, if the range runs past its end. */
-int source_read(const struct source *source, void *to, size_t len, uint64_t offset,
-		struct ckptfs_error *err);
+/* Says that a parser will read these soon, so that storage is asked for all at once. */
+void file_expect(struct io *io, const struct file_range *ranges, size_t count);
+
+/* ---- Only for what is local by nature: the page cache, permissions and mounts ---- */
+
+struct file_id file_id_of(const struct stat *status);
+/* Whether that is the status of the same file, if perhaps of another version. */
+bool file_is_same(const struct file *file, const struct stat *status);
+/* open(2) for reading, which does not hang if the path names a FIFO. */
+int file_open_path(const char *path);
+/* Returns a descriptor; -ESTALE if the file changed or is gone, -ENOTSUP if it is remote. */
+int file_open(const struct file *file, struct ckptfs_error *err);
+/* Drops it from the page cache. */
+int file_evict(const struct file *file, struct ckptfs_error *err);
+/* 1 if the descriptor is in a ckptfs mount, whose answer is then in `version`; 0; or -errno. */
+int mount_identify(int fd, struct ckptfs_ioc_version *version);
+/* The same for a folder. A URL is in no mount. */
+int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version);

@@ -7,7 +7,7 @@
 
 void io_close(struct io *io)
 {
-	if (io->file)
+	if (io->file && io->file->backend->close)
 		io->file->backend->close(io);
 	io->file = NULL;
 	io->unchecked = false;
@@ -26,7 +26,7 @@ int io_check(struct io *io, struct ckptfs_error *err)
 {
 	io->unchecked = false;
 	io->cached_end = 0;
-	return io->file ? io->file->backend->check(io, err) : 0;
+	return io->file && io->file->backend->check ? io->file->backend->check(io, err) : 0;
 }
 
 int io_open(struct io *io, const struct file *file, struct ckptfs_error *err)

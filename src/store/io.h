@@ -4,9 +4,9 @@
  */
 #pragma once
 
+#include <sys/queue.h>
 #include <sys/uio.h>
 
-#include "base/gate.h"
 #include "base/options.h"
 #include "store/residency.h"
 #include "store/ring.h"

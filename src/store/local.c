@@ -1,11 +1,9 @@
 /* Files behind a descriptor: the choice between the page cache and O_DIRECT, and how to read. */
-#include <ckptfs/ioctl.h>
 #include <fcntl.h>
 
+#include "base/gate.h"
 #include "gpu/cufile.h"
 #include "store/backend.h"
-
-#define COLD_GAP (64 * KIB)
 
 /* Whether the engine reads it, and no daemon has decided how already. */
 static bool is_tuned(const struct io *io)
@@ -27,11 +25,12 @@ static bool wants_direct(const struct io *io)
 	       (policy->has_cache && !io->residency.hidden);
 }
 
-static int open_file(struct io *io, struct ckptfs_error *err)
+void local_adopt(struct io *io, const struct file *file, int fd)
 {
 	const struct engine_settings *settings = io->policy.settings;
 
-	TRY(io->fd = file_open(io->file, err));
+	io->file = file;
+	io->fd = fd;
 	io->fd_direct = io->cufile_tried = false;
 	if (is_tuned(io) && (settings->io == IO_AUTO || settings->io == IO_BUFFERED))
 		residency_open(&io->residency, io->fd, io->file->id.size);
@@ -39,19 +38,22 @@ static int open_file(struct io *io, struct ckptfs_error *err)
 	/* The plan knows what comes next; the kernel's guesses would read other ranks' parts. */
 	if (settings)
 		posix_fadvise(io->fd, 0, 0, POSIX_FADV_RANDOM);
+}
+
+int local_open(struct io *io, struct ckptfs_error *err)
+{
+	int fd = file_open(io->file, err);
+
+	TRY(fd);
+	local_adopt(io, io->file, fd);
 	return 0;
 }
 
-static void close_file(struct io *io)
+void local_close(struct io *io)
 {
 	cufile_close(TAKE(io->cufile));
 	residency_close(&io->residency);
 	close(io->fd);
-}
-
-static int check_file(struct io *io, struct ckptfs_error *err)
-{
-	return file_check(io->file, io->fd, err);
 }
 
 struct pages io_cold_pages(struct io *io, uint64_t base, const struct pages *pages)
@@ -115,7 +117,7 @@ static int read_fully(struct io *io, uint64_t offset, struct iovec *parts, int c
 	return 0;
 }
 
-static int peek(struct io *io, void *to, size_t len, uint64_t offset, struct ckptfs_error *err)
+int local_peek(struct io *io, void *to, size_t len, uint64_t offset, struct ckptfs_error *err)
 {
 	set_direct(io, false);
 	return read_fully(io, offset, &(struct iovec){ to, len }, 1, len, err);
@@ -139,7 +141,7 @@ int io_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, b
 int io_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t address,
 		   uint64_t length, struct ckptfs_error *err)
 {
-	if (io->file->backend != &backend_local)
+	if (!is_tuned(io) || io->file->backend->open != local_open)
 		return 0;
 	set_direct(io, io->direct);
 	if (!io->cufile_tried)
@@ -174,7 +176,7 @@ static int cut_queue(struct io *io, struct ckptfs_error *err)
 	return 0;
 }
 
-static int read_queue(struct io *io, struct ckptfs_error *err)
+int local_read(struct io *io, struct ckptfs_error *err)
 {
 	unsigned depth = is_tuned(io) ? io->policy.settings->queue_depth : 1;
 	uint64_t bytes = 0;
@@ -209,9 +211,10 @@ static int read_queue(struct io *io, struct ckptfs_error *err)
 	return 0;
 }
 
-#define BEHIND_A_DESCRIPTOR                                                           \
-	.gap = COLD_GAP, .open = open_file, .close = close_file, .check = check_file, \
-	.read = read_queue, .peek = peek
-
-const struct backend backend_local = { BEHIND_A_DESCRIPTOR };
-const struct backend backend_mount = { BEHIND_A_DESCRIPTOR, .names_tensors = true };
+void local_expect(struct io *io, const struct file_range *ranges, size_t count)
+{
+	for (const struct file_range *range = ranges; range < ranges + count; range++)
+		if (range->length && io_open(io, range->file, NULL) == 0)
+			posix_fadvise(io->fd, (off_t)range->offset, (off_t)range->length,
+				      POSIX_FADV_WILLNEED);
+}

@@ -21,7 +21,7 @@ int view_value(struct engine *engine, const struct catalog *catalog, const struc
 	CLEANUP(view_freep) struct view *view = NULL;
 	CLEANUP(buf_free) struct buf text = { 0 };
 	struct blob blob = { .engine = engine };
-	struct source source = { "its blob", value->blob.size, read_blob, &blob, -1 };
+	struct source source = { "its blob", value->blob.size, read_blob, .data = &blob };
 	bool has_text = bytes_exist(&value->text);
 	int rc;
 

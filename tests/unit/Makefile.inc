@@ -12,6 +12,7 @@ tests_unit_unit_SOURCES = \
 	tests/unit/test_load.c \
 	tests/unit/test_pack.c \
 	tests/unit/test_pool.c \
+	tests/unit/test_remote.c \
 	tests/unit/test_transfer.c \
 	tests/unit/test_view.c \
 	tests/unit/unit.h

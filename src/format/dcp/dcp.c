@@ -24,14 +24,13 @@ static int probe_folder(const struct listing *folder, struct string_list *member
 	for (size_t i = 0; i < folder->names.count; i++) {
 		const char *name = folder->names.items[i];
 		AUTO_FREE char *path = NULL;
-		struct stat status;
 
 		if (!strcmp(name, ".metadata")) {
 			/* Other programs keep a folder of this name. */
 			path = path_join(folder->path, name);
 			if (!path)
 				return error_no_memory(err);
-			if (stat(path, &status) || !S_ISDIR(status.st_mode))
+			if (!path_is_folder(path))
 				TRY(names_add(members, name, err));
 		} else if (has_suffix(name, ".distcp") || is_rank_metadata(name)) {
 			TRY(names_add(members, name, err));
@@ -49,7 +48,7 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ranks
 	CLEANUP(pickle_free) struct pickle pickle = { 0 };
 	AUTO_FREE char *path = path_join(catalog->path, name);
 	struct catalog_file *file;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
 	size_t known = catalog->files.count;
 	uint8_t first = 0;
@@ -57,8 +56,8 @@ static int read_metadata(struct catalog *catalog, const char *name, struct ranks
 
 	if (!path)
 		return error_no_memory(err);
-	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &fd, err));
-	source = source_of_file(&file->file, fd);
+	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &io, err));
+	source = source_of_file(&file->file, &io);
 	TRY(source_read(&source, &first, MIN(source.size, 1), 0, err));
 	if (first != 0x80)
 		return refuse_content(&source, "DCP metadata", err);

@@ -111,36 +111,21 @@ int format_render_blob(const struct source *blob, struct buf *text, struct ckptf
 }
 
 struct open_item {
-	const struct item *item;
-	int fd;
+	struct io io;
 	struct source stored, decoded;
 	const struct source *content; /* one of those, after decompress() */
 };
 
-static int read_item(const struct source *source, void *to, size_t len, uint64_t offset,
-		     struct ckptfs_error *err)
+static void item_open(struct open_item *open, const struct item *item)
 {
-	const struct open_item *open = source->data;
-
-	return file_read(open->item->store->file, open->fd, to, len, open->item->offset + offset,
-			 err);
-}
-
-static int item_open(struct open_item *open, const struct item *item, struct ckptfs_error *err)
-{
-	TRY(open->fd = file_open(item->store->file, err));
-	open->item = item;
-	open->stored =
-		(struct source){ item->store->file->path, item->length, read_item, open, -1 };
+	open->stored = source_of_store(item->store, &open->io, item->offset, item->length);
 	open->content = &open->stored;
-	return 0;
 }
 
 static void item_close(struct open_item *open)
 {
 	zstd_source_close(&open->decoded);
-	if (open->item)
-		closep(&open->fd);
+	io_free(&open->io);
 }
 
 /* Where an item's content has its values: those of a tensor, or all of it without one. */
@@ -161,7 +146,7 @@ static int values_open(struct values *values, const struct tensor *tensor,
 	struct open_item *open = &values->open;
 	struct torch_tensor stored;
 
-	TRY(item_open(open, &chunk->item, err));
+	item_open(open, &chunk->item);
 	if (chunk->item.kind == DCP_ZSTD)
 		TRY(decompress(&open->content, &open->decoded, err));
 	values->extent.room = open->content->size;
@@ -251,7 +236,7 @@ static int verify_item(struct audit *audit, const struct item *item, struct ckpt
 		audit->found_bare = true;
 		return 0;
 	}
-	TRY(item_open(&open, item, err));
+	item_open(&open, item);
 	TRY(decompress(&open.content, &open.decoded, err));
 	TRY(zip_read(&zip, open.content, err));
 	log = open.content == &open.stored ? item->store->file->crc_log : NULL;

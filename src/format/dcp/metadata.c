@@ -192,15 +192,13 @@ static int take_transforms(struct scan *scan, pickle_ref transforms, struct stor
 static int explain_short_file(struct data_file *data, struct ckptfs_error *err)
 {
 	const struct file *file = &data->file->file;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
 
 	if (data->is_short)
 		return 0;
 	data->is_short = true;
-	fd = file_open(file, err);
-	TRY(fd);
-	source = source_of_file(file, fd);
+	source = source_of_file(file, &io);
 	return refuse_stand_in(&source, "DCP data", err);
 }
 
@@ -307,10 +305,9 @@ static const struct stored *find_item(const struct scan *scan, const struct entr
 static int read_header(struct data_file *data, uint64_t offset, struct ckptfs_error *err)
 {
 	const struct file *file = &data->file->file;
-	AUTO_CLOSE int fd = file_open(file, err);
-	struct source source = source_of_file(file, fd);
+	CLEANUP(io_free) struct io io = { 0 };
+	struct source source = source_of_file(file, &io);
 
-	TRY(fd);
 	TRY(safetensors_read(&data->header, &source, offset, err));
 	data->has_header = true;
 	return safetensors_index_names(&data->header, err);

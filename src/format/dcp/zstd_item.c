@@ -135,7 +135,10 @@ int zstd_source_open(struct source *content, const struct source *frame, struct 
 		return error_no_memory(err);
 	decoder->frame = frame;
 	TRY(seek(decoder, frame, UINT64_MAX, err));
-	*content = (struct source){ frame->name, decoder->position, read_content, decoder, -1 };
+	*content = (struct source){ .name = frame->name,
+				    .size = decoder->position,
+				    .read = read_content,
+				    .data = decoder };
 	decoder = NULL;
 	return 0;
 }
@@ -194,19 +197,13 @@ static struct slot *take_slot(const struct zstd_store *store, uint64_t offset)
 	}
 }
 
-struct fetched_frame {
-	struct io *io;
-	uint64_t offset;
-};
-
 static int read_fetched(const struct source *source, void *to, size_t len, uint64_t offset,
 			struct ckptfs_error *err)
 {
-	const struct fetched_frame *frame = source->data;
-	uint64_t begin = frame->offset + offset, skip = begin % IO_ALIGN;
-	struct span span = { begin - skip, round_up(skip + len, IO_ALIGN), io_scratch(frame->io) };
+	uint64_t begin = source->offset + offset, skip = begin % IO_ALIGN;
+	struct span span = { begin - skip, round_up(skip + len, IO_ALIGN), io_scratch(source->io) };
 
-	TRY(io_read(frame->io, &span, 1, err));
+	TRY(io_read(source->io, &span, 1, err));
 	memcpy(to, span.data + skip, len);
 	return 0;
 }
@@ -214,9 +211,8 @@ static int read_fetched(const struct source *source, void *to, size_t len, uint6
 static int decode_with(struct slot *slot, const struct zstd_store *store, struct io *io,
 		       const struct span *spans, size_t count, struct ckptfs_error *err)
 {
-	struct fetched_frame fetched = { io, store->item.offset };
-	struct source frame = { store->store.file->path, store->item.length, read_fetched, &fetched,
-				-1 };
+	struct source frame = { store->store.file->path, store->item.length, read_fetched, NULL, io,
+				store->item.offset };
 
 	if (!slot->decoder && !(slot->decoder = decoder_new()))
 		return error_no_memory(err);

@@ -1,6 +1,5 @@
 #include "format/model/assets.h"
 
-#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 
@@ -125,9 +124,9 @@ static int list_folder(struct search *search, const char *name, bool was_listed,
 	if (!out->path)
 		return error_no_memory(search->err);
 	out->limit = !*name && search->is_shared ? MAX_LISTED : 0;
-	/* With no descriptor, this asks leave to open it: it may lead into the daemon's mount. */
+	/* With no file, this asks leave to open it: it may lead into the daemon's mount. */
 	if (guard->check)
-		rc = guard->check(guard->arg, path, -1, &fault);
+		rc = guard->check(guard->arg, path, NULL, &fault);
 	rc = rc ?: listing_read(out, out->path, &fault);
 	return rc ? unless_unavailable(search, rc, was_listed, &fault) :
 		    names_add(&search->into->asset_folders, path, search->err);
@@ -363,10 +362,13 @@ int assets_add_from(struct catalog *into, const struct catalog *weights, const c
 		    struct ckptfs_error *err)
 {
 	CLEANUP(listing_free) struct listing listing = { 0 };
-	CLEANUP(search_free) struct search search = { into, weights, folder, .err = err };
+	CLEANUP(search_free) struct search search = { into, weights, .err = err };
+	AUTO_FREE char *absolute = NULL;
 
+	TRY(path_absolute(folder, &absolute, err));
+	search.root = folder = absolute;
 	if (into->guard.check)
-		TRY(into->guard.check(into->guard.arg, folder, -1, err));
+		TRY(into->guard.check(into->guard.arg, folder, NULL, err));
 	TRY(listing_read(&listing, folder, err));
 	TRY(names_add(&into->asset_folders, folder, err));
 	return table_put(&search.by_name, "", 0, &listing) ? error_no_memory(err) : run(&search);
@@ -385,14 +387,15 @@ static bool found_config(const struct catalog *catalog)
 int assets_add_nearby(struct catalog *into, const struct catalog *weights,
 		      const struct listing *own, struct ckptfs_error *err)
 {
-	AUTO_FREE char *path = strdup(weights->path), *under = NULL;
-	char *folder = path && !own ? dirname(path) : path;
+	AUTO_FREE char *folder = strdup(weights->path), *under = NULL;
 	CLEANUP(search_free) struct search home = { into, weights, folder, own, !own, .err = err };
 	CLEANUP(search_free) struct search nested = { into, weights, .err = err };
 	CLEANUP(search_free)
 	struct search parent = { into, weights, .is_shared = true, .err = err };
 	int has_nested;
 
+	if (folder && !own)
+		path_to_parent(folder);
 	nested.root = under = folder ? path_join(folder, "huggingface") : NULL;
 	if (!under)
 		return error_no_memory(err);
@@ -404,6 +407,6 @@ int assets_add_nearby(struct catalog *into, const struct catalog *weights,
 		TRY(run(&nested));
 	if (!own || listing_has_config(own) || found_config(into))
 		return 0;
-	parent.root = dirname(folder);
-	return run(&parent);
+	parent.root = folder;
+	return path_to_parent(folder) ? run(&parent) : 0;
 }

@@ -15,13 +15,14 @@ static int read_file(const struct listing *folder, const char *name, struct buf 
 {
 	AUTO_FREE char *path = path_join(folder->path, name);
 	struct file file;
-	AUTO_CLOSE int fd = path ? folder_peek(path, &file, err) : error_no_memory(err);
+	CLEANUP(io_free) struct io io = { 0 };
+	int rc = path ? file_find(&file, path, &io, err) : error_no_memory(err);
 	struct source source;
 
-	if (fd == -ENOENT || fd == -ENOTDIR || fd == -EACCES || fd == -EBADMSG || fd == -ELOOP)
+	if (rc == -ENOENT || rc == -ENOTDIR || rc == -EACCES || rc == -EBADMSG || rc == -ELOOP)
 		return 0;
-	TRY(fd);
-	source = source_of_file(&file, fd);
+	TRY(rc);
+	source = source_of_file(&file, &io);
 	if (source.size > MAX_JSON_SIZE)
 		return 0;
 	if (!buf_extend(text, source.size))

@@ -91,10 +91,11 @@ static int check_sum(const struct pack *pack, uint64_t number, const void *store
 	return 0;
 }
 
-int pack_check_frame(const struct pack *pack, int fd, uint64_t number, struct ckptfs_error *err)
+int pack_check_frame(const struct pack *pack, struct io *io, uint64_t number,
+		     struct ckptfs_error *err)
 {
 	const struct pack_frame *frame = frame_at(pack, number);
-	struct source source = source_of_file(pack->store.file, fd);
+	struct source source = source_of_file(pack->store.file, io);
 	AUTO_FREE void *stored = malloc(pack_frame_length(frame));
 
 	if (!stored)

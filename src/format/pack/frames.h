@@ -29,4 +29,5 @@ static inline uint64_t pack_frame_count(const struct pack_header *header)
 }
 
 /* Reads one frame without the engine, and checks its checksum. */
-int pack_check_frame(const struct pack *pack, int fd, uint64_t number, struct ckptfs_error *err);
+int pack_check_frame(const struct pack *pack, struct io *io, uint64_t number,
+		     struct ckptfs_error *err);

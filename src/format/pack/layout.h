@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codec/frame.h"
-#include "store/store.h"
+#include "store/source.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the stored form");
 

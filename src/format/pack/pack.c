@@ -49,14 +49,14 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 {
 	struct pack *pack = new_pack(catalog);
 	struct catalog_file *file;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
 	struct packs *packs;
 
 	if (!pack)
 		return error_no_memory(err);
-	TRY(catalog_add_file(catalog, path, role, &file, &fd, err));
-	source = source_of_file(&file->file, fd);
+	TRY(catalog_add_file(catalog, path, role, &file, &io, err));
+	source = source_of_file(&file->file, &io);
 	TRY(pack_read_index(&source, PACK_MAGIC, &pack->header, &pack->index, err));
 	store_init(&pack->store, &file->file, codec_for(&pack->header), 0, pack->header.data_size);
 	pack->store.state = pack;
@@ -94,13 +94,13 @@ int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **chec
 	AUTO_FREE void *index = NULL;
 	struct catalog_file *file;
 	struct pack_header header;
-	AUTO_CLOSE int fd = -1;
+	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
 
 	if (!path)
 		return error_no_memory(err);
-	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &fd, err));
-	source = source_of_file(&file->file, fd);
+	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &io, err));
+	source = source_of_file(&file->file, &io);
 	TRY(pack_read_index(&source, PACK_COMMIT_MAGIC, &header, &index, err));
 	if (!header.part || header.part > PACK_MAX_PARTS ||
 	    header.part > header.index_size / sizeof(**checksums))
@@ -159,12 +159,11 @@ static void mark_used(const struct tensor *tensor, bool *used)
 
 static int check_unused(const struct pack *pack, const bool *used, struct ckptfs_error *err)
 {
-	AUTO_CLOSE int fd = file_open(pack->store.file, err);
+	CLEANUP(io_free) struct io io = { 0 };
 
-	TRY(fd);
 	for (uint64_t number = 0; number < pack_frame_count(&pack->header); number++)
 		if (!used[pack->frames_before + number])
-			TRY(pack_check_frame(pack, fd, number, err));
+			TRY(pack_check_frame(pack, &io, number, err));
 	return 0;
 }
 

@@ -88,17 +88,18 @@ static int note_names(const char *folder, const char *name, struct table *seen, 
 	CLEANUP(safetensors_free) struct safetensors_header header = { 0 };
 	AUTO_FREE char *path = path_join(folder, name);
 	struct file file;
-	AUTO_CLOSE int fd = path ? folder_peek(path, &file, err) : error_no_memory(err);
+	CLEANUP(io_free) struct io io = { 0 };
+	int rc = path ? file_find(&file, path, &io, err) : error_no_memory(err);
 	struct source source;
 
-	TRY(fd);
-	source = source_of_file(&file, fd);
+	TRY(rc);
+	source = source_of_file(&file, &io);
 	TRY(safetensors_read(&header, &source, 0, err));
 	for (size_t i = 0; i < header.entries.count; i++) {
 		struct json_text tensor = header.entries.items[i].name;
 		const char *key = arena_copy(keys, tensor.data, tensor.len);
-		int rc = key ? table_put(seen, key, tensor.len, key) : -ENOMEM;
 
+		rc = key ? table_put(seen, key, tensor.len, key) : -ENOMEM;
 		if (rc < 0)
 			return rc == -EEXIST ? -EBADMSG : error_no_memory(err);
 	}
@@ -116,8 +117,11 @@ static int fit_together(const char *folder, const struct string_list *names,
 	if (names->count == 1 || series_length(names, 0, &head) == names->count)
 		return 1;
 	for (size_t i = 0; i < names->count; i++) {
-		int rc = note_names(folder, names->items[i], &seen, &keys, err);
+		int rc;
 
+		if (i == 2)
+			path_expect(folder, names, safetensors_header_range);
+		rc = note_names(folder, names->items[i], &seen, &keys, err);
 		if (rc < 0)
 			return is_bad_content(rc) || rc == -ENOENT || rc == -EACCES ? 0 : rc;
 	}
@@ -127,9 +131,8 @@ static int fit_together(const char *folder, const struct string_list *names,
 static bool is_folder(const struct listing *folder, const char *name)
 {
 	AUTO_FREE char *path = path_join(folder->path, name);
-	struct stat status;
 
-	return path && !stat(path, &status) && S_ISDIR(status.st_mode);
+	return path && path_is_folder(path);
 }
 
 /* Beside the main file, numbered shards are left over from an earlier save. */

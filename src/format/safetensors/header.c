@@ -310,3 +310,12 @@ void safetensors_free(struct safetensors_header *header)
 	table_free(&header->names);
 	arena_free(&header->arena);
 }
+
+struct span safetensors_header_range(const uint8_t *head, size_t len, uint64_t file_size)
+{
+	uint64_t size = 0;
+
+	if (len > PREFIX_SIZE && head[PREFIX_SIZE] == '{')
+		memcpy(&size, head, PREFIX_SIZE);
+	return (struct span){ PREFIX_SIZE, le64toh(size) < file_size ? le64toh(size) : 0, NULL };
+}

@@ -34,3 +34,5 @@ int safetensors_read(struct safetensors_header *header, const struct source *sou
 /* This error does not name the file. */
 int safetensors_index_names(struct safetensors_header *header, struct ckptfs_error *err);
 void safetensors_free(struct safetensors_header *header);
+/* Where a file's header lies, for path_expect(). */
+struct span safetensors_header_range(const uint8_t *head, size_t len, uint64_t file_size);

@@ -71,7 +71,7 @@ static int add_entry(struct catalog *catalog, const struct catalog_file *file,
 static int read_shard(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err)
 {
 	CLEANUP(safetensors_free) struct safetensors_header header = { 0 };
-	struct source source = source_of_file(&shard->file->file, shard->fd);
+	struct source source = source_of_file(&shard->file->file, shard->io);
 	bool in_parts = safetensors_is_rank_shard(file_name(&shard->file->file));
 
 	TRY(safetensors_read(&header, &source, 0, err));
@@ -139,7 +139,7 @@ static int check_last_parts(const struct catalog *catalog, struct ckptfs_error *
 		rank = strtoul(last + strlen("shard-"), &rest, 10);
 		buf_printf(&next, "%s/shard-%05lu%s", catalog->path, rank + 1, rest);
 		TRY(buf_check(&next, err));
-		if (access(next.data, F_OK))
+		if (!path_exists(next.data))
 			return tensor_error(err, EINPROGRESS, next.data, tensor,
 					    "the file is missing, and with it the last parts");
 	}

@@ -348,7 +348,7 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 static int add_entries(struct catalog *catalog, const struct shard *shard, struct ranks *ranks,
 		       struct ckptfs_error *err)
 {
-	struct source source = source_of_file(&shard->file->file, shard->fd);
+	struct source source = source_of_file(&shard->file->file, shard->io);
 	CLEANUP(torch_file_free) struct torch_file file = { 0 };
 	CLEANUP(flattener_free)
 	struct flattener flat = { .catalog = catalog,

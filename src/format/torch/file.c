@@ -1,7 +1,6 @@
 #include "format/torch/file.h"
 
 #include <endian.h>
-#include <fcntl.h>
 #include <stdio.h>
 
 #include "format/reader.h"
@@ -154,14 +153,22 @@ void torch_file_free(struct torch_file *file)
 	table_free(&file->storage_keys);
 }
 
+/* All of a member's local header, with its name. */
+#define LOCAL_HEADER_ROOM 256
+
 void torch_file_prefetch(const struct torch_file *file)
 {
-	int fd = file->source->fd;
+	size_t count = file->is_legacy ? file->pickle.persistent_ids.count : file->zip.count;
+	AUTO_FREE struct file_range *ranges = calloc(count + 1, sizeof(*ranges));
+	struct io *io = file->source->io;
 
-	for (size_t i = 0; i < file->zip.count; i++)
-		posix_fadvise(fd, (off_t)file->zip.members[i].header, 64, POSIX_FADV_WILLNEED);
-	for (size_t i = 0; file->is_legacy && i < file->pickle.persistent_ids.count; i++)
-		posix_fadvise(fd, (off_t)file->storages[i].offset, 8, POSIX_FADV_WILLNEED);
+	for (size_t i = 0; ranges && i < count; i++)
+		ranges[i] = (struct file_range){ io->file,
+						 file->is_legacy ? file->storages[i].offset :
+								   file->zip.members[i].header,
+						 LOCAL_HEADER_ROOM };
+	if (ranges)
+		file_expect(io, ranges, count);
 }
 
 static int no_storage(const struct torch_file *file, const char *key, struct ckptfs_error *err)

@@ -159,8 +159,13 @@ static int verify_member(void *arg, size_t index, struct ckptfs_error *err)
 	struct audit *audit = inspection->audit;
 	struct ckptfs_error fault;
 	size_t first, end;
-	int rc = zip_locate(inspection->zip, member, err);
+	CLEANUP(io_free) struct io io = { 0 };
+	struct source source = source_of_file(file, &io);
+	struct zip zip = *inspection->zip; /* as this thread reads it */
+	int rc;
 
+	zip.source = &source;
+	rc = zip_locate(&zip, member, err);
 	if (rc < 0)
 		return audit_report(audit, rc, err);
 	first = places_before(inspection, member->data);
@@ -168,7 +173,7 @@ static int verify_member(void *arg, size_t index, struct ckptfs_error *err)
 	if (first == end && !audit->damaged && member->name_len > 5 &&
 	    !memcmp(member->name, "data/", 5))
 		return 0;
-	rc = zip_verify(inspection->zip, member, file->crc_log, 0, err);
+	rc = zip_verify(&zip, member, file->crc_log, 0, err);
 	if (rc > 0)
 		audit->found_bare = true;
 	if (rc >= 0 || first == end)
@@ -185,16 +190,16 @@ static int verify_member(void *arg, size_t index, struct ckptfs_error *err)
 static int verify_file(struct inspection *inspection, struct ckptfs_error *err)
 {
 	const struct file *file = &inspection->file->file;
-	AUTO_CLOSE int fd = file_open(file, err);
-	struct source source = source_of_file(file, fd);
+	CLEANUP(io_free) struct io io = { 0 };
+	struct source source = source_of_file(file, &io);
 	CLEANUP(torch_file_free) struct torch_file archive = { 0 };
 	struct audit *audit = inspection->audit;
 	int rc;
 
-	TRY(fd);
 	TRY(torch_file_read(&archive, &source, err));
 	if (!archive.zip.count)
 		audit->found_bare = true;
+	torch_file_prefetch(&archive);
 	inspection->zip = &archive.zip;
 	rc = workers_for(audit->workers, archive.zip.count, audit->width, verify_member, inspection,
 			 audit->progress, err);

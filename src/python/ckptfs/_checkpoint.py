@@ -55,7 +55,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         if rank is not None and (type(rank) is not int or rank < 0):
             raise ValueError(f"rank: {rank!r} is not an int of 0 or more")
         handle = _core.open(paths, encode_options({**options, "rank": None}))
-        self.path = os.fsdecode(paths[0])
+        self.path = _core.clean_path(paths[0])
         self._open: _core.Handle | None = handle
         self.format = _core.format(handle)
         self._list_entries(rank)

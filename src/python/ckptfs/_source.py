@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import NamedTuple, Unpack
 
+from . import _core
 from ._arguments import Options, Path
 from ._checkpoint import Checkpoint
 
@@ -32,7 +33,7 @@ def is_native(source: Path) -> bool:
 
     A hub id is left to them too, so that their cache, revisions, tokens and offline mode apply.
     """
-    name = os.fsdecode(source)
+    name = _core.clean_path(os.fsencode(source))
     if URL.match(name):
         return False
     if not os.path.isdir(name):
@@ -60,7 +61,7 @@ def resolve(
         if options:
             raise TypeError(f"the checkpoint is open already: give {', '.join(options)} to open()")
         return Source(folder_of(source.assets, source.path), source)
-    name = os.fsdecode(source)
+    name = _core.clean_path(os.fsencode(source))
     if name.startswith("hf://") and revision:
         raise ValueError(f"{name}: give the revision in the URL, as hf://org/name@{revision}")
     # In a single file, a subfolder is one of the assets' own.

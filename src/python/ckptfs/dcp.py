@@ -120,11 +120,13 @@ class Reader(StorageReader):
 
     @property
     def checkpoint_id(self) -> str:
-        return os.fsdecode(self.path)
+        return _core.clean_path(os.fsencode(self.path))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return os.path.exists(checkpoint_id)
+        return os.path.exists(checkpoint_id) or os.fspath(checkpoint_id).startswith(
+            ("s3://", "https://", "http://", "hf://")
+        )
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path, self._open = checkpoint_id or self.path, None

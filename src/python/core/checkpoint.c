@@ -1,6 +1,8 @@
 /* Opening a checkpoint, and describing what it holds. */
+#include "base/progress.h"
 #include "core.h"
 #include "format/dcp/zstd_item.h"
+#include "store/path.h"
 
 int to_checkpoint(PyObject *object, void *out)
 {
@@ -16,12 +18,50 @@ static void close_capsule(PyObject *capsule)
 	PyEval_RestoreThread(state);
 }
 
+struct opening {
+	const char **paths;
+	size_t count;
+	const struct ckptfs_options *options;
+	struct ckptfs **out;
+};
+
+static int open_paths(void *arg, struct progress *Py_UNUSED(progress), struct ckptfs_error *err)
+{
+	const struct opening *opening = arg;
+
+	return ckptfs_open_files(opening->paths, opening->count, opening->options, opening->out,
+				 err);
+}
+
+/* A server may keep us waiting, so it is asked on a thread that Ctrl-C can cancel. */
+static int open_patiently(struct opening *opening, struct ckptfs_error *err)
+{
+	struct task task = { .run = open_paths, .arg = opening };
+
+	if (!opening->count || !path_is_url(opening->paths[0]))
+		return open_paths(opening, NULL, err);
+	TRY(task_start(&task, err));
+	return task_wait(&task, report_progress, Py_None, err);
+}
+
+static PyObject *clean_path(PyObject *Py_UNUSED(module), PyObject *given)
+{
+	AUTO_FREE char *clean = NULL;
+	struct ckptfs_error err;
+	const char *path;
+
+	if (!PyArg_Parse(given, "y", &path))
+		return NULL;
+	return path_clean(path, &clean, &err) < 0 ? raise_error(&err) :
+						    PyUnicode_DecodeFSDefault(clean);
+}
+
 static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
 	AUTO_FREE const char **paths = NULL;
 	struct ckptfs_error err;
-	struct ckptfs *ckpt;
+	struct ckptfs *ckpt = NULL;
 	PyObject *given, *capsule;
 	Py_ssize_t count;
 
@@ -34,9 +74,10 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *args)
 	for (Py_ssize_t i = 0; i < count; i++)
 		if (!PyArg_Parse(PyTuple_GetItem(given, i), "y", &paths[i]))
 			return NULL;
-	if (WITHOUT_GIL(ckptfs_open_files(paths, (size_t)count, options, &ckpt, &err)) < 0)
+	if (WITHOUT_GIL(open_patiently(&(struct opening){ paths, (size_t)count, options, &ckpt },
+				       &err)) < 0)
 		return raise_error(&err);
-	capsule = PyCapsule_New(ckpt, CHECKPOINT_CAPSULE, close_capsule);
+	capsule = PyErr_Occurred() ? NULL : PyCapsule_New(ckpt, CHECKPOINT_CAPSULE, close_capsule);
 	if (!capsule)
 		ckptfs_close(ckpt);
 	return capsule;
@@ -170,6 +211,7 @@ static PyObject *read_value(PyObject *Py_UNUSED(module), PyObject *args)
 }
 
 PyMethodDef checkpoint_functions[] = {
+	{ "clean_path", clean_path, METH_O, NULL },
 	{ "open", open_checkpoint, METH_VARARGS, NULL },
 	{ "format", format, METH_O, NULL },
 	{ "tensor_names", tensor_names, METH_O, NULL },

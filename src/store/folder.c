@@ -1,0 +1,57 @@
+/* The local back end's paths and folders. */
+#include <dirent.h>
+
+#include "store/backend.h"
+
+DEFINE_CLEANUP(DIR, closedir)
+
+static int stat_path(const char *path, struct stat *status, struct ckptfs_error *err)
+{
+	return stat(path, status) ? error_set(err, errno, "%s: %m", path) : 0;
+}
+
+static int pin(const char *path, char **out, struct ckptfs_error *err)
+{
+	const char *name = basename(path);
+	AUTO_FREE char *given = NULL, *folder = NULL;
+
+	if (path[0] == '/' && name[strspn(name, ".")]) {
+		*out = strdup(path);
+	} else if (path_is_folder(path)) {
+		*out = realpath(path, NULL);
+	} else {
+		given = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
+		folder = given && *path ? realpath(given, NULL) : NULL;
+		*out = folder ? path_join(folder, name) : NULL;
+	}
+	return *out ? 0 :
+		      error_set(err, *path ? errno : ENOENT, "%s: %s", path,
+				strerror(*path ? errno : ENOENT));
+}
+
+static size_t top_len(const char *path)
+{
+	return *path == '/';
+}
+
+static int list(const char *path, size_t limit, struct string_list *names, struct ckptfs_error *err)
+{
+	CLEANUP(closedirp) DIR *dir = opendir(path);
+	const struct dirent *entry;
+
+	if (!dir)
+		return error_set(err, errno, "%s: %m", path);
+	while (errno = 0, (entry = readdir(dir))) {
+		if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
+			continue;
+		if (!limit--)
+			return 1;
+		if (string_list_add(names, entry->d_name))
+			return error_no_memory(err);
+	}
+	return errno ? error_set(err, errno, "%s: %m", path) : 0;
+}
+
+const struct backend backend_local = { DESCRIPTOR_CALLS, .pin = pin, .top_len = top_len,
+				       .stat = stat_path, .list = list };
+const struct backend backend_mount = { DESCRIPTOR_CALLS, .names_tensors = true };
