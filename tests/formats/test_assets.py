@@ -216,6 +216,8 @@ def test_the_weights_are_those_that_the_loader_opens(tmp_path, case):
 def test_named_weights_that_are_missing_are_not_replaced(tmp_path):
     write(tmp_path, WEIGHTS | {"config.json": dumps({"transformers_weights": "own.safetensors"})})
     assert "own.safetensors: this shard is missing" in refusal("ls", tmp_path)
+    write(tmp_path, {"config.json": b'{// mine\n"transformers_weights": "own.safetensors"}'})
+    assert "config.json: bad JSON at byte 1" in refusal("ls", tmp_path)
 
 
 def test_a_hub_cache_opens_at_main(tmp_path):

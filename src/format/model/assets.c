@@ -132,8 +132,15 @@ static int list_folder(struct search *search, const char *name, bool was_listed,
 		    names_add(&search->into->asset_folders, path, search->err);
 }
 
-enum presence { ABSENT, PERHAPS, LISTED };
+/* Without a listing. A link is not followed yet, as it may lead into the daemon's mount. */
+static int ask_for(const struct search *search, const char *folder, const char *name)
+{
+	AUTO_FREE char *path = path_join(folder, name);
 
+	return path ? path_is_link(path) || path_exists(path) : error_no_memory(search->err);
+}
+
+/* 1 if the folder has the name that the first `len` bytes make, 0 if not. */
 static int presence_of(struct search *search, const char *name, size_t len);
 
 /* The listing of the folder that the first `len` bytes name. An absent one is empty. */
@@ -149,8 +156,8 @@ static int folder_at(struct search *search, const char *name, size_t len,
 	if (*out)
 		return 0;
 	*out = &none;
-	presence = len ? presence_of(search, name, len) : PERHAPS;
-	if (presence <= ABSENT)
+	presence = len ? presence_of(search, name, len) : 1;
+	if (presence <= 0)
 		return presence;
 	TRY(check_count(search));
 	folder = arena_alloc(&search->arena, sizeof(*folder));
@@ -159,7 +166,7 @@ static int folder_at(struct search *search, const char *name, size_t len,
 	    !(slot = ARRAY_PUSH(&search->folders)))
 		return error_no_memory(search->err);
 	*out = *slot = folder;
-	return list_folder(search, name, presence == LISTED, folder);
+	return list_folder(search, name, len > 0, folder);
 }
 
 // NOLINTNEXTLINE(misc-no-recursion)
@@ -171,9 +178,7 @@ static int presence_of(struct search *search, const char *name, size_t len)
 
 	TRY(folder_at(search, name, slash ? (size_t)(slash - name) : 0, &folder));
 	snprintf(leaf, sizeof(leaf), "%.*s", (int)(name + len - last), last);
-	if (listing_has(folder, leaf))
-		return LISTED;
-	return folder->is_partial ? PERHAPS : ABSENT;
+	return folder->is_partial ? ask_for(search, folder->path, leaf) : listing_has(folder, leaf);
 }
 
 static int take_file(struct search *search, const char *name)
@@ -186,8 +191,8 @@ static int take_file(struct search *search, const char *name)
 	struct bytes bytes;
 	int presence, rc;
 
-	presence = catalog_asset(catalog, name) ? ABSENT : presence_of(search, name, strlen(name));
-	if (presence <= ABSENT)
+	presence = catalog_asset(catalog, name) ? 0 : presence_of(search, name, strlen(name));
+	if (presence <= 0)
 		return presence;
 	TRY(check_count(search));
 	path = path_join(search->root, name);
@@ -199,7 +204,7 @@ static int take_file(struct search *search, const char *name)
 		return 0;
 	rc = catalog_add_file(catalog, path, FILE_ASSET, &file, NULL, &fault);
 	if (rc < 0)
-		return unless_unavailable(search, rc, presence == LISTED, &fault);
+		return unless_unavailable(search, rc, true, &fault);
 	/* It stays among the files, so that a mount notices when its mode changes. */
 	if (is_private(search, &file->file, name)) {
 		error_format(&fault, EACCES, "%s: fewer users may read it than the weights", path);
@@ -408,5 +413,15 @@ int assets_add_nearby(struct catalog *into, const struct catalog *weights,
 	if (!own || listing_has_config(own) || found_config(into))
 		return 0;
 	parent.root = folder;
-	return path_to_parent(folder) ? run(&parent) : 0;
+	if (!path_to_parent(folder))
+		return 0;
+	/* A server lists as fast as it answers for one name, but a local folder is far slower. */
+	for (const char *const *sign = model_signs; *sign; sign++) {
+		int found = path_is_url(folder) ? presence_of(&parent, *sign, strlen(*sign)) :
+						  ask_for(&parent, folder, *sign);
+
+		if (found)
+			return found < 0 ? found : run(&parent);
+	}
+	return parent.folders.count ? 0 : names_add(&into->asset_folders, folder, err);
 }

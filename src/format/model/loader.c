@@ -61,6 +61,25 @@ static int probe_usual(const struct listing *folder, const char *const *names,
 	return 0;
 }
 
+static int pass_over(void *arg, const struct json_string *string)
+{
+	(void)arg, (void)string;
+	return 0;
+}
+
+/* 1 if the config speaks of its weights' name, but is too damaged to be believed. */
+static int hides_weights(const struct buf *config, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf copy = { 0 };
+
+	if (!config->len || !memmem(config->data, config->len, WEIGHTS_KEY, strlen(WEIGHTS_KEY)))
+		return 0;
+	buf_add(&copy, config->data, config->len);
+	TRY(buf_check(&copy, err));
+	return json_each_string((struct json_text){ copy.data, copy.len }, pass_over, NULL, NULL) <
+	       0;
+}
+
 int loader_probe(const struct listing *folder, struct string_list *members,
 		 struct ckptfs_error *err)
 {
@@ -70,6 +89,10 @@ int loader_probe(const struct listing *folder, struct string_list *members,
 
 	if (listing_has(folder, CONFIG_NAME)) {
 		TRY(read_file(folder, CONFIG_NAME, &config, err));
+		TRY(found = hides_weights(&config, err));
+		/* Read in place of an index, it fails with what is wrong and where. */
+		if (found)
+			return names_add(members, CONFIG_NAME, err) ?: 1;
 		named = config_take_string(&config, WEIGHTS_KEY);
 		while (named && !strncmp(named, "./", 2))
 			named += 2;
