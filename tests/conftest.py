@@ -2,9 +2,16 @@ import contextlib
 import itertools
 import os
 import subprocess
+import sys
 
 import pytest
 from support import BUILD, mounted, wait_until
+
+# The package that `make` built, for these tests and the programs that they start.
+sys.path.insert(0, str(BUILD / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")])
+)
 
 # Every AWS client ends its search for credentials at a metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -153,3 +153,16 @@ def test_a_cast_reaches_derived_tensors(tmp_path):
 
 def test_an_unknown_recipe_is_refused_with_the_known_ones():
     assert "torchtitan, megatron" in refusal("ls", *source_of("titan05-llama"), "--recipe=titan")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("case", ["titan05-llama", "megatron021-qwen3-moe-mixed"])
+@pytest.mark.parametrize("mounted", [False, True])
+def test_from_pretrained_takes_a_step_as_it_lies(tmp_path, mount, case, mounted):
+    import ckptfs
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(FIXTURES / case / "assets", tmp_path / "run")
+    step = shutil.copytree(FIXTURES / case / "step-1", tmp_path / "run/step-1")
+    model = ckptfs.from_pretrained(AutoModelForCausalLM, mount(step) if mounted else step)
+    assert_gives_the_trainers_logits(model, case)

@@ -69,6 +69,7 @@ def resolve(
     path = os.path.join(name, inside) if inside else name
     if options.get("assets") is None and is_native(path if os.path.isdir(name) else name):
         return Source(name, None)
+    options.setdefault("recipe", "auto")
     try:
         checkpoint = Checkpoint(path, **options)
     except OSError as error:
