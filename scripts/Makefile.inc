@@ -1,7 +1,7 @@
 completiondir = $(datadir)/bash-completion/completions
 completion_DATA = scripts/completion/ckptfs
 
-EXTRA_DIST += $(completion_DATA) scripts/demo scripts/install-minio scripts/lint scripts/setup.sh \
+EXTRA_DIST += $(completion_DATA) scripts/demo scripts/install-minio scripts/lint scripts/lint-cuda.h scripts/setup.sh \
 	scripts/test \
 	.clang-format .clang-tidy ruff.toml pytest.ini tests/requirements.txt tests/install debian
 

@@ -1,12 +1,12 @@
 # shellcheck shell=bash
-# What scripts/demo and scripts/test share: Debian or Ubuntu packages, CUDA's headers, building.
+# What scripts/demo and scripts/test share: Debian or Ubuntu packages, CUDA, building.
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ckptfs
-cuda_runtime=nvidia-cuda-runtime==13.0.96
+cuda_packages=(nvidia-cuda-runtime==13.0.96 nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88)
 
 # shellcheck disable=SC2034 # for the scripts that source this
-build_packages=(autoconf automake libtool make gcc libc6-dev pkg-config fuse3 libfuse3-dev
+build_packages=(autoconf automake libtool make gcc g++ libc6-dev pkg-config fuse3 libfuse3-dev
 	liburing-dev libjansson-dev libxxhash-dev libzstd-dev libdeflate-dev scdoc libcurl4-openssl-dev
 	libssl-dev libexpat1-dev)
 
@@ -39,17 +39,16 @@ link_mtab() {
 	[[ -e /etc/mtab ]] || as_root ln -s ../proc/self/mounts /etc/mtab
 }
 
-# Sets CUDA_HOME to a folder with include/cuda.h: the toolkit's, or else one from NVIDIA's wheel.
+# Sets CUDA_HOME to a folder with cuda.h and nvcc: the toolkit's, or else one from NVIDIA's wheels.
 find_cuda() {
 	for CUDA_HOME in "${CUDA_HOME:-/usr/local/cuda}" /usr "$cache/cuda/nvidia/cu13"; do
-		[[ -f $CUDA_HOME/include/cuda.h ]] && break
+		export CUDA_HOME
+		[[ -f $CUDA_HOME/include/cuda.h && -x $CUDA_HOME/bin/nvcc ]] && return
 	done
-	export CUDA_HOME
-	[[ -f $CUDA_HOME/include/cuda.h ]] && return
 	install_packages python3-pip
-	heading "Fetching CUDA's headers"
+	heading "Fetching CUDA's headers and compiler"
 	python3 -m pip install -q --root-user-action=ignore --no-deps --upgrade \
-		--target "$cache/cuda" "$cuda_runtime"
+		--target "$cache/cuda" "${cuda_packages[@]}"
 }
 
 # build NAME [CONFIGURE_ARGUMENT...]: builds in build/NAME, configuring when the arguments are new.

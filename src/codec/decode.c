@@ -67,6 +67,8 @@ static const uint8_t *expand(const uint8_t *codes, uint32_t count, const uint8_t
 		for (size_t i = 0; i < 4; i++, four >>= 2) {
 			uint32_t asks = (four & 3) == 3;
 
+			/* NOLINTNEXTLINE(clang-analyzer-core.Undefined*): the mask drops what is
+			 * unset */
 			out[at + i] = (uint8_t)(known[four & 3] | (*answers & -asks));
 			answers += asks;
 		}
@@ -124,11 +126,12 @@ void rank_decode(const uint8_t *frame, uint8_t *data, uint32_t size)
 		answers = later[r % 2];
 	}
 	for (size_t at = 0; at < head->count; at += RANK_STRIP) {
+		prefetch_ahead((const char *)data + at * width, RANK_STRIP * width);
 		answers = expand(frame + layout.round[0] + at / 4, RANK_STRIP, head->symbols,
 				 answers, tops);
 		for (size_t bit = 0; bit < head->format.extra_bits; bit++)
 			add_bits(frame + layout.extra + (bit * head->count + at) / 8, bit, tops);
-		join(width, data + at * width, tops, width > 1 ? frame + layout.middle + at : NULL,
+		join(width, data + at * width, tops, frame + layout.middle + (width > 1 ? at : 0),
 		     head->has_low ? (const word16 *)(frame + layout.low) + at : NULL);
 	}
 	memset(data + head->count * width, 0, size - head->count * width);

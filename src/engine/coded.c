@@ -3,10 +3,8 @@
 #include "engine/recode.h"
 #include "sink/host.h"
 
-/* Frames that stay in a core's own cache until it decodes them, */
+/* Frames that stay in a core's own cache until it decodes them. */
 #define HOST_STEP 4U
-/* and in the shared cache until a GPU reads them. */
-#define GPU_STEP 32U
 
 struct carrier {
 	struct block *block;
@@ -14,8 +12,6 @@ struct carrier {
 	uint64_t wanted; /* a bit for each frame */
 	struct frame frames[SLOT_FRAMES];
 	const struct frame *cached; /* the cache's frames, if they come from there */
-	const struct frame *current;
-	struct host_frame *decoded; /* for host memory */
 };
 
 static struct carrier carrier_of(struct block *block)
@@ -65,26 +61,36 @@ static int fetch(struct carrier *carrier, uint64_t set, uint8_t *room)
 	return 0;
 }
 
+struct delivery {
+	struct carrier *carrier;
+	const struct frame *frame;
+	struct host_frame *decoded; /* for host memory */
+};
+
 static int decode(void *arg, const struct request *request, struct copy *copy)
 {
-	struct carrier *carrier = arg;
+	const struct delivery *delivery = arg;
+	struct carrier *carrier = delivery->carrier;
 
 	if (request->gpu)
-		return uploader_decode(carrier->uploader, request, carrier->current, copy,
+		return uploader_decode(carrier->uploader, request, delivery->frame, copy,
 				       carrier->block->err);
-	host_decode(carrier->decoded, carrier->current, copy);
+	host_decode(delivery->decoded, delivery->frame, copy);
 	return 0;
 }
 
 static int deliver(struct carrier *carrier, const struct frame *frames, uint64_t set)
 {
 	const struct block *block = carrier->block;
+	struct host_frame decoded;
+	struct delivery delivery = { carrier, NULL, &decoded };
 
+	decoded.frame = NULL;
 	FOR_EACH_FRAME(f, set)
 	{
-		carrier->current = &frames[f];
+		delivery.frame = &frames[f];
 		TRY(unit_copies(block->worker->plan, block->unit, block->base + f * FRAME_SIZE,
-				FRAME_SIZE, decode, carrier));
+				FRAME_SIZE, decode, &delivery));
 	}
 	return 0;
 }
@@ -111,40 +117,50 @@ static int borrow_slot(struct block *block, uint64_t needed)
 	return 0;
 }
 
-/* 0 if a slot cannot be pinned. Whatever was delivered by then is delivered again. */
-static int carry_to_gpu(struct carrier *carrier, unsigned step)
+/* Goes lane by lane, which stay in the shared cache until the GPU reads them. 0 if not pinned. */
+static int carry_in_lanes(struct carrier *carrier)
 {
 	struct block *block = carrier->block;
 
 	for (uint64_t left = carrier->wanted; left;) {
-		uint64_t set = take_frames(&left, step);
-		bool pinned;
+		uint64_t set = take_frames(&left, LANE_SIZE / FRAME_SIZE);
+		uint8_t *room;
+		int rc = uploader_take_lane(carrier->uploader, block->gpu, &room, block->err);
 
-		TRY(borrow_slot(block, SLOT_SIZE));
-		pinned = uploader_pin_block(carrier->uploader, block->gpu);
-		if (pinned) {
-			TRY(fetch(carrier, set, slot_data(block->slot)));
-			TRY(deliver(carrier, carrier->frames, set));
-		}
+		if (rc <= 0)
+			return rc;
+		TRY(fetch(carrier, set, room));
+		TRY(deliver(carrier, carrier->frames, set));
 		TRY(uploader_flush(carrier->uploader, block->err));
-		if (!pinned)
-			return 0;
 	}
 	return 1;
+}
+
+/* Storage wants few, large requests. 0 if the slot is not pinned. */
+static int carry_at_once(struct carrier *carrier)
+{
+	struct block *block = carrier->block;
+	bool pinned;
+
+	TRY(borrow_slot(block, SLOT_SIZE));
+	pinned = uploader_pin_block(carrier->uploader, block->gpu);
+	if (pinned) {
+		TRY(fetch(carrier, carrier->wanted, slot_data(block->slot)));
+		TRY(deliver(carrier, carrier->frames, carrier->wanted));
+	}
+	TRY(uploader_flush(carrier->uploader, block->err));
+	return pinned;
 }
 
 static int carry_to_host(struct carrier *carrier)
 {
 	struct block *block = carrier->block;
-	struct host_frame decoded;
 
-	carrier->decoded = &decoded;
 	if (!carrier->cached)
 		TRY(borrow_slot(block, (uint64_t)HOST_STEP * FRAME_SIZE));
 	for (uint64_t left = carrier->wanted; left;) {
 		uint64_t set = take_frames(&left, HOST_STEP);
 
-		decoded.frame = NULL;
 		if (!carrier->cached)
 			TRY(fetch(carrier, set, slot_data(block->slot)));
 		TRY(deliver(carrier, carrier->cached ?: carrier->frames, set));
@@ -170,28 +186,35 @@ static bool goes_to_kernel(const struct block *block)
 	return false;
 }
 
+int coded_is_in_page_cache(struct block *block)
+{
+	const struct store *store = block->unit->store;
+	struct span spans[SLOT_FRAMES] = { 0 };
+
+	TRY(block_open(block));
+	return store->codec->is_cached(store, block->worker->io, spans,
+				       spans_of(block, carrier_of(block).wanted, spans));
+}
+
 int coded_try_store(struct block *block)
 {
 	const struct transfer *transfer = block->worker->transfer;
 	const struct store *store = block->unit->store;
-	struct span spans[SLOT_FRAMES] = { 0 };
 	struct carrier carrier;
-	bool is_cached;
-	int rc;
+	int is_cached, rc;
 
 	if (!store->codec || !store->codec->frames || transfer->discard ||
 	    pool_has_block(transfer->engine->pool, &block->id))
 		return 0;
 	carrier = carrier_of(block);
-	TRY(block_open(block));
-	is_cached = store->codec->is_cached(store, block->worker->io, spans,
-					    spans_of(block, carrier.wanted, spans));
-	/* What the cache would keep must go through it. Storage wants few, large requests. */
+	is_cached = coded_is_in_page_cache(block);
+	TRY(is_cached);
+	/* What the cache would keep must go through it. */
 	if (transfer->keep && transfer->engine->settings.cache &&
 	    (!is_cached || block_gives_little(block, &block->pages)))
 		return 0;
 	if (goes_to_kernel(block))
-		rc = carry_to_gpu(&carrier, is_cached ? GPU_STEP : SLOT_FRAMES);
+		rc = is_cached ? carry_in_lanes(&carrier) : carry_at_once(&carrier);
 	else if (is_cached && goes_to_host(block))
 		rc = carry_to_host(&carrier);
 	else
@@ -212,25 +235,15 @@ static int carry_decoded(struct carrier *carrier)
 	return 1;
 }
 
-/* The GPU reads the cache itself if that is worth pinning. It then takes `*slot` over. */
-static int carry_cached(struct block *block, struct slot **slot)
+/* The cache is not pinned: that takes longer than a load, and a kernel reads lanes faster. */
+static int carry_cached(struct block *block, const struct slot *slot)
 {
 	struct carrier carrier = carrier_of(block);
-	struct uploader *uploader = carrier.uploader;
 
-	carrier.cached = recoded_frames(*slot);
+	carrier.cached = recoded_frames(slot);
 	if (goes_to_host(block))
 		return carry_to_host(&carrier);
-	if (!goes_to_kernel(block))
-		return carry_decoded(&carrier);
-	if (!uploader_would_pin(uploader, *slot) ||
-	    !pool_pin(uploader->engine->pool, *slot, block->gpu))
-		return carry_to_gpu(&carrier, GPU_STEP) ?: carry_decoded(&carrier);
-	TRY(uploader_next(uploader, block->err));
-	uploader_adopt(uploader, TAKE(*slot));
-	TRY(deliver(&carrier, carrier.cached, carrier.wanted));
-	TRY(uploader_flush(uploader, block->err));
-	return 1;
+	return (goes_to_kernel(block) ? carry_in_lanes(&carrier) : 0) ?: carry_decoded(&carrier);
 }
 
 int coded_try_cache(struct block *block)
@@ -248,7 +261,7 @@ int coded_try_cache(struct block *block)
 	if (!pages_bytes(&missing) &&
 	    (transfer->keep != KEEP_HELD || !pool_keep(pool, slot, KEEP_HELD))) {
 		block->worker->tally.cache += pages_bytes(&block->pages);
-		rc = transfer->discard ? 1 : carry_cached(block, &slot);
+		rc = transfer->discard ? 1 : carry_cached(block, slot);
 	}
 	pool_release(pool, slot);
 	return rc;

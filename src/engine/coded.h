@@ -8,3 +8,6 @@
 
 int coded_try_cache(struct block *block);
 int coded_try_store(struct block *block);
+
+/* For a store that gives frames: 1 if reading the block needs no storage. */
+int coded_is_in_page_cache(struct block *block);

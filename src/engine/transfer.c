@@ -4,6 +4,7 @@
 #include "store/backend.h"
 
 #define LONG_STRETCH (256 * MIB)
+#define MANY_PIECES 1000
 #define BRIEF_UPLOAD (8 * MIB)
 
 struct run {
@@ -82,10 +83,12 @@ static bool work(struct job *job)
 	int rc;
 
 	WATCHING(transfer->progress);
-	worker.uploader = (struct uploader){ .engine = transfer->engine,
-					     .tally = &worker.tally,
-					     .brief = run->plan.bytes <= BRIEF_UPLOAD,
-					     .one_lane = run->is_far };
+	worker.uploader =
+		(struct uploader){ .engine = transfer->engine,
+				   .tally = &worker.tally,
+				   .has_many_pieces = run->plan.pieces.count >= MANY_PIECES,
+				   .brief = run->plan.bytes <= BRIEF_UPLOAD,
+				   .one_lane = run->is_far };
 	worker.io = readers_take(transfer->engine, transfer->catalog, &worker.tally);
 	if (worker.io) {
 		worker.io->policy.gate = transfer->width ? NULL : &run->gate;

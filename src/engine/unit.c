@@ -60,7 +60,8 @@ static int obtain(struct block *block)
 		pool_filled(pool, block->slot, rc < 0 ? NULL : &missing);
 		TRY(rc);
 		costly = worker->tally.paths & (PATH_DIRECT | PATH_NETWORK) ||
-			 (codec && codec->compressed) || block_gives_little(block, &missing);
+			 (codec && codec->compressed && !codec->frames) ||
+			 block_gives_little(block, &missing);
 	}
 	if (transfer->keep == KEEP_HELD ||
 	    (transfer->keep && costly && transfer->engine->settings.cache))
@@ -77,7 +78,7 @@ static int is_not_worth_prefetching(struct block *block)
 	const struct store_codec *codec = block->unit->store->codec;
 
 	if (codec && codec->compressed)
-		return 0;
+		return codec->frames ? coded_is_in_page_cache(block) : 0;
 	TRY(block_probe(block, &block->pages));
 	return !block_bypasses_page_cache(block);
 }

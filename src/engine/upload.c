@@ -6,7 +6,6 @@
 #define CACHE_LINE 64
 /* Below this, a copy costs the driver more than it costs a kernel. */
 #define SMALL_COPY (128 * KIB)
-#define LANE_SIZE (SLOT_SIZE / 2)
 
 static struct lane *current(struct uploader *uploader)
 {
@@ -85,6 +84,34 @@ bool uploader_pin_block(struct uploader *uploader, struct gpu *gpu)
 	return pin(uploader, uploader->block, gpu);
 }
 
+static int need_staging(struct uploader *uploader, struct gpu *gpu, struct ckptfs_error *err)
+{
+	if (uploader->staging)
+		return 0;
+	uploader->staging = pool_borrow(uploader->engine->pool, gpu_numa_node(gpu),
+					uploader->brief ? IO_ALIGN : SLOT_SIZE);
+	if (!uploader->staging)
+		return error_no_memory(err);
+	pin(uploader, uploader->staging, gpu);
+	return 0;
+}
+
+static uint8_t *lane_data(const struct uploader *uploader)
+{
+	return slot_data(uploader->staging) + uploader->turn * LANE_SIZE;
+}
+
+int uploader_take_lane(struct uploader *uploader, struct gpu *gpu, uint8_t **room,
+		       struct ckptfs_error *err)
+{
+	TRY(need_staging(uploader, gpu, err));
+	TRY(uploader_next(uploader, err));
+	TRY(aim(uploader, gpu, err));
+	current(uploader)->staged = LANE_SIZE;
+	*room = lane_data(uploader);
+	return slot_is_pinned(uploader->staging);
+}
+
 struct staging {
 	struct uploader *uploader;
 	const struct request *request;
@@ -120,8 +147,7 @@ static int reserve(const struct staging *staging, uint64_t bytes, uint64_t *addr
 		TRY(uploader_next(uploader, staging->err));
 	TRY(aim(uploader, staging->request->gpu, staging->err));
 	lane = current(uploader);
-	*address =
-		(uintptr_t)slot_data(uploader->staging) + uploader->turn * LANE_SIZE + lane->staged;
+	*address = (uintptr_t)lane_data(uploader) + lane->staged;
 	lane->staged += bytes;
 	return 0;
 }
@@ -152,13 +178,7 @@ static int stage(void *arg, const struct copy *part)
 int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err)
 {
-	if (!uploader->staging) {
-		uploader->staging = pool_borrow(uploader->engine->pool, gpu_numa_node(request->gpu),
-						uploader->brief ? IO_ALIGN : SLOT_SIZE);
-		if (!uploader->staging)
-			return error_no_memory(err);
-		pin(uploader, uploader->staging, request->gpu);
-	}
+	TRY(need_staging(uploader, request->gpu, err));
 	copy_simplify(copy, BY_DESTINATION);
 	return copy_split(copy, LANE_SIZE, stage,
 			  &(struct staging){ uploader, request, fill, arg, err });
@@ -181,7 +201,7 @@ int uploader_stage(struct uploader *uploader, const struct request *request, str
  * Pinning a cached block pays only if the context outlives the load: unpinning a whole cache takes
  * longer than copying it through the staging slots.
  */
-bool uploader_would_pin(const struct uploader *uploader, const struct slot *block)
+static bool is_worth_pinning(const struct uploader *uploader, const struct slot *block)
 {
 	return slot_is_pinned(block) || !slot_is_kept(block) ||
 	       uploader->engine->flags & ENGINE_KEEP_GPU;
@@ -206,7 +226,8 @@ static bool suits_kernel(const struct uploader *uploader, const struct request *
 {
 	uint64_t bytes = copy_bytes(copy);
 
-	return !uploader->brief && (bytes < SMALL_COPY || !dma_is_efficient(copy)) &&
+	return !uploader->brief &&
+	       ((bytes < SMALL_COPY && uploader->has_many_pieces) || !dma_is_efficient(copy)) &&
 	       copy_source_span(copy) < bytes + bytes / 8 && kernel_can_copy(copy) &&
 	       gpu_has_kernels(request->gpu);
 }
@@ -251,7 +272,7 @@ static int launch_copy(struct uploader *uploader, const struct request *request,
 int uploader_copy(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  struct ckptfs_error *err)
 {
-	if (!uploader_would_pin(uploader, uploader->block))
+	if (!is_worth_pinning(uploader, uploader->block))
 		return uploader_stage(uploader, request, copy, err);
 	if (suits_kernel(uploader, request, copy) && uploader_pin_block(uploader, request->gpu))
 		return launch_copy(uploader, request, copy, err);

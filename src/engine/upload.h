@@ -11,6 +11,8 @@
 #include "plan/request.h"
 #include "sink/kernel.h"
 
+#define LANE_SIZE (SLOT_SIZE / 2)
+
 struct lane {
 	struct gpu *gpu;
 	struct gpu_queue *queue;
@@ -22,11 +24,12 @@ struct lane {
 	struct launch launch;
 };
 
-/* Zero, apart from the first four fields, is an idle one. */
+/* Zero, apart from the fields before `lanes`, is an idle one. */
 struct uploader {
 	struct engine *engine;
 	struct tally *tally;
-	bool brief;    /* too little to repay pinning, or a second lane */
+	bool has_many_pieces; /* enough to repay loading the kernels for the small ones */
+	bool brief;	      /* too little to repay pinning, or a second lane */
 	bool one_lane; /* reading takes so much longer than uploading that a second would idle */
 	struct lane lanes[2];
 	unsigned turn;
@@ -48,13 +51,16 @@ upload_fn uploader_stage;
 /* Likewise from any source: `fill` carries out parts of the copy that are aimed at host memory. */
 int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err);
-/* Queues a copy from a frame in the adopted block, which is pinned, if kernel_can_copy(). */
+/* Moves to the older lane, and gives its LANE_SIZE bytes. 1 if they are pinned for `gpu`, else 0.
+ */
+int uploader_take_lane(struct uploader *uploader, struct gpu *gpu, uint8_t **room,
+		       struct ckptfs_error *err);
+/* Queues a copy from a pinned frame in that room or the adopted block, if kernel_can_copy(). */
 int uploader_decode(struct uploader *uploader, const struct request *request,
 		    const struct frame *frame, struct copy *copy, struct ckptfs_error *err);
 /* Whether uploader_copy() could send it straight from a slot. Needs BY_SOURCE order. */
 bool uploader_leaves_untouched(const struct uploader *uploader, const struct request *request,
 			       const struct copy *copy);
-bool uploader_would_pin(const struct uploader *uploader, const struct slot *block);
 /* Pins the adopted block; false if it stays unpinned. */
 bool uploader_pin_block(struct uploader *uploader, struct gpu *gpu);
 /* Starts all that is queued, and ends the use of the adopted block. */

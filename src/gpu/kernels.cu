@@ -6,6 +6,7 @@
 
 #define WARP 32
 #define ALL_LANES 0xffffffffU
+#define CACHE_LINE 128
 #define TOPS 256
 #define RUN_VECTORS (RANK_RUN / sizeof(uint4))
 
@@ -33,6 +34,13 @@ PORTABLE uint32_t sum_before(uint32_t mine, int round)
 	return sum - mine + __reduce_add_sync(ALL_LANES, lane < warp ? warps[round][lane] : 0);
 }
 
+/* Where a thread's vector `i` lies in a frame, such that each warp fetches whole cache lines. */
+PORTABLE uint32_t fetched_at(uint64_t frame, uint32_t i)
+{
+	return (uint32_t)((i * KERNEL_THREADS + threadIdx.x) * sizeof(uint4) - frame % CACHE_LINE) %
+	       FRAME_SIZE;
+}
+
 /* Fills the frame with the bytes from `begin` to `end`, among zeros. All loads start at once. */
 PORTABLE void fetch(uint64_t from, uint32_t begin, uint32_t end)
 {
@@ -40,13 +48,13 @@ PORTABLE void fetch(uint64_t from, uint32_t begin, uint32_t end)
 
 	PORTABLE_UNROLL
 	for (uint32_t i = 0; i < RUN_VECTORS; i++) {
-		uint32_t at = (i * KERNEL_THREADS + threadIdx.x) * sizeof(uint4);
+		uint32_t at = fetched_at(from, i);
 
 		fetched[i] = at >= begin && at < end ? *(const uint4 *)(from + at) : uint4();
 	}
 	PORTABLE_UNROLL
 	for (uint32_t i = 0; i < RUN_VECTORS; i++)
-		vectors[i * KERNEL_THREADS + threadIdx.x] = fetched[i];
+		vectors[fetched_at(from, i) / sizeof(uint4)] = fetched[i];
 	__syncthreads();
 }
 

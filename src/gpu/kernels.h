@@ -8,8 +8,10 @@
 #include "codec/frame.h"
 
 #define KERNEL_THREADS (FRAME_SIZE / RANK_RUN)
-#define KERNEL_FRAMES 64
-#define KERNEL_MOVES 118 /* so that a launch's arguments stay within 8 KiB */
+/* These keep a launch's arguments within 4 KiB. */
+#define KERNEL_FRAMES 32
+#define KERNEL_MOVES 58
+#define KERNEL_SOURCES 64
 #define MOVE_DIMS 3
 
 /* The dtypes between which a move can cast. */
@@ -48,7 +50,7 @@ struct gpu_source {
 
 /* The argument of the kernel `encode`. */
 struct gpu_encoding {
-	struct gpu_source frames[KERNEL_FRAMES];
+	struct gpu_source frames[KERNEL_SOURCES];
 };
 
 struct __attribute__((may_alias, aligned(16))) word128 {

@@ -100,6 +100,23 @@ static void inherit_access(int fd, const struct stat *old)
 	fchmod(fd, old->st_mode & (same_group ? 0777 : 0707));
 }
 
+/* Another user's named pipe could be a trap, in a folder that both may write. */
+static bool is_own_pipe(const char *path, const struct stat *status)
+{
+	struct statfs filesystem;
+
+	return S_ISFIFO(status->st_mode) &&
+	       (status->st_uid == geteuid() ||
+		(!statfs(path, &filesystem) && filesystem.f_type == PIPEFS_MAGIC));
+}
+
+static int open_pipe(struct output *out, struct ckptfs_error *err)
+{
+	out->is_pipe = out->sequential = true;
+	out->fd = open(out->path, O_WRONLY | O_CLOEXEC);
+	return out->fd < 0 ? failed(out, err) : 0;
+}
+
 static int create(struct output *out, const char *path, bool is_folder, mode_t mode,
 		  struct ckptfs_error *err)
 {
@@ -118,6 +135,8 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 	for (size_t len = strlen(copy); is_folder && len > 1 && copy[len - 1] == '/'; len--)
 		out->path[len - 1] = '\0';
 	replaces = !stat(out->path, &old);
+	if (replaces && !is_folder && is_own_pipe(out->path, &old))
+		return open_pipe(out, err);
 	if (replaces)
 		TRY(check_replaced(out, &old, err));
 	else if (errno != ENOENT || !*last_component(out->path))
@@ -170,8 +189,10 @@ int output_write(const struct output *out, const void *data, size_t len, uint64_
 	bool refused = false;
 
 	for (size_t done = 0; done < len;) {
-		ssize_t put = TEMP_FAILURE_RETRY(pwrite(out->fd, (const char *)data + done,
-							len - done, (off_t)(offset + done)));
+		const char *rest = (const char *)data + done;
+		ssize_t put = TEMP_FAILURE_RETRY(
+			out->is_pipe ? write(out->fd, rest, len - done) :
+				       pwrite(out->fd, rest, len - done, (off_t)(offset + done)));
 
 		if (put > 0) {
 			done += (size_t)put;
@@ -211,6 +232,8 @@ static bool flushed(int fd)
 
 int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err)
 {
+	if (out->is_pipe)
+		return 0;
 	if ((!out->is_folder && !has_size(out, size)) || !synced(out->fd, out->is_folder) ||
 	    !flushed(out->fd) ||
 	    (!out->in_place &&

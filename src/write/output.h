@@ -2,7 +2,8 @@
  * A new file or folder that gets its name only when it is complete and synced. Until then it has a
  * hidden name beside the final one. What a killed process leaves under such a name is removed by
  * the next output in that folder. Where a filesystem cannot rename it, as in a mounted bucket, it
- * is moved file by file, and what makes it a checkpoint goes last.
+ * is moved file by file, and what makes it a checkpoint goes last. A pipe gets the bytes as they
+ * come.
  */
 #pragma once
 
@@ -15,11 +16,12 @@ struct output {
 	char *path; /* the final name, for messages; NULL when closed */
 	char *temp; /* where it lies meanwhile */
 	int fd;
-	/* It may be a bucket: write front to back, one write at a time, and no padding. */
+	/* It may be a pipe or a bucket: write front to back, one write at a time, and no padding.
+	 */
 	bool sequential;
 	/* private */
 	int parent_fd;
-	bool is_folder, published;
+	bool is_folder, is_pipe, published;
 	bool in_place; /* it lies in an unfinished folder, so it needs no hidden name */
 };
 

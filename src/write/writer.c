@@ -373,10 +373,11 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 	TRY(write_header(writer, index.len, err));
 	TRY(writer_write_frames(writer, (struct pack_frame *)index.data, &header->index_offset,
 				progress, err));
-	TRY(write_end(writer, &index, err));
+	/* A pipe cannot take its bytes back, but without a trailer they are no pack. */
 	if (writer->approve)
 		TRY(writer->approve(writer->approve_arg, progress, err));
 	TRY(progress_check(progress, err));
+	TRY(write_end(writer, &index, err));
 	return output_publish(&writer->out, header->index_offset + index.len, err);
 }
 

@@ -78,6 +78,8 @@ def reading(bench, files):
     took = compare(bench, "P3", load)
     cost = 100 * (took["pack"] / took["safetensors"] - 1)
     bench.judge("P3", "cost of checksums, warm, into host memory", cost, at_most=10, unit="%")
+    speed = took["pack"] / took["compressed"]
+    bench.judge("P3", "speed of a compressed pack beside a plain one", speed, at_least=0.85)
 
 
 def tiling(bench, source):

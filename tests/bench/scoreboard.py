@@ -68,7 +68,7 @@ def parse():
     args.rows = list(dict.fromkeys(row for name in args.rows for row in GROUPS.get(name, [name])))
     args.keep = re.findall(r"[^,]+", args.keep)
     args.layers = args.layers or (2 if args.tiny else 32)
-    args.repeats = dict.fromkeys(["warm", "again"], args.repeat)
+    args.repeats = dict.fromkeys(["warm", "held", "again"], args.repeat)
     args.repeats |= {"cold": args.cold_repeat, "save": args.save_repeat}
     return args
 

@@ -1,5 +1,6 @@
 /* The rank code. Any bytes are tried as a frame, then mended into a sound one, then encoded. */
 #include "../gpu/double/kernels.h"
+#include "base/util.h"
 #include "codec/rank.h"
 #include "fuzz.h"
 
@@ -31,7 +32,9 @@ static uint32_t mend(struct rank_head *head)
 	head->format.width = 1 << head->format.width % 3;
 	head->format.extra_bits %= 5;
 	head->has_low &= head->format.width == 4;
-	head->count = (head->count % 16 + 1) * FRAME_GRAIN / head->format.width;
+	/* Most frames are short, which tries many more of them. */
+	head->count =
+		(head->reserved == 1 ? head->count % 16 + 1 : 1) * FRAME_GRAIN / head->format.width;
 	memset(head->asks, 0, sizeof(head->asks));
 	for (int r = 0; r < RANK_ROUNDS; r++) {
 		struct rank_layout layout = rank_layout_of(head);

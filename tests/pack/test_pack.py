@@ -125,6 +125,16 @@ def test_a_frame_holds_one_dtype_and_gaps_are_not_stored(tmp_path):
     assert spec_reader.read(tmp_path / "a.pack")[0] == tensors
 
 
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
+def test_a_pipe_and_a_bucket_get_the_same_file(source, flags, bucket, tmp_path):
+    run("pack", source, tmp_path / "a.pack", *flags)
+    wanted = sha256((tmp_path / "a.pack").read_bytes())
+    assert sha256(run("pack", source, "/dev/stdout", *flags).stdout) == wanted
+    (tmp_path / "objects").mkdir()
+    run("pack", source, bucket(tmp_path / "objects", "no-rename") / "a.pack", *flags)
+    assert sha256((tmp_path / "objects" / "a.pack").read_bytes()) == wanted
+
+
 def test_each_rank_has_one_range(source, tmp_path):
     run("pack", source, tmp_path / "a.pack", "--ways=4", "--split=bf16=1", "--split=f32=0")
     tensors = spec_reader.Pack(tmp_path / "a.pack").tensors
@@ -220,3 +230,39 @@ def test_version_1_planes_still_open(tmp_path):
 
 def test_version_1_folder_still_opens(tmp_path):
     assert read_by_ckptfs(FIXTURES / "folder", tmp_path) == saved(1, 2)
+
+
+def test_version_2_still_opens(tmp_path):
+    found = read_by_ckptfs(FIXTURES / "v2-tiled.pack", tmp_path)
+    assert digests(found[0]) == wanted_digests(corpus_case("st_hf_sharded")[1])
+    assert found == spec_reader.read(FIXTURES / "v2-tiled.pack")
+    assert read_by_ckptfs(FIXTURES / "v2-folder", tmp_path) == saved(1, 2)
+
+
+def every_codec():
+    """Exponents that halve in frequency, so that every round and some escapes are needed."""
+
+    def values(width, shift, mask=-1):
+        words = [
+            (((n & -n).bit_length() << shift) | n * 40503 % (1 << shift)) & mask
+            for n in range(1, 4096 // width + 1)
+        ]
+        words[::97] = [n * 2654435761 % 256**width & mask for n in range(len(words[::97]))]
+        return [len(words)], b"".join(word.to_bytes(width, "little") for word in words)
+
+    return {
+        "bf16": ("BF16", *values(2, 7)),
+        "f16": ("F16", *values(2, 10)),
+        "f32": ("F32", *values(4, 23)),
+        "no low halves": ("C64", [512], values(4, 23, ~0xFFFF)[1]),
+        "e4m3": ("F8_E4M3", *values(1, 3)),
+        "e5m2": ("F8_E5M2", *values(1, 2)),
+        "planes": ("I32", [1024], b"\1\2\3\4" * 1024),
+        "raw": ("U8", [4096], random.Random(1).randbytes(4096)),
+    }
+
+
+def test_version_2_codecs_still_open(tmp_path):
+    pack = FIXTURES / "v2-codecs.pack"
+    assert spec_reader.Pack(pack).codecs == [2] * 6 + [1, 0]
+    assert spec_reader.read(pack)[0] == read_by_ckptfs(pack, tmp_path)[0] == every_codec()

@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Scene(NamedTuple):
     model: str
     format: str
-    state: str  # cold, warm, again (after the same contender's cold load) or save
+    # cold, warm, again (after the same contender's cold load), held (by `ckptfs warm`) or save
+    state: str
     ways: int = 1  # load rank 1's part of a split in this many
     together: bool = False  # ... or every rank's, each in its own process
 

@@ -185,11 +185,28 @@ def allocators():
 
 
 def decoding():
+    """The link's ceiling counts the bytes as they are loaded, so coded ones can pass it."""
+    coded = WARM._replace(format="compressed")
     yield beside(WARM._replace(format="pack").by(PLAIN), WARM.by(PLAIN), 0.9)
-    yield beside(WARM._replace(format="compressed").by(PLAIN), WARM.by(PLAIN))
+    for who in PLAIN, KEPT, "load_into":
+        yield of_ceiling(coded.by(who), "PCIe", 140)
+        yield speedup(coded.by(who), 2)
+    yield speedup(Scene("llama", "tiled-compressed", "warm", 4).by(PLAIN), 6)
     both = Scene("llama", "tiled-compressed", "cold", 4).by(DIRECT)
     yield speedup(both)
     yield of_ceiling(both, "read")
+
+
+def resident():
+    for format in "safetensors", "compressed":
+        case = Scene("llama", format, "held").by(KEPT)
+        yield of_ceiling(case, "PCIe", 140)
+        yield Goal(
+            case,
+            "of its size in the daemon's cache",
+            lambda got, case=case: got.most(case, "held_bytes") / got.least_bytes(case),
+            target={"at_most": 0.7},
+        )
 
 
 def headroom():
@@ -227,6 +244,7 @@ ROWS = {
         "ranks": ranks_warm(),
         "allocators": allocators(),
         "decoding": decoding(),
+        "resident": resident(),
         "headroom": headroom(),
         "small": untuned(WARM._replace(model="small")),
         "many": untuned(WARM._replace(model="many")),

@@ -4,7 +4,7 @@ from board.case import Case
 from board.goals import ROWS, save_of
 from board.savers import FORMATS
 
-STATES = ["save", "warm", "again", "cold"]  # a file just written is warm already
+STATES = ["save", "warm", "held", "again", "cold"]  # a file just written is warm already
 PROCESS_SECONDS = 0.8
 
 

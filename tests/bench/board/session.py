@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from board.savers import FORMATS
 
 # A peer further behind the best than this is not run again. Runs from or to the disk take long, and
 # only the leader's are repeated; whoever then takes the lead gets its repeats too.
-CLOSE_ENOUGH = {"warm": 1.25, "again": 1.25, "cold": 1, "save": 1}
+CLOSE_ENOUGH = {"warm": 1.25, "held": 1.25, "again": 1.25, "cold": 1, "save": 1}
 
 
 class Session(common.Results):
@@ -99,7 +100,7 @@ class Session(common.Results):
 
     def least_bytes(self, case):
         model = self.models[case.scene.model]
-        if case.scene.state in ("warm", "again"):  # what crosses PCIe
+        if case.scene.state in ("warm", "held", "again"):  # what crosses PCIe
             return (
                 model.nbytes
                 // model.stored.itemsize
@@ -148,12 +149,16 @@ class Session(common.Results):
         if case.scene.state == "again":
             sequence = [case.scene._replace(state="cold").by(case.who)]
             sequence += [case] * self.args.repeats["again"]
+        elif case.scene.state == "held":
+            sequence *= self.args.repeats["held"]
         model = self.models[case.scene.model]
         with self.reachable(case, folder / FORMATS[case.format].file) as (path, daemon):
+            held = {"held_bytes": hold(path)} if case.scene.state == "held" else {}
             for one in sequence:
                 jobs = [child.load_steps(one, model, r, folder, path) for r in one.scene.ranks]
-                prepare = CACHE_SETTERS[one.scene.state]
-                self.note_run(one, *self.race(jobs, lambda p=prepare: p(folder), daemon))
+                prepare = CACHE_SETTERS.get(one.scene.state, lambda _: None)
+                seconds, details = self.race(jobs, lambda p=prepare: p(folder), daemon)
+                self.note_run(one, seconds, details | held)
 
     def deserves_run(self, case, turn):
         state, got = case.scene.state, self.figures
@@ -220,4 +225,11 @@ class Session(common.Results):
         self.await_leavers()
 
 
-CACHE_SETTERS = {"cold": common.make_cold, "warm": common.make_warm, "again": lambda folder: None}
+def hold(point):
+    """Has a mount's daemon hold its checkpoint, and returns the bytes that this takes."""
+    common.run_timed([common.CKPTFS, "warm", point])
+    status = subprocess.check_output([common.CKPTFS, "status", "--json", point])
+    return json.loads(status)["held"]
+
+
+CACHE_SETTERS = {"cold": common.make_cold, "warm": common.make_warm}

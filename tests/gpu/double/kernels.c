@@ -1,8 +1,10 @@
 /* The double's module. A launch is checked when it is queued, and runs when it is waited for. */
-#include "kernels.h"
-
-#include "codec/rank.h"
 #include "double.h"
+
+/* Of the encoder, only the part that goes run by run, as the kernel does. */
+#define SIMD_MAX_BITS 0
+#include "codec/encode.c" /* NOLINT(bugprone-suspicious-include) */
+#include "kernels.h"
 
 #define FATBIN_MAGIC 0xba55ed50U
 
@@ -118,7 +120,7 @@ static void deliver(const struct work *work, int use, bool run)
 					      shared;
 
 		if (frame->length > FRAME_SIZE || size % FRAME_ALIGN ||
-		    frame->end_move > KERNEL_MOVES)
+		    frame->end_move > KERNEL_MOVES || (frame->coded && (frame->skip || !size)))
 			misuse("a frame is impossible");
 		if (run && frame->coded) {
 			decode_as_kernel(bytes, shared);
@@ -158,9 +160,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
 	ENTER_CONTEXT();
 	struct launch *launch;
 
-	if (!blocks || blocks > KERNEL_FRAMES || threads != KERNEL_THREADS || extra ||
-	    grid_y * grid_z * block_y * block_z != 1 || shared != FRAME_SIZE ||
-	    (int)shared > function->shared_limit || function->context != current_context())
+	if (!blocks || blocks > (function->encodes ? KERNEL_SOURCES : KERNEL_FRAMES) ||
+	    threads != KERNEL_THREADS || extra || grid_y * grid_z * block_y * block_z != 1 ||
+	    shared != FRAME_SIZE || (int)shared > function->shared_limit ||
+	    function->context != current_context())
 		misuse("a kernel was launched in a shape or context that it cannot take");
 	launch = calloc(1, sizeof(*launch));
 	if (!launch)
