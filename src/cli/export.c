@@ -52,21 +52,19 @@ static int round_step(void *arg, size_t index, struct ckptfs_error *err)
 }
 
 static int write_file(const struct exporter *exporter, const struct view_file *file,
-		      const char *folder, struct progress *progress, struct ckptfs_error *err)
+		      const struct output *folder, struct progress *progress,
+		      struct ckptfs_error *err)
 {
 	CLEANUP(output_close) struct output output = { 0 };
-	CLEANUP(buf_free) struct buf path = { 0 };
 	struct round round = { exporter, file->view, &output, .progress = progress };
 	const struct engine *engine = exporter->engine;
 	uint64_t size;
 
-	buf_printf(&path, "%s/%s", folder, file->name);
-	TRY(buf_check(&path, err));
 	if (!file->view)
-		return mkdir(path.data, 0777) ? error_set(err, errno, "%s: %m", path.data) : 0;
+		return output_add_subfolder(folder, file->name, err);
 	size = view_size(file->view);
-	TRY(output_open_as(&output, path.data, engine->settings.io != IO_BUFFERED,
-			   audience_new_mode(exporter->readers, path.data), err));
+	TRY(output_open_in(&output, folder, file->name, engine->settings.io != IO_BUFFERED,
+			   exporter->readers, err));
 	TRY(output_reserve(&output, round_up(size, IO_ALIGN), err));
 	round.write_size = output.sequential ? BATCH_SIZE : WRITE_SIZE;
 	for (; round.begin < size; round.begin = round.middle, round.middle = round.end) {
@@ -88,7 +86,7 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 		progress->total += files[i].view ? view_size(files[i].view) : 0;
 	TRY(output_open_folder(&output, exporter->path, err));
 	for (size_t i = 0; i < exporter->folder.files.count; i++)
-		TRY(write_file(exporter, &files[i], output.temp, progress, err));
+		TRY(write_file(exporter, &files[i], &output, progress, err));
 	TRY(source_approve(&exporter->source, progress, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&output, 0, err);

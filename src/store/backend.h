@@ -20,6 +20,8 @@ struct backend {
 		    struct ckptfs_error *err);
 	void (*expect_files)(const char *folder, const struct string_list *names,
 			     next_range_fn *next);
+	/* NULL where nothing can be written. */
+	int (*remove)(const struct string_list *paths, struct ckptfs_error *err);
 
 	/* Files. `place` makes the local path that stands for one, if that is not its own. */
 	char *(*place)(const char *path);

@@ -52,6 +52,16 @@ static int list(const char *path, size_t limit, struct string_list *names, struc
 	return errno ? error_set(err, errno, "%s: %m", path) : 0;
 }
 
-const struct backend backend_local = { DESCRIPTOR_CALLS, .pin = pin, .top_len = top_len,
-				       .stat = stat_path, .list = list };
+static int remove_files(const struct string_list *paths, struct ckptfs_error *err)
+{
+	int rc = 0;
+
+	for (size_t i = 0; i < paths->count; i++)
+		if (unlink(paths->items[i]) && errno != ENOENT && rc == 0)
+			rc = error_set(err, errno, "%s: %m", paths->items[i]);
+	return rc;
+}
+
+const struct backend backend_local = { DESCRIPTOR_CALLS,  .pin = pin,	.top_len = top_len,
+				       .stat = stat_path, .list = list, .remove = remove_files };
 const struct backend backend_mount = { DESCRIPTOR_CALLS, .names_tensors = true };

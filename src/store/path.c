@@ -38,6 +38,14 @@ char *path_join(const char *folder, const char *name)
 	return path.failed ? NULL : TAKE(path.data);
 }
 
+int path_join_to(struct string_list *paths, const char *folder, const char *name,
+		 struct ckptfs_error *err)
+{
+	AUTO_FREE char *path = path_join(folder, name);
+
+	return !path || string_list_add(paths, path) ? error_no_memory(err) : 0;
+}
+
 bool path_to_parent(char *path)
 {
 	const struct backend *backend = backend_of(path);
@@ -122,6 +130,30 @@ int path_list(const char *path, size_t limit, struct string_list *names, struct 
 	if (path_is_url(path))
 		TRY(path_absolute(path, &absolute, err));
 	return backend_of(absolute ?: path)->list(absolute ?: path, limit ?: SIZE_MAX, names, err);
+}
+
+int path_check_writable(const char *path, struct ckptfs_error *err)
+{
+	AUTO_FREE char *clean = NULL;
+
+	if (backend_of(path)->remove)
+		return 0;
+	TRY(path_clean(path, &clean, err));
+	return error_set(err, EROFS,
+			 "%s: %s:// can only be read; write to s3:// or to a local path", clean,
+			 backend_of(path)->scheme);
+}
+
+int path_remove(const char *folder, const struct string_list *names, struct ckptfs_error *err)
+{
+	CLEANUP(string_list_free) struct string_list paths = { 0 };
+	AUTO_FREE char *clean = NULL;
+
+	TRY(path_check_writable(folder, err));
+	TRY(path_clean(folder, &clean, err));
+	for (size_t i = 0; i < names->count; i++)
+		TRY(path_join_to(&paths, clean, names->items[i], err));
+	return backend_of(clean)->remove(&paths, err);
 }
 
 void path_expect(const char *folder, const struct string_list *names, next_range_fn *next)

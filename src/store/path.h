@@ -8,6 +8,9 @@ bool path_is_url(const char *path);
 
 /* A new string; NULL when out of memory. Nothing in `name` can be taken for URL syntax. */
 char *path_join(const char *folder, const char *name);
+/* Appends path_join()'s result. */
+int path_join_to(struct string_list *paths, const char *folder, const char *name,
+		 struct ckptfs_error *err);
 /* Cuts an absolute path down to its folder. False, and unchanged, at the top. */
 bool path_to_parent(char *path);
 
@@ -29,6 +32,14 @@ bool path_is_folder(const char *path);
 bool path_is_link(const char *path);
 /* Appends a folder's names, in no order. With a `limit`, 1 if it may have stopped there. */
 int path_list(const char *path, size_t limit, struct string_list *names, struct ckptfs_error *err);
+
+/* -EROFS for a kind of URL that can only be read. Asks no server. */
+int path_check_writable(const char *path, struct ckptfs_error *err);
+/*
+ * Deletes files of a folder, in a bucket side by side. One that is absent is no failure, and a
+ * failure does not spare the others. A bucket's folder goes with its last file.
+ */
+int path_remove(const char *folder, const struct string_list *names, struct ckptfs_error *err);
 
 /* Given a file's first bytes, the range that its parser will need next; it may be empty. */
 typedef struct span next_range_fn(const uint8_t *head, size_t len, uint64_t file_size);

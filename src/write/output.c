@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "store/net/upload.h"
+#include "store/path.h"
 #include "write/temporary.h"
 
 static int failed(const struct output *out, struct ckptfs_error *err)
@@ -75,20 +77,29 @@ static bool is_in_use(const char *folder, const struct stat *status)
 		details.stx_attributes & STATX_ATTR_MOUNT_ROOT);
 }
 
+static int refuse_filled(const struct output *out, struct ckptfs_error *err)
+{
+	return error_set(err, EEXIST, "%s: exists and is not an empty folder", out->path);
+}
+
+static int refuse_irregular(const struct output *out, int code, struct ckptfs_error *err)
+{
+	return error_set(err, code, "%s: exists and is not a regular file", out->path);
+}
+
 /* Refuses at the start what the rename would refuse at the end, and devices such as /dev/null. */
 static int check_replaced(const struct output *out, const struct stat *old,
 			  struct ckptfs_error *err)
 {
 	if (out->is_folder && !is_empty_folder(out->path))
-		return error_set(err, EEXIST, "%s: exists and is not an empty folder", out->path);
+		return refuse_filled(out, err);
 	if (out->is_folder && is_in_use(out->path, old))
 		return error_set(
 			err, EBUSY,
 			"%s: is a mount point or the current folder; name a new folder in it",
 			out->path);
 	if (!out->is_folder && !S_ISREG(old->st_mode))
-		return error_set(err, S_ISDIR(old->st_mode) ? EISDIR : EEXIST,
-				 "%s: exists and is not a regular file", out->path);
+		return refuse_irregular(out, S_ISDIR(old->st_mode) ? EISDIR : EEXIST, err);
 	return 0;
 }
 
@@ -115,6 +126,35 @@ static int open_pipe(struct output *out, struct ckptfs_error *err)
 	out->is_pipe = out->sequential = true;
 	out->fd = open(out->path, O_WRONLY | O_CLOEXEC);
 	return out->fd < 0 ? failed(out, err) : 0;
+}
+
+/* A key that is also a folder could not be read. One who may write need not be able to list. */
+static int check_place_in_bucket(const struct output *out, struct ckptfs_error *err)
+{
+	CLEANUP(string_list_free) struct string_list names = { 0 };
+	ONE_LOOK;
+	int rc = path_list(out->path, 1, &names, err);
+
+	if (rc < 0 && rc != -ENOENT && rc != -EACCES && rc != -ENOTDIR)
+		return rc;
+	if (out->is_folder && (rc < 0 ? path_exists(out->path) : names.count > 0))
+		return refuse_filled(out, err);
+	return rc >= 0 && !out->is_folder ? refuse_irregular(out, EISDIR, err) : 0;
+}
+
+static int begin_upload(struct output *out, const char *url, bool is_folder,
+			struct ckptfs_error *err)
+{
+	*out = (struct output){
+		.fd = -1, .parent_fd = -1, .sequential = true, .is_folder = is_folder
+	};
+	TRY(path_check_writable(url, err));
+	TRY(path_clean(url, &out->path, err));
+	TRY(check_place_in_bucket(out, err));
+	out->upload = upload_new();
+	if (!out->upload)
+		return error_no_memory(err);
+	return is_folder ? 0 : upload_add(out->upload, out->path, 0, &out->upload_file, err);
 }
 
 static int create(struct output *out, const char *path, bool is_folder, mode_t mode,
@@ -160,6 +200,8 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
 		   struct ckptfs_error *err)
 {
+	if (path_is_url(path))
+		return begin_upload(out, path, false, err);
 	TRY(create(out, path, false, mode, err));
 	if (direct && !out->sequential)
 		fcntl(out->fd, F_SETFL, O_DIRECT);
@@ -168,13 +210,45 @@ int output_open_as(struct output *out, const char *path, bool direct, mode_t mod
 
 int output_open_folder(struct output *out, const char *path, struct ckptfs_error *err)
 {
-	return create(out, path, true, 0777, err);
+	return path_is_url(path) ? begin_upload(out, path, true, err) :
+				   create(out, path, true, 0777, err);
+}
+
+int output_open_in(struct output *out, const struct output *folder, const char *name, bool direct,
+		   struct audience readers, struct ckptfs_error *err)
+{
+	AUTO_FREE char *path = path_join(folder->temp ?: folder->path, name);
+
+	if (!path)
+		return error_no_memory(err);
+	if (!folder->upload)
+		return output_open_as(out, path, direct, audience_new_mode(readers, path), err);
+	*out = (struct output){ TAKE(path), .fd = -1, .parent_fd = -1, .sequential = true };
+	TRY(upload_add(folder->upload, out->path, temp_turn(last_component(out->path)),
+		       &out->upload_file, err));
+	output_require(out, NULL);
+	return 0;
+}
+
+int output_add_subfolder(const struct output *folder, const char *name, struct ckptfs_error *err)
+{
+	if (folder->upload || !mkdirat(folder->fd, name, 0777))
+		return 0;
+	return error_set(err, errno, "%s/%s: %m", folder->path, name);
+}
+
+void output_require(const struct output *out, const struct file *old)
+{
+	if (out->upload_file && (!old || *old->tag))
+		upload_require(out->upload_file, old ? old->tag : "");
 }
 
 int output_reserve(const struct output *out, uint64_t size, struct ckptfs_error *err)
 {
 	int rc;
 
+	if (out->upload_file)
+		upload_reserve(out->upload_file, size);
 	if (out->sequential || !TEMP_FAILURE_RETRY(fallocate(out->fd, 0, 0, (off_t)size)) ||
 	    (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))
 		return 0;
@@ -188,6 +262,8 @@ int output_write(const struct output *out, const void *data, size_t len, uint64_
 {
 	bool refused = false;
 
+	if (out->upload_file)
+		return upload_append(out->upload_file, data, len, err);
 	for (size_t done = 0; done < len;) {
 		const char *rest = (const char *)data + done;
 		ssize_t put = TEMP_FAILURE_RETRY(
@@ -232,7 +308,11 @@ static bool flushed(int fd)
 
 int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err)
 {
-	if (out->is_pipe)
+	if (out->upload_file)
+		TRY(upload_end(out->upload_file, err));
+	if (out->upload)
+		return upload_publish(out->upload, err);
+	if (out->is_pipe || out->upload_file)
 		return 0;
 	if ((!out->is_folder && !has_size(out, size)) || !synced(out->fd, out->is_folder) ||
 	    !flushed(out->fd) ||
@@ -250,6 +330,8 @@ void output_close(struct output *out)
 {
 	if (!out->path)
 		return;
+	if (out->upload)
+		upload_free(out->upload);
 	/* A network filesystem keeps an open file that is deleted, under another name. */
 	closep(&out->fd);
 	if (out->temp && !out->published)

@@ -3,23 +3,26 @@
  * hidden name beside the final one. What a killed process leaves under such a name is removed by
  * the next output in that folder. Where a filesystem cannot rename it, as in a mounted bucket, it
  * is moved file by file, and what makes it a checkpoint goes last. A pipe gets the bytes as they
- * come.
+ * come. In a bucket it is an upload, which has no name at all until then.
  */
 #pragma once
 
-#include "base/error.h"
+#include "store/audience.h"
+#include "store/file.h"
 
 #define OUTPUT_TEMP_PREFIX ".ckptfs-tmp-"
 
 /* Zero is a closed output: `CLEANUP(output_close) struct output out = { 0 };`. */
 struct output {
 	char *path; /* the final name, for messages; NULL when closed */
-	char *temp; /* where it lies meanwhile */
+	char *temp; /* where it lies meanwhile, unless that is in a bucket */
 	int fd;
 	/* It may be a pipe or a bucket: write front to back, one write at a time, and no padding.
 	 */
 	bool sequential;
 	/* private */
+	struct upload *upload; /* NULL for a file whose folder has it */
+	struct upload_file *upload_file;
 	int parent_fd;
 	bool is_folder, is_pipe, published;
 	bool in_place; /* it lies in an unfinished folder, so it needs no hidden name */
@@ -53,7 +56,17 @@ int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err);
 void output_close(struct output *out);
 
 /*
- * A folder; `path` must be absent or an empty folder. Publish its files as outputs named
- * "`out->temp`/NAME", then the folder itself, with size 0.
+ * In a bucket, which has no locks: makes output_publish() fail with -EEXIST unless the file that it
+ * replaces is still `old` or, if that is NULL, there is still none.
+ */
+void output_require(const struct output *out, const struct file *old);
+
+/*
+ * A folder; `path` must be absent or an empty folder. Publish its files one after another, then the
+ * folder itself, with size 0.
  */
 int output_open_folder(struct output *out, const char *path, struct ckptfs_error *err);
+/* A file of such a folder, open to nobody but `readers`. `name` may lie in a subfolder. */
+int output_open_in(struct output *out, const struct output *folder, const char *name, bool direct,
+		   struct audience readers, struct ckptfs_error *err);
+int output_add_subfolder(const struct output *folder, const char *name, struct ckptfs_error *err);

@@ -103,16 +103,14 @@ static int copy_file(int from_fd, const char *from, int to_fd, const char *to)
 }
 
 /* Readers take a folder for a checkpoint once it has weights, or all that an index names. */
+int temp_turn(const char *name)
+{
+	return format_is_description(name) ? 2 : has_suffix(name, ".safetensors");
+}
+
 static int compare_turns(const void *a, const void *b)
 {
-	int turn[2];
-
-	for (int i = 0; i < 2; i++) {
-		const char *name = *(char *const *)(i ? b : a);
-
-		turn[i] = format_is_description(name) ? 2 : has_suffix(name, ".safetensors");
-	}
-	return COMPARE(turn[0], turn[1]);
+	return COMPARE(temp_turn(*(char *const *)a), temp_turn(*(char *const *)b));
 }
 
 static int move(int from_fd, const char *from, int to_fd, const char *to);

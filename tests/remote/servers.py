@@ -69,6 +69,15 @@ class Minio:
         bucket, key = url.removeprefix("s3://").split("/", 1)
         return self.client.get_object(Bucket=bucket, Key=key)["Body"].read()
 
+    def keys(self, url):
+        """All those of the URL's bucket."""
+        found = self.client.list_objects_v2(Bucket=url.split("/")[2])
+        return sorted(entry["Key"] for entry in found.get("Contents", []))
+
+    def uploads(self, url):
+        """The unfinished ones in the URL's bucket."""
+        return self.client.list_multipart_uploads(Bucket=url.split("/")[2]).get("Uploads", [])
+
     def upload(self, folder, url):
         """Copies a folder's tree with AWS's own client, and returns `url`."""
         for path in sorted(Path(folder).rglob("*")):

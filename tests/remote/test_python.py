@@ -51,6 +51,41 @@ def test_load_load_into_and_the_reader(minio, s3, model, tmp_path):
     assert ckptfs.dcp.Reader.validate_checkpoint_id(url)
 
 
+def test_save(minio, s3, model, tmp_path, monkeypatch):
+    import ckptfs
+    from safetensors.torch import load
+
+    monkeypatch.chdir(tmp_path)
+    ckptfs.save(model, f"{s3}/m.safetensors")
+    assert_loads(lambda found: found.update(load(minio.get(f"{s3}/m.safetensors"))), model)
+    ckptfs.save(model, pathlib.Path(s3, "run/m.pack"), compress=True)
+    assert_loads(lambda found: ckptfs.load_into(found, f"{s3}/run/m.pack"), model)
+    assert not os.listdir()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_the_writer_and_a_save_that_overtakes(minio, s3, proxy, model, earlier):
+    import ckptfs.dcp
+    import torch.distributed.checkpoint as dcp
+
+    def save(state):
+        dcp.save(state, storage_writer=ckptfs.dcp.Writer(f"{s3}/step"))
+
+    other = {name: -tensor for name, tensor in model.state_dict().items()}
+    for _ in range(earlier):
+        save(other)
+    proxy.fault = first(
+        1,
+        lambda _: save(model.state_dict()),
+        lambda request: request.method == "PUT" and request.path.endswith("pack.commit"),
+    )
+    with pytest.raises(dcp.CheckpointException, match="began after this one has finished"):
+        save(other)
+    assert len(minio.keys(s3)) == 2, "one part and the commit file"
+    assert_loads(lambda found: ckptfs.load_into(found, f"{s3}/step"), model)
+
+
 def test_a_replaced_object_a_fork_and_a_secret(minio, s3, model):
     import ckptfs
     from safetensors.torch import save

@@ -67,6 +67,26 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	return 0;
 }
 
+/* The index and the trailer. */
+static struct span end_of_pack(const uint8_t *head, size_t len, uint64_t file_size)
+{
+	struct pack_header header = { 0 };
+	uint64_t length;
+
+	memcpy(&header, head, MIN(len, sizeof(header)));
+	length = MIN(header.index_size + sizeof(header), file_size);
+	return (struct span){ file_size - length, length, NULL };
+}
+
+void pack_expect_parts(const struct catalog *catalog, uint64_t save_id, size_t parts)
+{
+	CLEANUP(string_list_free) struct string_list names = { 0 };
+
+	for (uint32_t part = 0; part < parts; part++)
+		string_list_add(&names, pack_part_name(save_id, part).text);
+	path_expect(catalog->path, &names, end_of_pack);
+}
+
 int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,
 		  struct ckptfs_error *err)
 {
@@ -118,6 +138,7 @@ static int scan_folder(struct catalog *catalog, struct ckptfs_error *err)
 	size_t parts;
 
 	TRY(pack_read_commit(catalog, &save_id, &checksums, &parts, err));
+	pack_expect_parts(catalog, save_id, parts);
 	for (uint32_t part = 0; part < parts; part++) {
 		int rc = pack_add_part(catalog, save_id, part, &checksum, err);
 

@@ -7,6 +7,8 @@
 /* Adds one part of a save in the catalog's folder, and gives its header's checksum. */
 int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,
 		  struct ckptfs_error *err);
+/* Says that those will be added next. */
+void pack_expect_parts(const struct catalog *catalog, uint64_t save_id, size_t parts);
 
 /* Reads the commit file in the catalog's folder. The caller frees `*checksums`, one per part. */
 int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **checksums,

@@ -24,6 +24,7 @@ from ._arrays import (
 from ._batch import current_stream, wait_for_pinned
 from ._flatten import Flattener
 from ._shards import is_sharded
+from ._source import URL
 from ._values import Kind, stored_forms
 from ._zero import refuse_partitioned
 
@@ -147,6 +148,12 @@ def encode(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
+def make_folder(path: Path) -> None:
+    """A bucket's folders need no making."""
+    if not URL.match(_core.clean_path(os.fsencode(path))):
+        os.makedirs(path, exist_ok=True)
+
+
 def collect(state: Any, pack: Pack, safetensors: bool = False) -> None:
     """Adds every entry of a module, an optimizer or a nested state dict."""
     flattener, names = Flattener(), set()
@@ -186,12 +193,12 @@ def save(
     A name that ends in .safetensors gets that format instead. Missing folders are made. Whatever
     had that path is replaced only when the file is complete and synced.
     """
-    path = os.fsdecode(path)
+    path = _core.clean_path(os.fsencode(path))
     safetensors = path.lower().endswith(".safetensors")
     if safetensors and (compress or options.get("assets")):
         raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
     pack = Pack(compress, options)
     collect(state, pack, safetensors)
-    if "://" not in path and (folder := os.path.dirname(path)):
-        os.makedirs(folder, exist_ok=True)
+    if folder := os.path.dirname(path):
+        make_folder(folder)
     pack.write(path, progress, safetensors=safetensors)

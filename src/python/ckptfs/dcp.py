@@ -38,7 +38,7 @@ from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
 from ._keys import spell_dcp_path, steps_of
 from ._plain import is_rewritten
-from ._save import Pack
+from ._save import Pack, make_folder
 from ._values import Kind, Opaque, read_text, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
@@ -249,11 +249,11 @@ class Writer(StorageWriter):
 
     @property
     def checkpoint_id(self) -> str:
-        return os.fsdecode(self.path)
+        return _core.clean_path(os.fsencode(self.path))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return "://" not in os.fspath(checkpoint_id).removeprefix("s3://")
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path = checkpoint_id or self.path
@@ -266,7 +266,7 @@ class Writer(StorageWriter):
             raise ValueError("use_collectives=False: the ranks must commit their packs together")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        os.makedirs(self.path, exist_ok=True)
+        make_folder(self.path)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:

@@ -15,9 +15,13 @@ libcore_la_SOURCES += \
 	src/store/net/reply.c \
 	src/store/net/s3.c \
 	src/store/net/s3.h \
+	src/store/net/senders.c \
+	src/store/net/senders.h \
 	src/store/net/session.c \
 	src/store/net/session.h \
 	src/store/net/sigv4.c \
 	src/store/net/text.c \
 	src/store/net/text.h \
+	src/store/net/upload.c \
+	src/store/net/upload.h \
 	src/store/net/web.c

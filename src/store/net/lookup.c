@@ -191,13 +191,6 @@ static int probe(char *const *paths, size_t count, bool may_lack, struct ckptfs_
 	return rc;
 }
 
-static int add_path(struct string_list *paths, const char *folder, const char *name)
-{
-	AUTO_FREE char *path = path_join(folder, name);
-
-	return path ? string_list_add(paths, path) : -ENOMEM;
-}
-
 /* ---- Listing ---- */
 
 static int try_names(const char *folder, struct objects *found, struct ckptfs_error *err)
@@ -206,8 +199,7 @@ static int try_names(const char *folder, struct objects *found, struct ckptfs_er
 	ONE_LOOK;
 
 	for (size_t i = 0; i < COUNT_OF(familiar_names); i++)
-		if (add_path(&paths, folder, familiar_names[i]))
-			return error_no_memory(err);
+		TRY(path_join_to(&paths, folder, familiar_names[i], err));
 	TRY(probe(paths.items, paths.count, true, err));
 	for (size_t i = 0; i < paths.count; i++) {
 		struct object object;
@@ -465,7 +457,7 @@ void remote_expect_files(const char *folder, const struct string_list *names, ne
 		struct file file;
 		bool is_known, is_here;
 
-		if (add_path(&all, folder, names->items[i]))
+		if (path_join_to(&all, folder, names->items[i], NULL) < 0)
 			return;
 		is_known = recall(all.items[i], &object);
 		file = file_of(all.items[i], &object);

@@ -6,6 +6,7 @@
 #include "store/net/aws.h"
 #include "store/net/libraries.h"
 #include "store/net/memo.h"
+#include "store/net/upload.h"
 
 #define PREFIX "s3://"
 #define HOST_NAME "abcdefghijklmnopqrstuvwxyz0123456789-"
@@ -261,7 +262,8 @@ static int list_page(const char *folder, struct buf *next, struct objects *found
 }
 
 const struct service service_s3 = {
-	.backend = { REMOTE_CALLS, .scheme = "s3", .clean = clean, .top_len = top_len },
+	.backend = { REMOTE_CALLS, .scheme = "s3", .clean = clean, .top_len = top_len,
+		     .remove = upload_remove },
 	.prepare = prepare,
 	.judge = s3_judge,
 	.list_page = list_page,
