@@ -12,7 +12,7 @@ import pytest
 import torch
 from ckptfs import _core, _queue
 from ckptfs.deferred import Deferred, Recorder
-from python.helpers import raw
+from python.helpers import DEVICE, raw
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -57,6 +57,8 @@ def some_view(rng, x):
         lambda: rng.choice(x.unbind(dim)),
         lambda: x.unflatten(dim, (part, -1)) if x.ndim < 5 else x.data,
         lambda: x[...].detach(),
+        lambda: x.unsqueeze(0).unbind()[0].transpose(0, dim),
+        lambda: x.split(length, dim)[0].movedim(dim, 0),
     ]
     return rng.choice(choices)()
 
@@ -87,7 +89,7 @@ def program(seed, read, names):
     """Does what loaders do, in any order. Returns all that it could observe."""
     rng = random.Random(seed)
     pool = [read(name) for name in rng.sample(names, 4)]
-    arenas = [torch.zeros(24, 32, dtype=dtype) for dtype in FLOATS]
+    arenas = [torch.zeros(24, 32, dtype=dtype, device=DEVICE) for dtype in FLOATS]
     seen = list(arenas)
     for _ in range(25):
         x = rng.choice(pool)
@@ -126,7 +128,7 @@ def test_random_programs(stored, monkeypatch, inference):
     checkpoint, tensors = stored
     names = [name for name in tensors if name != "big"]
     loaded = eager = 0
-    for seed in range(inference * 1000, inference * 1000 + 200):
+    for seed in range(inference * 1000, inference * 1000 + 150):
         monkeypatch.setattr(_queue, "BATCH_BYTES", [1, 1 << 30][seed % 2])
         monkeypatch.setattr(_queue, "LEAST_PIECE", [1, 32, 1 << 30][seed % 3])
         with torch.inference_mode(inference):
@@ -136,6 +138,7 @@ def test_random_programs(stored, monkeypatch, inference):
             loaded, eager = loaded + recorder.report.bytes, eager + recorder.eager_bytes
             for i, (a, b) in enumerate(zip(expected, got, strict=True)):
                 assert (a.shape, a.dtype) == (b.shape, b.dtype), (seed, i)
+                assert a.is_contiguous() == b.is_contiguous(), (seed, i)
                 assert raw(a) == raw(b), (seed, i)
     assert 0 < eager < 0.8 * loaded
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import _core
 from ._queue import CASTS, MAX_DIMS, Joined, Node, Queue, Totals, View, over, whole_view
 
 aten = torch.ops.aten
@@ -19,8 +21,8 @@ NO_MEMORY = "a deferred tensor of ckptfs has no memory of its own: Recorder.load
 
 # The schemas of these hide that they make views.
 UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
-# These make views that are more than a shape, strides, an offset and a dtype.
-FLAGGED_VIEWS = {aten._conj, aten._neg_view}
+# These make views that are more than a shape, strides, an offset and a dtype, or need checking.
+FLAGGED_VIEWS = {aten._conj, aten._neg_view, aten.as_strided}
 SHAPE_ONLY = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_empty,
               aten.new_zeros, aten.new_ones, aten.new_full}  # fmt: skip
 
@@ -93,6 +95,29 @@ def on_values(name: str, shared: bool = True) -> Callable[..., Any]:
     return method
 
 
+@functools.cache
+def endless(dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(1 << 56, dtype=dtype, device="meta")
+
+
+def direct_view(name: str) -> Callable[..., Any]:
+    """A method that makes views. Going through the dispatcher would take ten times as long."""
+    native, is_basic = getattr(torch.Tensor, name), _core.Mode.is_basic
+
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        if not all(map(is_basic, (*args, *kwargs.values()))):
+            return native(self, *args, **kwargs)
+        shape, strides, offset, dtype = self._view
+        with unobserved():
+            views = native(endless(dtype).as_strided(shape, strides, offset), *args, **kwargs)
+            if type(views) is tuple:
+                return tuple([make(self._cell, view_of(view)) for view in views])
+            return make(self._cell, view_of(views))
+
+    return method
+
+
 class Deferred(torch.Tensor):
     """Acts as the CPU tensor that reading would give. A Recorder makes them."""
 
@@ -107,6 +132,12 @@ class Deferred(torch.Tensor):
     __dlpack__, __reduce_ex__ = on_values("__dlpack__"), on_values("__reduce_ex__")
     tolist, __deepcopy__ = on_values("tolist", shared=False), on_values("__deepcopy__")
 
+    __getitem__, select, chunk, split = map(
+        direct_view, ("__getitem__", "select", "chunk", "split")
+    )
+    t, transpose, permute, squeeze = map(direct_view, ("t", "transpose", "permute", "squeeze"))
+    _unbind, _unsqueeze = map(direct_view, ("unbind", "unsqueeze"))
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<ckptfs.deferred.Deferred: {self._view[3]} {list(self._view[0])}>"
 
@@ -119,8 +150,31 @@ class Deferred(torch.Tensor):
         with torch.no_grad():
             self.set_(other)  # type: ignore[call-overload]
 
+    # Loaders use the following for each of their tensors, so these do without PyTorch.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self._view[0])
+
+    def dim(self) -> int:
+        return len(self._view[0])
+
+    ndim = property(dim)  # type: ignore[assignment]
+
+    def unsqueeze(self, dim: Any) -> Any:
+        shape, strides, offset, dtype = self._view
+        if type(dim) is not int or dim or not shape:
+            return self._unsqueeze(dim)
+        return make(self._cell, ((1, *shape), (shape[0] * strides[0], *strides), offset, dtype))
+
+    def unbind(self, dim: Any = 0) -> Any:
+        shape, strides, offset, dtype = self._view
+        if type(dim) is not int or dim or not shape:
+            return self._unbind(dim)
+        starts = [offset + i * strides[0] for i in range(shape[0])]
+        return tuple([make(self._cell, (shape[1:], strides[1:], it, dtype)) for it in starts])
+
     def narrow(self, dim: Any, start: Any, length: Any) -> torch.Tensor:
-        """Nearly every loader calls this for every tensor, so it does without the dispatcher."""
         shape, strides, offset, dtype = self._view
         simple = type(dim) is type(start) is type(length) is int and -len(shape) <= dim < len(shape)
         if not simple or not 0 <= start <= start + length <= shape[dim]:
@@ -130,9 +184,7 @@ class Deferred(torch.Tensor):
         return make(self._cell, (tuple(sizes), strides, offset + start * strides[dim], dtype))
 
     def _meta(self) -> torch.Tensor:
-        node = self._cell.node
-        whole = torch.empty(node.shape, dtype=node.dtype, device="meta")
-        return over(whole.untyped_storage(), self._view)
+        return endless(self._view[3]).as_strided(*self._view[:3])
 
     def _read(self, shared: bool) -> torch.Tensor:
         """A plain tensor. If `shared`, every view sees what is written to it."""
@@ -151,14 +203,17 @@ class Deferred(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        # In inference mode, operators arrive that would otherwise have been taken apart.
-        result = op.decompose(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+        if is_composite(op):  # such operators arrive whole in inference mode
+            return op.decompose(*args, **kwargs)
         with unobserved():
             lazy = LAZY.get(op) or (make_view if is_view(op) else None)
             result = lazy(op, *args, **kwargs) if lazy else None
             return run_on_values(op, args, kwargs) if result is None else result
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    return bool(op._can_decompose())
 
 
 def is_view(op: Any) -> bool:
