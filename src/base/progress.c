@@ -46,6 +46,14 @@ int task_start(struct task *task, struct ckptfs_error *err)
 	return rc < 0 ? error_set(err, -rc, "cannot start a thread: %s", strerror(-rc)) : 0;
 }
 
+bool task_has_ended(struct task *task)
+{
+	int posts = 0;
+
+	sem_getvalue(&task->ended, &posts);
+	return posts > 0;
+}
+
 static bool ends_soon(struct task *task)
 {
 	uint64_t at = now_ns() + REPORT_EVERY;

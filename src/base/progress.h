@@ -38,5 +38,7 @@ struct task {
 };
 
 int task_start(struct task *task, struct ckptfs_error *err);
+/* Whether task_wait() would return at once. */
+bool task_has_ended(struct task *task);
 /* Waits for the task's result. `report` may be NULL; it can cancel the task. */
 int task_wait(struct task *task, ckptfs_progress_fn report, void *arg, struct ckptfs_error *err);

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times vLLM's load_weights on a GPU, with each load format, and compares every parameter.
 
-Needs vLLM, the installed ckptfs plug-in, and the loaders of peers.txt. A row is a model, llama, moe,
-tp4 or pack, followed by -warm or -cold. tp4 is one rank of four, alone on its GPU.
+Needs vLLM, the installed ckptfs plug-in, and the loaders of peers.txt. A row is a model (llama,
+moe, tp4 or pack) followed by -warm or -cold. tp4 is one rank of four, alone on its GPU.
 """
 
 import concurrent.futures

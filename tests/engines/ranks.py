@@ -31,30 +31,40 @@ def digests(model):
     return found
 
 
-def run_rank(rank, store, cases, attempt):
-    results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = attempt(rank, f"file://{store}", **case)
-        except Exception:
-            results[name] = {"error": traceback.format_exc()}
-    return results
+def side_by_side(function, calls):
+    """Makes each call in a forked process, all at once, and returns their results."""
+    with tempfile.TemporaryDirectory() as folder:
+        children = []
+        for i, args in enumerate(calls):
+            if child := os.fork():
+                children.append(child)
+                continue
+            try:
+                Path(folder, str(i)).write_text(json.dumps(function(*args)))
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        for child in children:
+            os.waitpid(child, 0)
+        return [json.loads(Path(folder, str(i)).read_text()) for i in range(len(calls))]
 
 
 def main(attempt):
-    """JOB PLAN RESULTS. The plan is a list of [ranks, cases by name]; a case has a result a rank."""
+    """JOB PLAN RESULTS. The plan lists [ranks, cases by name]; a case has one result a rank."""
+
+    def run_rank(rank, store, cases):
+        results = {}
+        for name, case in cases.items():
+            try:
+                results[name] = attempt(rank, store, **case)
+            except Exception:
+                results[name] = {"error": traceback.format_exc()}
+        return results
+
     results = {}
     for count, cases in json.loads(Path(sys.argv[1]).read_text()):
         with tempfile.TemporaryDirectory() as folder:
-            children = []
-            for rank in range(count):
-                if child := os.fork():
-                    children.append(child)
-                    continue
-                own = run_rank(rank, f"{folder}/store", cases, attempt)
-                Path(folder, str(rank)).write_text(json.dumps(own))
-                os._exit(0)
-            assert not any(os.waitpid(child, 0)[1] for child in children)
-            ranks = [json.loads(Path(folder, str(rank)).read_text()) for rank in range(count)]
+            calls = [(rank, f"file://{folder}/store", cases) for rank in range(count)]
+            ranks = side_by_side(run_rank, calls)
         results |= {name: [own[name] for own in ranks] for name in cases}
     Path(sys.argv[2]).write_text(json.dumps(results))

@@ -360,7 +360,7 @@ def test_regions_never_miss_an_overlap():
             if not _core.regions_meet(regions, *region):
                 assert not cells & taken
                 spared += bool(taken)
-            _core.regions_add(regions, *region)
+            _core.regions_add(regions, *region, False)
             taken |= cells
     assert spared > 300
 

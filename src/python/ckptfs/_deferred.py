@@ -15,6 +15,9 @@ from ._queue import CASTS, MAX_DIMS, Joined, Node, Queue, Totals, View, over, wh
 
 aten = torch.ops.aten
 internals: Any = torch._C
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+storage_of = internals._storage_address
+forbid_access = internals._set_storage_data_ptr_access_error_msg
 CPU = torch.device("cpu")
 unobserved = torch._C.DisableTorchFunction
 NO_MEMORY = "a deferred tensor of ckptfs has no memory of its own: Recorder.load() gives it some"
@@ -75,12 +78,12 @@ def view_of(tensor: torch.Tensor) -> View:
 
 
 def make(cell: Cell, view: View) -> Deferred:
-    with unobserved():
-        tensor: Deferred = torch.Tensor._make_wrapper_subclass(
-            Deferred, view[0], view[1], view[2], None, view[3], torch.strided, CPU
-        )
-    internals._set_storage_data_ptr_access_error_msg(internals._storage_address(tensor), NO_MEMORY)
-    tensor._cell, tensor._view = cell, view
+    tensor: Deferred = make_wrapper(
+        Deferred, view[0], view[1], view[2], None, view[3], torch.strided, CPU
+    )
+    forbid_access(storage_of(tensor), NO_MEMORY)
+    tensor._cell = cell
+    tensor._view = view
     return tensor
 
 
@@ -159,7 +162,7 @@ class Deferred(torch.Tensor):
     def dim(self) -> int:
         return len(self._view[0])
 
-    ndim = property(dim)  # type: ignore[assignment]
+    ndim = property(dim)
 
     def unsqueeze(self, dim: Any) -> Any:
         shape, strides, offset, dtype = self._view
@@ -171,8 +174,10 @@ class Deferred(torch.Tensor):
         shape, strides, offset, dtype = self._view
         if type(dim) is not int or dim or not shape:
             return self._unbind(dim)
-        starts = [offset + i * strides[0] for i in range(shape[0])]
-        return tuple([make(self._cell, (shape[1:], strides[1:], it, dtype)) for it in starts])
+        views, size, steps = [], shape[1:], strides[1:]
+        for i in range(shape[0]):
+            views.append(make(self._cell, (size, steps, offset + i * strides[0], dtype)))
+        return tuple(views)
 
     def narrow(self, dim: Any, start: Any, length: Any) -> torch.Tensor:
         shape, strides, offset, dtype = self._view

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import pathlib
@@ -45,6 +46,7 @@ def stand_in(name: str, revision: str | None, options: Options) -> str:
     """What to tell an engine in place of this source."""
     if os.path.isfile(os.path.join(name, NOTE)):
         return name
+    options = {"recipe": "auto", **options}
     checkpoint = _source.resolve(name, revision=revision, **options).checkpoint
     if checkpoint is None:
         return name
@@ -73,12 +75,21 @@ def model_stand_in(name: str, revision: str | None, options: Options) -> str:
     return folder
 
 
+def later_stand_in(name: str, revision: str | None, options: Options) -> str:
+    """The same for a source that turns up in a running engine, such as the next step of a run."""
+    return stand_in(name, revision, without_assets(options) if _source.is_native(name) else options)
+
+
+def without_assets(options: Options) -> Options:
+    return cast(Options, {key: value for key, value in options.items() if key != "assets"})
+
+
 def open_files(files: Sequence[str], options: Options) -> list[Checkpoint]:
     note = pathlib.Path(files[0]).with_name(NOTE)
     if note.is_file():
         known = json.loads(note.read_bytes())
-        return [Checkpoint(known["source"], **{"recipe": "auto", **known["options"]})]
-    files = sorted(files)
+        return [Checkpoint(known["source"], **known["options"])]
+    files, options = sorted(files), without_assets(options)
     try:
         return [Checkpoint(files, **options)]
     except OSError:
@@ -126,6 +137,10 @@ def recording(model: torch.nn.Module) -> Iterator[Recorder]:
             for method in methods.values():
                 paused = recorder.paused()(getattr(method, PROCESS))
                 stack.enter_context(replaced(method, PROCESS, paused))
+            # One collection over all that an engine has imported takes as long as a load.
+            if not gc.get_freeze_count():
+                gc.freeze()
+                stack.callback(gc.unfreeze)
             stack.callback(setattr, local, "recorder", None)
             local.recorder = stack.enter_context(recorder)
             result = load_weights(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -17,7 +18,7 @@ from ._batch import Report, Tally, wait_for_pinned
 
 # Two batches keep the workers busy. While both run, the next one grows.
 MOST_RUNNING = 2
-BATCH_BYTES = 32 << 20
+FIRST_BATCH_BYTES, BATCH_BYTES = 32 << 20, 128 << 20
 REQUEST_BYTES = 16 << 10  # what a request counts for besides its size
 LEAST_PIECE = 32 << 10
 
@@ -27,6 +28,7 @@ MAX_DIMS = 15
 
 # The shape, strides, storage offset and dtype of a view. It is a plain tuple for speed.
 View: TypeAlias = tuple[Dims, Dims, int, torch.dtype]
+Box: TypeAlias = tuple[Dims, Dims, Dims]  # the start, the size, and the target's strides in bytes
 
 
 class Stored(NamedTuple):
@@ -36,7 +38,6 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     handle: _core.Handle
     tensor: int
-    code: int
 
 
 class Joined(NamedTuple):
@@ -51,6 +52,7 @@ class Joined(NamedTuple):
 Node: TypeAlias = Stored | Joined
 
 
+@functools.lru_cache(4096)
 def whole_view(shape: Dims, dtype: torch.dtype) -> View:
     strides, step = [], 1
     for size in reversed(shape):
@@ -69,22 +71,41 @@ def new_storage(node: Node) -> torch.UntypedStorage:
     return torch.empty(node.shape, dtype=node.dtype, device="cpu").untyped_storage()
 
 
-def box_of(
-    node: Node, view: View, to_strides: Dims, to_item: int
-) -> tuple[Dims, Dims, Dims] | None:
+class Route(NamedTuple):
+    """How a view gets into a target, wherever in memory that lies."""
+
+    box: Box | None  # None if the view is no box, or is empty
+    request: Box  # the same, as the library counts
+    shape: Dims
+    strides: Dims  # the target's, for the view's dimensions
+    width: int
+    cast: int
+    nbytes: int
+
+
+@functools.lru_cache(4096)  # a model's layers and experts are alike
+def route_of(
+    whole: Dims, stored: torch.dtype, view: View, to: Dims, to_strides: Dims, wanted: torch.dtype
+) -> Route | None:
+    """None if the copy would broadcast, or needs a cast that is left to PyTorch."""
     shape, strides, offset, dtype = view
-    return _core.view_box(
-        node.shape, node.dtype.itemsize, shape, strides, offset, dtype.itemsize, to_strides, to_item
+    if wanted is not dtype and not (dtype is stored and dtype in CASTS and wanted in CASTS):
+        return None
+    extra, width = len(to) - len(shape), wanted.itemsize
+    if extra < 0 or to != (1,) * extra + shape or len(to) > MAX_DIMS:
+        return None
+    to_strides, code = to_strides[extra:], dtype_code(stored)
+    box = _core.view_box(
+        whole, stored.itemsize, shape, strides, offset, dtype.itemsize, to_strides, width
     )
+    start, size, byte_strides = box or ((), (), ())
+    request = in_values(start, code), in_values(size, code), byte_strides
+    cast = 0 if wanted is dtype else dtype_code(wanted)
+    return Route(box, request, shape, to_strides, width, cast, math.prod(shape) * width)
 
 
 def is_loadable(tensor: torch.Tensor) -> bool:
-    return (
-        holds_its_values(tensor)
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.ndim <= MAX_DIMS
-    )
+    return holds_its_values(tensor) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def region_of(tensor: torch.Tensor, whole_storage: bool) -> tuple[int, Dims, Dims, int]:
@@ -117,11 +138,13 @@ class Queue:
         self.totals, self._eager = totals, eager
         self.busy = False
         self._lock = threading.RLock()
-        self._pending, self._exposed = _core.regions_new(), _core.regions_new()
+        self._pending = _core.regions_new()
+        self._exposed: _core.Regions | None = None
         self._running: list[_core.Load] = []
         self._failure: BaseException | None = None
-        self._overlaps_caller = True
+        self._all_exposed = False
         self._new_batch()
+        self._unoffered = BATCH_BYTES - FIRST_BATCH_BYTES
 
     def _new_batch(self) -> None:
         self._loads: dict[_core.Handle, _core.Load] = {}
@@ -140,27 +163,18 @@ class Queue:
 
     def put(self, target: torch.Tensor, node: Node, view: View) -> bool:
         """Queues `target.copy_(view)`. False if PyTorch must do it, after what was queued."""
-        shape, _, _, dtype = view
-        wanted = target.dtype
-        if wanted is not dtype and not (dtype is node.dtype and dtype in CASTS and wanted in CASTS):
-            return False
         if not is_loadable(target) or (target.requires_grad and torch.is_grad_enabled()):
             return False
-        to_shape, to_strides, width = target.shape, target.stride(), wanted.itemsize
-        if to_shape != shape:
-            extra = len(to_shape) - len(shape)
-            if extra < 0 or to_shape != (1,) * extra + shape:
-                return False
-            to_shape, to_strides = to_shape[extra:], to_strides[extra:]
-        if 0 in shape:
-            return True
-        box = box_of(node, view, to_strides, width)
-        if box is None:
-            return self._put_pieces(target.as_strided(shape, to_strides), node, view)
-        if isinstance(node, Joined):
-            return dtype is node.dtype and self._put_parts(target, node, *box)
-        code = 0 if wanted is dtype else dtype_code(wanted)
-        return self._add(target, (to_shape, to_strides, width), node, box, code)
+        route = route_of(node.shape, node.dtype, view, target.shape, target.stride(), target.dtype)
+        if route is None:
+            return False
+        if route.box is None:
+            pieces = target.as_strided(view[0], route.strides)
+            return not route.nbytes or self._put_pieces(pieces, node, view)
+        if type(node) is Stored:
+            return self._add(target, node, route)
+        assert type(node) is Joined
+        return view[3] is node.dtype and self._put_parts(target, node, *route.box)
 
     def _put_pieces(self, target: torch.Tensor, node: Node, view: View) -> bool:
         """Takes apart a view such as one of interleaved heads, if that gives a few large boxes."""
@@ -171,9 +185,9 @@ class Queue:
             outer.append(dim)
             if math.prod(sizes) * dtype.itemsize < LEAST_PIECE or not target.stride(dim):
                 break
-            if box_of(
-                node, (tuple(sizes), strides, offset, dtype), target.stride(), target.itemsize
-            ):
+            first, to = (tuple(sizes), strides, offset, dtype), (target.stride(), target.dtype)
+            route = route_of(node.shape, node.dtype, first, first[0], *to)
+            if route and route.box:
                 for at in itertools.product(*(range(shape[d]) for d in outer)):
                     piece, start = target, offset
                     for d, i in zip(outer, at, strict=True):
@@ -205,39 +219,35 @@ class Queue:
                 self.copy(piece, part, (tuple(piece.shape), strides, offset, dtype))
         return True
 
-    def _add(
-        self,
-        target: torch.Tensor,
-        layout: tuple[Dims, Dims, int],
-        node: Stored,
-        box: tuple[Dims, Dims, Dims],
-        code: int,
-    ) -> bool:
+    def _add(self, target: torch.Tensor, node: Stored, route: Route) -> bool:
         (storage, address, capacity), device = hold(target), target.get_device()
-        region = address, *layout
-        start, size = in_values(box[0], node.code), in_values(box[1], node.code)
+        _, request, shape, strides, width, cast, nbytes = route
         with self._lock:
-            if self._failure or _core.regions_meet(self._pending, *region):
-                self.wait()
-            elif self._unoffered >= BATCH_BYTES:
+            if self._unoffered >= BATCH_BYTES:
                 self._offer()
+            while self._failure or not _core.regions_add(
+                self._pending, address, shape, strides, width, True
+            ):
+                self.wait()
+            self.busy = True
             load = self._loads.get(node.handle)
             if load is None:
                 load = self._loads[node.handle] = _core.load_new(node.handle)
+            start, size, byte_strides = request
             try:
                 _core.load_add(
-                    load, node.tensor, start, size, storage, address, capacity, box[2], code,
+                    load, node.tensor, start, size, storage, address, capacity, byte_strides, cast,
                     device >= 0,
                 )  # fmt: skip
             except ValueError:  # PyTorch has its own words, or its own way
                 return False
-            self.busy = True
-            _core.regions_add(self._pending, *region)
             self._targets.append(target)
             if device >= 0:
                 self._streams.add((device, torch._C._cuda_getCurrentRawStream(device)))
-            self._unoffered += target.nbytes + REQUEST_BYTES
-            if not self._overlaps_caller or _core.regions_meet(self._exposed, *region):
+            self._unoffered += nbytes + REQUEST_BYTES
+            if self._all_exposed or (
+                self._exposed and _core.regions_meet(self._exposed, address, shape, strides, width)
+            ):
                 self.wait()
         return True
 
@@ -299,20 +309,20 @@ class Queue:
         if not self.busy or tensor.is_meta:
             return
         with self._lock:
-            if not is_loadable(tensor) or _core.regions_meet(
-                self._pending, *region_of(tensor, whole_storage)
-            ):
+            known = is_loadable(tensor) and tensor.ndim <= MAX_DIMS
+            if not known or _core.regions_meet(self._pending, *region_of(tensor, whole_storage)):
                 self.wait()
 
     def expose(self, tensor: torch.Tensor) -> None:
         """From now on its storage may be read unseen, so loads into it finish at once."""
         if is_loadable(tensor):
             with self._lock:
-                _core.regions_add(self._exposed, *region_of(tensor, whole_storage=True))
+                self._exposed = self._exposed or _core.regions_new()
+                _core.regions_add(self._exposed, *region_of(tensor, whole_storage=True), False)
 
     def expose_all(self) -> None:
         with self._lock:
-            self._overlaps_caller = False
+            self._all_exposed = True
             self.wait()
 
     def read(self, node: Node, view: View) -> torch.Tensor | None:

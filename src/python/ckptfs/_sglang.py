@@ -45,10 +45,10 @@ def resolve_sources(arguments: Any) -> Options:
         if changes["model_path"] != given and arguments.served_model_name is None:
             # To SGLang, a colon begins the name of an adapter.
             changes["served_model_name"] = given.split("://")[-1].replace(":", "_")
-        options.pop("assets", None)  # a draft has its own
         if draft := arguments.speculative_draft_model_path:
             revision = arguments.speculative_draft_model_revision
-            changes["speculative_draft_model_path"] = _engine.stand_in(draft, revision, options)
+            own = _engine.without_assets(options)  # a draft has its own
+            changes["speculative_draft_model_path"] = _engine.stand_in(draft, revision, own)
     overrides: Any = importlib.import_module(DECLARE.partition(":")[0])
     overrides.declare_resolution(arguments, FORMAT, **changes)
     return options
@@ -59,7 +59,7 @@ def hook_loader(options: Options) -> None:
         return _engine.weights(hf_weights_files, options)
 
     def iterate(original: Callable[..., Any], self: Any, source: Any, **kwargs: Any) -> Any:
-        name = _engine.stand_in(source.model_or_path, source.revision, options)
+        name = _engine.later_stand_in(source.model_or_path, source.revision, options)
         with hooked(dict.fromkeys(ITERATORS, weights)):
             return original(self, dataclasses.replace(source, model_or_path=name), **kwargs)
 

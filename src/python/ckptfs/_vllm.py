@@ -42,7 +42,7 @@ def resolve_sources(arguments: Any) -> None:
         arguments.served_model_name = arguments.served_model_name or given
         if arguments.tokenizer == given:
             arguments.tokenizer = arguments.model
-    options.pop("assets", None)  # a draft has its own
+    options = _engine.without_assets(options)  # a draft has its own
     if getattr(arguments, "spec_model", None):
         arguments.spec_model = _engine.stand_in(arguments.spec_model, None, options)
     if (draft := arguments.speculative_config) and draft.get("model"):
@@ -57,14 +57,13 @@ class Loader(default.DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         config = copy.copy(load_config)
         self._options, rest = _engine.split_options(config.model_loader_extra_config)
-        self._options.pop("assets", None)
         config.load_format = "auto"
         # vLLM refuses the keys that it does not know either.
         config.model_loader_extra_config = rest | {"enable_multithread_load": False}
         super().__init__(config)
 
     def _get_weights_iterator(self, source: Any) -> Any:
-        name = _engine.stand_in(source.model_or_path, source.revision, self._options)
+        name = _engine.later_stand_in(source.model_or_path, source.revision, self._options)
         with hooked(dict.fromkeys((SAFETENSORS, PICKLES), self._iterate)):
             return super()._get_weights_iterator(dataclasses.replace(source, model_or_path=name))
 

@@ -7,6 +7,7 @@ with Recorder() as recorder:
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from types import TracebackType
@@ -15,11 +16,12 @@ from typing import Any, Self
 import torch
 
 from . import _core, _watch
+from ._arguments import Dims
 from ._arrays import HUGE_PAGE, as_torch, plain_types
 from ._batch import Report
 from ._checkpoint import Checkpoint, LazyTensor
 from ._deferred import Cell, Deferred, Session, aten, local, make, unobserved
-from ._queue import MAX_DIMS, Queue, Stored, over, whole_view
+from ._queue import MAX_DIMS, Queue, Stored, View, over, whole_view
 
 __all__ = ["Deferred", "Recorder"]
 
@@ -33,12 +35,13 @@ ENDINGS = {COPY: aten.copy_.default} | dict.fromkeys(
 )
 
 
-def stored(checkpoint: Checkpoint, name: str) -> tuple[Stored, int]:
-    """With its size in bytes."""
-    handle, index = checkpoint._handle, checkpoint._tensors[name]
-    code, shape, nbytes, _ = _core.tensor_info(handle, index)
-    dtype, shape = as_torch(name, code, shape)
-    return Stored(shape, dtype, handle, index, code), nbytes
+@functools.lru_cache(4096)
+def layout_of(code: int, shape: Dims) -> View | None:
+    """None for a tensor that is not deferred."""
+    with contextlib.suppress(TypeError):  # reading it raises this again, with its name
+        dtype, shape = as_torch("", code, shape)
+        return whole_view(shape, dtype) if len(shape) <= MAX_DIMS else None
+    return None
 
 
 class Recorder:
@@ -68,37 +71,42 @@ class Recorder:
 
     def tensor(self, lazy: LazyTensor) -> torch.Tensor:
         """A deferred tensor in place of `lazy.torch()`."""
-        node, _ = stored(lazy._checkpoint, lazy.name)
-        if len(node.shape) > MAX_DIMS:
+        handle = lazy._checkpoint._handle
+        code, shape, _, _ = _core.tensor_info(handle, lazy._index)
+        if (view := layout_of(code, shape)) is None:
             return lazy.torch()
-        whole = make(Cell(self._session, node), whole_view(node.shape, node.dtype))
-        if lazy._size == node.shape and len(lazy._axes) == len(node.shape):
+        whole = make(Cell(self._session, Stored(view[0], view[3], handle, lazy._index)), view)
+        if lazy._size == shape and len(lazy._axes) == len(shape):
             return whole
-        start, size = (as_torch(lazy.name, node.code, it)[1] for it in (lazy._start, lazy._size))
+        start, size = (as_torch(lazy.name, code, it)[1] for it in (lazy._start, lazy._size))
         box = tuple(
             slice(start[d], start[d] + size[d]) if d in lazy._axes else start[d]
             for d in range(len(size))
         )
-        return whole[box].clone(memory_format=torch.contiguous_format)
+        part: torch.Tensor = whole[box]
+        return part.clone(memory_format=torch.contiguous_format)
 
     def tensors(
         self, checkpoint: Checkpoint, names: Iterable[str] | None = None, prefix: str = ""
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The named tensors, or all, each with `prefix` before its name. Tiny ones are plain."""
-        nodes = [(it, *stored(checkpoint, it)) for it in (checkpoint if names is None else names)]
+        handle, indexes, session = checkpoint._handle, checkpoint._tensors, self._session
+        names = list(checkpoint if names is None else names)
+        infos = [_core.tensor_info(handle, indexes[name]) for name in names]
         tiny, helper = {}, Queue(self._queue.totals, eager=True)
         with unobserved():
-            for name, node, nbytes in nodes:
-                if len(node.shape) > MAX_DIMS:
-                    tiny[name] = checkpoint[name].torch()
-                elif nbytes <= TINY:
-                    tiny[name] = torch.empty(node.shape, dtype=node.dtype, device="cpu")
-                    helper.copy(tiny[name], node, whole_view(node.shape, node.dtype))
+            for name, (code, shape, nbytes, _) in zip(names, infos, strict=True):
+                if nbytes <= TINY and (view := layout_of(code, shape)):
+                    tiny[name] = torch.empty(view[0], dtype=view[3], device="cpu")
+                    helper.copy(tiny[name], Stored(view[0], view[3], handle, indexes[name]), view)
             helper.wait()
-        for name, node, _ in nodes:
-            tensor = tiny.pop(name, None)
-            if tensor is None:
-                tensor = make(Cell(self._session, node), whole_view(node.shape, node.dtype))
+        for name, (code, shape, _, _) in zip(names, infos, strict=True):
+            if name in tiny:
+                tensor = tiny.pop(name)
+            elif view := layout_of(code, shape):
+                tensor = make(Cell(session, Stored(view[0], view[3], handle, indexes[name])), view)
+            else:
+                tensor = checkpoint[name].torch()
             yield prefix + name, tensor
 
     def load(
@@ -176,7 +184,7 @@ class Recorder:
         # A dispatch mode must see each copy, and may look at its result.
         defers = not torch._C._len_torch_dispatch_stack()
         if defers and not kwargs and len(_watch.queues) == 1:
-            if function is COPY and len(args) == 2 and self._record(*args):
+            if function is COPY and len(args) == 2 and self._record(args[0], args[1]):
                 return args[0]
             if function is SET_ITEM and self._record_item(*args):
                 return None

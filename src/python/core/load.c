@@ -145,12 +145,8 @@ static PyObject *load_wait(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *load_done(PyObject *Py_UNUSED(module), PyObject *capsule)
 {
 	struct load *load;
-	int posts = 0;
 
-	if (!to_load(capsule, &load))
-		return NULL;
-	sem_getvalue(&load->load->task.ended, &posts);
-	return PyBool_FromLong(posts > 0);
+	return to_load(capsule, &load) ? PyBool_FromLong(task_has_ended(&load->load->task)) : NULL;
 }
 
 static PyObject *load_stop(PyObject *Py_UNUSED(module), PyObject *capsule)

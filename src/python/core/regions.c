@@ -139,16 +139,16 @@ static PyObject *regions_new(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 	return capsule;
 }
 
-/* The set, then an array's address, shape, strides in items, and item size. */
-static struct regions *parse(PyObject *args, struct region *region)
+/* The set, then an array's address, shape, strides in items, item size, and perhaps a flag. */
+static struct regions *parse(PyObject *args, struct region *region, int *apart)
 {
 	unsigned long long address, item_size;
 	struct dims shape, strides;
 	struct copy layout;
 	PyObject *capsule;
 
-	if (!PyArg_ParseTuple(args, "OKO&O&K", &capsule, &address, to_dims, &shape, to_dims,
-			      &strides, &item_size) ||
+	if (!PyArg_ParseTuple(args, "OKO&O&K|p", &capsule, &address, to_dims, &shape, to_dims,
+			      &strides, &item_size, apart) ||
 	    !dims_to_copy(&layout, &shape, &strides, &strides, item_size))
 		return NULL;
 	*region = (struct region){ .span = { address, address } };
@@ -165,7 +165,7 @@ static struct regions *parse(PyObject *args, struct region *region)
 static PyObject *regions_meet(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	struct region region;
-	const struct regions *regions = parse(args, &region);
+	const struct regions *regions = parse(args, &region, &(int){ 0 });
 
 	return regions ? PyBool_FromLong(meets(regions, &region, region.span)) : NULL;
 }
@@ -173,11 +173,14 @@ static PyObject *regions_meet(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *regions_add(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	struct region region;
-	struct regions *regions = parse(args, &region);
+	int apart = 0;
+	struct regions *regions = parse(args, &region, &apart);
 
 	if (!regions)
 		return NULL;
-	return !region.width || add(regions, &region) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+	if (apart && meets(regions, &region, region.span))
+		return Py_NewRef(Py_False);
+	return !region.width || add(regions, &region) ? Py_NewRef(Py_True) : PyErr_NoMemory();
 }
 
 PyMethodDef regions_functions[] = {
