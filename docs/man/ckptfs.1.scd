@@ -82,6 +82,10 @@ details, starting with _commands.md_ and _mount.md_.
 	Take the model's config, tokenizer, templates and code from this folder. A file that
 	fewer users may read than the weights is never taken.
 
+*--cache_dir* _dir_, *--cache_dir_size* _size_
+	Keep what was read from an _s3://_, _https://_ or _hf://_ URL in this folder, for every
+	process of this user. See _remote.md_.
+
 *--io* _mode_, *--block_size* _size_, *--queue_depth* _n_, *--threads* _n_, *--cache* _size_
 	Set how storage is read: see _tuning.md_. A size is written as 4096, 512K or 1.5G.
 

@@ -190,6 +190,28 @@ static int set_cache(struct ckptfs_options *options, const char *value, struct c
 	return 0;
 }
 
+static int set_cache_dir(struct ckptfs_options *options, const char *value,
+			 struct ckptfs_error *err)
+{
+	AUTO_FREE char *current = *value == '/' ? strdup("") : getcwd(NULL, 0);
+
+	if (!*value || strstr(value, "://"))
+		return error_set(err, EINVAL, "cache_dir: it must be a folder on this machine");
+	if (!current)
+		return error_set(err, errno, "cache_dir: %s: %m", value);
+	if (strlen(current) + strlen(value) + 1 >= PATH_MAX)
+		return error_set(err, ENAMETOOLONG, "cache_dir: %s: the path is too long", value);
+	stpcpy(stpcpy(stpcpy(options->engine.cache_dir, current), *value == '/' ? "" : "/"), value);
+	return 0;
+}
+
+static int set_cache_dir_size(struct ckptfs_options *options, const char *value,
+			      struct ckptfs_error *err)
+{
+	return parse_size("cache_dir_size", value, 32 * MIB, INT64_MAX,
+			  &options->engine.cache_dir_size, err);
+}
+
 const struct option_spec option_specs[] = {
 	{ "select", "GLOB", "only the entries whose stored names match; repeatable", false,
 	  set_select },
@@ -208,6 +230,9 @@ const struct option_spec option_specs[] = {
 	{ "queue_depth", "N", "requests that each thread keeps in flight", true, set_queue_depth },
 	{ "threads", "N", "threads that read, decode and copy", true, set_threads },
 	{ "cache", "SIZE", "memory for keeping what was read from disk", true, set_cache },
+	{ "cache_dir", "DIR", "keep what was read from a URL on this disk, for every process", true,
+	  set_cache_dir },
+	{ "cache_dir_size", "SIZE", "the most that cache_dir holds", true, set_cache_dir_size },
 	{ 0 },
 };
 

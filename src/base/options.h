@@ -13,6 +13,8 @@ struct engine_settings {
 	uint32_t threads;
 	bool cache_given;
 	uint64_t cache;
+	uint64_t cache_dir_size;
+	char cache_dir[PATH_MAX]; /* absolute, or empty */
 };
 
 struct string_list {

@@ -8,6 +8,7 @@
 #include "fs/loop.h"
 #include "fs/mountpoint.h"
 #include "fs/privileges.h"
+#include "store/net/shelf.h"
 
 #define READ_AHEAD_KB 1024 /* one request; more only makes a fault in a mapping read more */
 
@@ -177,6 +178,7 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 		return error_no_memory(err);
 	TRY(privileges_suspend(config, err));
 	TRY(open_source(&fs, err));
+	TRY(shelf_check(config->options->engine.cache_dir, err));
 	TRY(privileges_resume(config, err));
 	TRY(new_session(&fs, err));
 	loop_hold_signals();

@@ -27,9 +27,9 @@ def write_model(folder, shards=2, size=50_000):
     return {name: array.tobytes() for name, array in tensors.items()}
 
 
-def reads(url, name="w", expected=WEIGHTS, **options):
+def reads(url, name="w", expected=WEIGHTS, *flags, **options):
     """Compares digests, since pytest would print every byte."""
-    found = run("cat", url, name, **options).stdout
+    found = run("cat", url, name, *flags, **options).stdout
     return hashlib.sha256(found).digest() == hashlib.sha256(expected).digest()
 
 

@@ -84,8 +84,8 @@ struct ckptfs_options;
 struct ckptfs_options *ckptfs_options_new(void);
 /*
  * Keys: select, exclude, strip, rename and keep, which add to a list; recipe, dtype, assets, io,
- * block_size, queue_depth, threads and cache. Values are spelled as on the command line, and are
- * copied.
+ * block_size, queue_depth, threads, cache, cache_dir and cache_dir_size. Values are spelled as on
+ * the command line, and are copied.
  */
 int ckptfs_options_set(struct ckptfs_options *options, const char *key, const char *value,
 		       struct ckptfs_error *err);

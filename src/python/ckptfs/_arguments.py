@@ -27,6 +27,8 @@ class Options(WriteOptions, total=False):
     dtype: Any
     keep: str | Collection[str] | None
     rank: int | None
+    cache_dir: Path | None
+    cache_dir_size: int | str | None
 
 
 def encode_options(options: Mapping[str, Any], known: type = Options) -> list[tuple[str, bytes]]:

@@ -1,5 +1,6 @@
 libcore_la_SOURCES += \
 	src/store/net/aws.h \
+	src/store/net/cached.c \
 	src/store/net/credentials.c \
 	src/store/net/fetch.c \
 	src/store/net/http.c \
@@ -19,6 +20,8 @@ libcore_la_SOURCES += \
 	src/store/net/senders.h \
 	src/store/net/session.c \
 	src/store/net/session.h \
+	src/store/net/shelf.c \
+	src/store/net/shelf.h \
 	src/store/net/sigv4.c \
 	src/store/net/text.c \
 	src/store/net/text.h \

@@ -177,7 +177,7 @@ static size_t take_kept(const struct file *file, uint8_t *to, size_t len, uint64
 }
 
 /* A small file has often arrived whole with its first request. */
-int remote_read(struct io *io, struct ckptfs_error *err)
+int remote_fetch(struct io *io, struct ckptfs_error *err)
 {
 	CLEANUP(fetch_free) struct fetch fetch = { 0 };
 	const struct span *first = io->queue.items;

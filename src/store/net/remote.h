@@ -88,9 +88,12 @@ void remote_expect_files(const char *folder, const struct string_list *names, ne
 int remote_find(struct file *file, struct io *io, struct ckptfs_error *err);
 int remote_recheck(const struct file *file, struct ckptfs_error *err);
 
+/* cached.c: remote_fetch(), through `cache_dir` if there is one. */
+int remote_read(struct io *io, struct ckptfs_error *err);
+
 /* fetch.c */
 int remote_open(struct io *io, struct ckptfs_error *err);
-int remote_read(struct io *io, struct ckptfs_error *err);
+int remote_fetch(struct io *io, struct ckptfs_error *err);
 int remote_peek(struct io *io, void *to, size_t len, uint64_t offset, struct ckptfs_error *err);
 void remote_expect(struct io *io, const struct file_range *ranges, size_t count);
 /* Runs requests for files, beginning where redirects last led. */
