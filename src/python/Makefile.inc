@@ -8,8 +8,10 @@ python_modules = \
 	src/python/ckptfs/_core.pyi \
 	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_diffusers.py \
+	src/python/ckptfs/_division.py \
 	src/python/ckptfs/_engine.py \
 	src/python/ckptfs/_flatten.py \
+	src/python/ckptfs/_group.py \
 	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
 	src/python/ckptfs/_keys.py \

@@ -34,6 +34,8 @@ extern const struct backend backend_local, backend_mount;
 int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err);
 /* The path's last component. */
 const char *file_name(const struct file *file);
+/* Names its path and version alike on all machines that can see it, which `id` does not. */
+uint64_t file_stamp(const struct file *file);
 /* -ESTALE unless it is still what has its path. */
 int file_check_path(const struct file *file, struct ckptfs_error *err);
 /* Reports the errno of a call on the file. One that means that it is gone becomes -ESTALE. */

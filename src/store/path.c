@@ -1,6 +1,7 @@
 #include "store/path.h"
 
 #include <stdatomic.h>
+#include <xxhash.h>
 
 #include "store/net/remote.h"
 
@@ -154,6 +155,17 @@ int path_remove(const char *folder, const struct string_list *names, struct ckpt
 	for (size_t i = 0; i < names->count; i++)
 		TRY(path_join_to(&paths, clean, names->items[i], err));
 	return backend_of(clean)->remove(&paths, err);
+}
+
+/* A hub's file may be a local copy on one machine and not on the next. */
+uint64_t file_stamp(const struct file *file)
+{
+	uint64_t facts[] = { file->id.size, (uint64_t)file->id.mtime_ns };
+
+	if (path_is_url(file->path))
+		facts[1] = service_of(file->path)->is_immutable ? 0 : file->id.inode;
+	return XXH3_64bits_withSeed(file->path, strlen(file->path),
+				    XXH3_64bits(facts, sizeof(facts)));
 }
 
 void path_expect(const char *folder, const struct string_list *names, next_range_fn *next)

@@ -191,7 +191,7 @@ class Batch:
         for cluster in clusters(starts, ends):
             dense = {at: Footprint(starts[at], ends[at] - starts[at], ()) for at in cluster}
             order |= turns({at: self._prints.get(at, it) for at, it in dense.items()})
-        for at, (handle, request) in enumerate(zip(self._handles, self._requests, strict=True)):
+        for at, handle in enumerate(self._handles):
             if (turn := order.get(at, 0)) is None:
                 self._staged.pop(at, None)
                 continue
@@ -200,7 +200,10 @@ class Batch:
             if at in self._staged:
                 self._staged[at] = turn
             else:
-                _core.load_add(loads[key], *request)
+                self._hand_over(at, turn, loads[key])
+
+    def _hand_over(self, at: int, turn: int, load: _core.Load) -> None:
+        _core.load_add(load, *self._requests[at])
 
     def start(self, more_follow: bool = False) -> None:
         self.plan()

@@ -54,7 +54,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         paths, rank = tuple(map(os.fsencode, given)), options.get("rank")
         if rank is not None and (type(rank) is not int or rank < 0):
             raise ValueError(f"rank: {rank!r} is not an int of 0 or more")
-        handle = _core.open(paths, encode_options({**options, "rank": None}))
+        self._options = encode_options({**options, "rank": None})
+        handle = _core.open(paths, self._options)
         self.path = _core.clean_path(paths[0])
         self._open: _core.Handle | None = handle
         self.format = _core.format(handle)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Unpack
 from . import _modules
 from ._arguments import Options, Path, Progress, as_callback
 from ._arrays import instance_of, is_array, is_stateful, is_torch, memory_of
-from ._batch import Report
+from ._batch import Batch, Report
 from ._builder import Builder, arrays_in, is_optimizer_state
 from ._checkpoint import Checkpoint, opened
 from ._hooked import Hooked
@@ -263,6 +263,7 @@ def load_into(
     strict: bool = True,
     device: Any = None,
     weights_only: bool = True,
+    group: Any = None,
     progress: Progress = None,
     **options: Unpack[Options],
 ) -> LoadResult:
@@ -274,16 +275,30 @@ def load_into(
     An entry that the checkpoint lacks is a KeyError and one that does not fit is a ValueError,
     as is a stored tensor for which its module has no place. They leave the target as it was.
     With strict=False such entries are skipped and listed in the result, unless nothing matches.
+
+    Every rank of a torch.distributed `group` makes the call. What several of them want is read by
+    one and sent to the others, and a failure on any rank raises on all.
     """
-    if not isinstance(target, Mapping | list) and not is_stateful(target):
-        raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
-    with opened(source, options) as checkpoint, contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as stack:
+        team = None
+        if group is not None:
+            from ._group import Team
+
+            team = stack.enter_context(Team(group))
+        if not isinstance(target, Mapping | list) and not is_stateful(target):
+            raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
+        checkpoint = stack.enter_context(opened(source, options))
+        undo = stack.enter_context(contextlib.ExitStack())
         stored = Stored(checkpoint, strict, weights_only, device)
         loader = Loader(stored, undo)
         loader.visit("", "", target)
         loader.find_missing()
         stored.require_match()
-        with Writes(checkpoint, as_callback(progress)) as writes:
+        if team:
+            team.begin(checkpoint)
+        with Writes(checkpoint, as_callback(progress), team.batch if team else Batch) as writes:
             loader.write(writes)
+        if team:
+            team.end()
         undo.pop_all()
     return LoadResult(stored.missing, stored.mismatched, [*stored.unused], writes.tally.report)

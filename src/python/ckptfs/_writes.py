@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from ._arguments import Callback, Dims
@@ -30,15 +31,18 @@ Fill: TypeAlias = tuple[str | Source, Any]  # a stored name or a source, and an 
 class Writes(contextlib.ExitStack):
     """Runs lists of fills. Of two fills for the same bytes, the later stands."""
 
-    def __init__(self, checkpoint: Checkpoint, progress: Callback | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, progress: Callback | None, new_batch: Callable[[Any], Batch]
+    ) -> None:
         super().__init__()
+        self.new_batch = new_batch
         self.checkpoint, self.tally = checkpoint, Tally(progress)
         self.pending: list[Batch] = []
 
     def plan(self, fills: list[Fill]) -> Batch:
         """Raises if a destination cannot be written."""
         checkpoint = self.checkpoint
-        batch, indexes = self.enter_context(Batch(checkpoint._handle)), checkpoint._tensors
+        batch, indexes = self.enter_context(self.new_batch(checkpoint._handle)), checkpoint._tensors
         plain = loaded_plain_types()
         for source, array in reversed(fills):
             if not isinstance(source, str):

@@ -1,6 +1,8 @@
 /* Opening a checkpoint, and describing what it holds. */
-#include "base/progress.h"
 #include "core.h"
+
+#include "base/progress.h"
+#include "client/checkpoint.h"
 #include "format/dcp/zstd_item.h"
 #include "store/path.h"
 
@@ -88,6 +90,19 @@ static PyObject *format(PyObject *Py_UNUSED(module), PyObject *capsule)
 	struct ckptfs *ckpt;
 
 	return to_checkpoint(capsule, &ckpt) ? PyUnicode_FromString(ckptfs_format(ckpt)) : NULL;
+}
+
+static PyObject *stamp(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct ckptfs *ckpt;
+	uint64_t sum = 0;
+
+	if (!to_checkpoint(capsule, &ckpt))
+		return NULL;
+	for (size_t i = 0; i < ckpt->catalog->files.count; i++)
+		if (ckpt->catalog->files.items[i]->role != FILE_ASSET)
+			sum += file_stamp(&ckpt->catalog->files.items[i]->file);
+	return PyLong_FromUnsignedLongLong(sum);
 }
 
 static const char *tensor_name(const struct ckptfs *ckpt, size_t tensor, size_t *len)
@@ -214,6 +229,7 @@ PyMethodDef checkpoint_functions[] = {
 	{ "clean_path", clean_path, METH_O, NULL },
 	{ "open", open_checkpoint, METH_VARARGS, NULL },
 	{ "format", format, METH_O, NULL },
+	{ "stamp", stamp, METH_O, NULL },
 	{ "tensor_names", tensor_names, METH_O, NULL },
 	{ "value_names", value_names, METH_O, NULL },
 	{ "asset_names", asset_names, METH_O, NULL },
