@@ -7,6 +7,7 @@
 #include "cli/cli.h"
 #include "cli/print.h"
 #include "format/format.h"
+#include "format/reader.h"
 #include "format/torch/blob.h"
 #include "recipe/recipe.h"
 #include "view/columns.h"
@@ -37,40 +38,31 @@ static bool same_bytes(const struct buf *a, const struct buf *b)
 	return a->len == b->len && (!a->len || !memcmp(a->data, b->data, a->len));
 }
 
-/* Whether a value's text only stands in for part of it, as with a tensor inside an object. */
-static bool has_omissions(const char *text)
-{
-	bool quoted = false;
-
-	for (; *text; text++) {
-		if (*text == '"')
-			quoted = !quoted;
-		else if (*text == '\\' && text[1])
-			text++;
-		else if (!quoted && (*text == '<' || !strncmp(text, "...", strlen("...")) ||
-				     !strncmp(text, "tensor(", strlen("tensor("))))
-			return true;
-	}
-	return false;
-}
-
 static int judge_values(const struct diff *diff, const struct value *const values[2],
 			struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf a = { 0 }, b = { 0 };
+	int omits;
 
 	TRY(read_value(diff, 0, values[0], false, &a, err));
 	TRY(read_value(diff, 1, values[1], false, &b, err));
-	if (same_bytes(&a, &b) && a.len && has_omissions(a.data)) {
-		if (!bytes_exist(&values[0]->blob) || !bytes_exist(&values[1]->blob))
-			return DIFF_UNSURE;
-		TRY(read_value(diff, 0, values[0], true, &a, err));
-		TRY(read_value(diff, 1, values[1], true, &b, err));
-		/* Two picklers spell one object differently. */
-		if (blob_is_rewritten(&a) != blob_is_rewritten(&b))
-			return DIFF_UNSURE;
-	}
-	return same_bytes(&a, &b) ? DIFF_EQUAL : DIFF_VALUE;
+	if (!same_bytes(&a, &b))
+		return DIFF_VALUE;
+	if (values[0]->kind == VALUE_DESCRIBED || values[1]->kind == VALUE_DESCRIBED)
+		return DIFF_UNSURE;
+	if (!bytes_exist(&values[0]->blob) || !bytes_exist(&values[1]->blob))
+		return DIFF_EQUAL;
+	TRY(read_value(diff, 0, values[0], true, &a, err));
+	TRY(read_value(diff, 1, values[1], true, &b, err));
+	if (same_bytes(&a, &b))
+		return DIFF_EQUAL;
+	/* An object can be pickled in many ways, so blobs decide only what text cannot. */
+	omits = view_value_omits(diff->engine, diff->catalogs[0], values[0], err);
+	if (omits < 0)
+		return is_bad_content(omits) ? DIFF_VALUE : omits;
+	if (!omits)
+		return DIFF_EQUAL;
+	return blob_is_rewritten(&a) == blob_is_rewritten(&b) ? DIFF_VALUE : DIFF_UNSURE;
 }
 
 /* ---- Output ---- */

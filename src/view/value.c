@@ -15,22 +15,38 @@ static int read_blob(const struct source *source, void *to, size_t len, uint64_t
 	return view_read(blob->view, blob->engine, KEEP_NOTHING, to, offset, len, err);
 }
 
+/* Returns what format_render_blob() does, or 0 for a stored text. */
+static int read_text(struct engine *engine, const struct catalog *catalog,
+		     const struct value *value, bool from_blob, struct buf *text,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(view_freep) struct view *view = NULL;
+	struct blob blob = { .engine = engine };
+	struct source source = { "its blob", value->blob.size, read_blob, .data = &blob };
+	int rc;
+
+	TRY(view_bytes(catalog, from_blob ? &value->blob : &value->text, &view, err));
+	blob.view = view;
+	rc = from_blob ? format_render_blob(&source, text, err) :
+			 view_read_all(view, engine, text, err);
+	return rc < 0 ? error_prefix(err, rc, "%s: value '%s'", catalog->path, value->name) : rc;
+}
+
 int view_value(struct engine *engine, const struct catalog *catalog, const struct value *value,
 	       struct view **out, struct ckptfs_error *err)
 {
-	CLEANUP(view_freep) struct view *view = NULL;
 	CLEANUP(buf_free) struct buf text = { 0 };
-	struct blob blob = { .engine = engine };
-	struct source source = { "its blob", value->blob.size, read_blob, .data = &blob };
-	bool has_text = bytes_exist(&value->text);
-	int rc;
 
-	TRY(view_bytes(catalog, has_text ? &value->text : &value->blob, &view, err));
-	blob.view = view;
-	rc = has_text ? view_read_all(view, engine, &text, err) :
-			format_render_blob(&source, &text, err);
-	TRY(error_prefix(err, rc, "%s: value '%s'", catalog->path, value->name));
+	TRY(read_text(engine, catalog, value, !bytes_exist(&value->text), &text, err));
 	if (!text.len || text.data[text.len - 1] != '\n')
 		buf_puts(&text, "\n");
 	return view_text(&text, out, err);
+}
+
+int view_value_omits(struct engine *engine, const struct catalog *catalog,
+		     const struct value *value, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf text = { 0 };
+
+	return read_text(engine, catalog, value, true, &text, err);
 }

@@ -24,6 +24,9 @@ int view_bytes(const struct catalog *catalog, const struct bytes *bytes, struct 
 /* values/FQN. This reads the value. */
 int view_value(struct engine *engine, const struct catalog *catalog, const struct value *value,
 	       struct view **out, struct ckptfs_error *err);
+/* 1 if the text that a value's blob gives leaves out a part of it. */
+int view_value_omits(struct engine *engine, const struct catalog *catalog,
+		     const struct value *value, struct ckptfs_error *err);
 /* Takes over the buffer's text. */
 int view_text(struct buf *text, struct view **out, struct ckptfs_error *err);
 

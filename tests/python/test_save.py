@@ -1,5 +1,6 @@
 """What save() and the Writer store, hold and refuse, and what the Reader lets run."""
 
+import collections
 import io
 import os
 import sys
@@ -115,6 +116,13 @@ def test_parameters_that_zero_3_has_emptied_are_refused(torch, dcp, tmp_path, mo
     with pytest.raises(dcp.CheckpointException, match="weight': ZeRO-3"):
         dcp.save(model.state_dict(), storage_writer=ckptfs.dcp.Writer(tmp_path / "parts"))
     ckptfs.save({"unused": model.unused}, tmp_path / "a.pack")
+
+
+@pytest.mark.parametrize("save", ["torch", "ckptfs"])
+def test_the_reader_offers_no_empty_dict_of_any_class(torch, dcp, tmp_path, save):
+    empty = {"a": {}, "b": collections.Counter(), "c": collections.defaultdict(list)}
+    (torch if save == "torch" else ckptfs).save(empty | {"text": "{}", "l": []}, tmp_path / "a")
+    assert [*ckptfs.dcp.Reader(tmp_path / "a").read_metadata().state_dict_metadata] == ["text", "l"]
 
 
 def test_a_cycle_is_refused(tmp_path):

@@ -21,7 +21,7 @@ struct writer {
 	size_t paid;	   /* how much of `out` the allowance has paid for */
 	size_t object_end; /* where the text of the outermost object must end; 0 outside any */
 	int depth, object_depth;
-	bool not_json, has_classes, describes;
+	bool not_json, has_classes, describes, omits;
 	pickle_ref path[MAX_PICKLE_DEPTH + MAX_OBJECT_DEPTH];
 	struct ckptfs_error *err;
 };
@@ -198,6 +198,7 @@ static int write_items(struct writer *w, pickle_ref ref, const char brackets[2])
 		buf_puts(w->out, i ? ", " : "");
 		if (w->object_end && w->out->len > w->object_end) {
 			buf_puts(w->out, "...");
+			w->omits = true;
 			break;
 		}
 		if (is_dict)
@@ -216,8 +217,10 @@ static int write_object(struct writer *w, pickle_ref ref)
 	if (write_numpy_scalar(w, ref))
 		return 0;
 	w->describes = true;
-	if (write_tensor(w, ref))
+	if (write_tensor(w, ref)) {
+		w->omits = true;
 		return 0;
+	}
 	if (is_outermost) {
 		w->object_end = w->out->len + MAX_OBJECT_TEXT;
 		w->object_depth = w->depth;
@@ -236,7 +239,7 @@ static int write_object(struct writer *w, pickle_ref ref)
 }
 
 /* Inside an object: marks a link to what encloses it, or a cut. False if it is neither. */
-static bool write_instead(const struct writer *w, pickle_ref ref)
+static bool write_instead(struct writer *w, pickle_ref ref)
 {
 	for (int i = 0; i < w->depth; i++) {
 		if (w->path[i] == ref) {
@@ -247,6 +250,7 @@ static bool write_instead(const struct writer *w, pickle_ref ref)
 	if (w->depth - w->object_depth < MAX_OBJECT_DEPTH && w->out->len <= w->object_end)
 		return false;
 	buf_puts(w->out, "...");
+	w->omits = true;
 	return true;
 }
 
@@ -276,9 +280,9 @@ static void note_losses(struct writer *w, pickle_ref ref)
 	else
 		w->not_json |= type == PICKLE_DICT ? count > 0 :
 						     type > PICKLE_FLOAT && type != PICKLE_LIST;
-	w->has_classes |= type == PICKLE_GLOBAL || type == PICKLE_OBJECT ||
-			  (pickle_origin(w->pickle, ref) && (count || w->depth));
-	w->describes |= type == PICKLE_SKIPPED || type == PICKLE_PERSISTENT;
+	w->has_classes |=
+		type == PICKLE_GLOBAL || type == PICKLE_OBJECT || pickle_origin(w->pickle, ref);
+	w->omits |= type == PICKLE_SKIPPED || type == PICKLE_PERSISTENT;
 }
 
 static int write_value(struct writer *w, pickle_ref ref)
@@ -336,6 +340,13 @@ static int write_value(struct writer *w, pickle_ref ref)
 	}
 }
 
+static int write_whole(struct writer *w, pickle_ref ref)
+{
+	TRY(write_value(w, ref));
+	TRY(allowance_spend(w->allowance, w->out->len - w->paid, w->err));
+	return buf_check(w->out, w->err);
+}
+
 int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		    struct buf *out, struct ckptfs_error *err)
 {
@@ -343,19 +354,23 @@ int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowanc
 		.pickle = pickle, .allowance = allowance, .out = out, .paid = out->len, .err = err
 	};
 
-	TRY(write_value(&w, ref));
-	TRY(allowance_spend(allowance, out->len - w.paid, err));
-	TRY(buf_check(out, err));
-	if (w.describes || w.has_classes)
-		return w.describes ? VALUE_DESCRIBED : VALUE_PICKLED;
+	TRY(write_whole(&w, ref));
+	if (w.describes || w.omits)
+		return VALUE_DESCRIBED;
+	if (w.has_classes)
+		return VALUE_PICKLED;
 	return w.not_json ? VALUE_PLAIN : VALUE_JSON;
 }
 
 int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		struct buf *out, struct ckptfs_error *err)
 {
-	TRY(pickle_describe(pickle, ref, allowance, out, err));
-	return 0;
+	struct writer w = {
+		.pickle = pickle, .allowance = allowance, .out = out, .paid = out->len, .err = err
+	};
+
+	TRY(write_whole(&w, ref));
+	return w.omits;
 }
 
 /* As Python's repr() of bytes, or of a string whose characters beyond ASCII are all printable. */

@@ -17,6 +17,7 @@ struct allowance allowance_of(const struct pickle *pickle);
 int allowance_spend(struct allowance *allowance, size_t text_len, struct ckptfs_error *err);
 int pickle_check_depth(int depth, struct ckptfs_error *err);
 
+/* 1 if the text leaves out a part, as it does the elements of a tensor in an object. */
 int pickle_text(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		struct buf *out, struct ckptfs_error *err);
 /* Appends a dict's key as Python's str() gives it, which is how DCP names it. */
@@ -24,8 +25,7 @@ int pickle_key_text(const struct pickle *pickle, pickle_ref key, struct allowanc
 		    struct buf *out, struct ckptfs_error *err);
 /*
  * As pickle_text(), and returns the value's kind: VALUE_DESCRIBED if a part of the text only
- * describes something, such as an object. An empty dict of any class is JSON, unless it is in a
- * container.
+ * describes something, such as an object.
  */
 int pickle_describe(const struct pickle *pickle, pickle_ref ref, struct allowance *allowance,
 		    struct buf *out, struct ckptfs_error *err);

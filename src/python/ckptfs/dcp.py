@@ -39,7 +39,7 @@ from ._checkpoint import Checkpoint, misfit
 from ._keys import spell_dcp_path, steps_of
 from ._plain import is_rewritten
 from ._save import Pack, make_folder
-from ._values import Kind, Opaque, read_text, read_value, to_blob
+from ._values import SMALL_PICKLE, Kind, Opaque, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
 
@@ -65,9 +65,10 @@ def _dcp_would_drop(checkpoint: Checkpoint, name: str) -> bool:
     """An empty dict in the metadata makes the planner expect the names of PyTorch 2.3."""
     if checkpoint.format == "dcp":
         return False
-    handle, index = checkpoint._handle, checkpoint._values[name]
-    blob = _core.read_value(handle, index, True)
-    return (blob is None or is_rewritten(blob)) and read_text(handle, index) == "{}"
+    blob = _core.read_value(checkpoint._handle, checkpoint._values[name], True)
+    if blob is not None and (len(blob) > SMALL_PICKLE or not is_rewritten(blob)):
+        return False
+    return isinstance(value := checkpoint.value(name), dict) and not value
 
 
 class _KeyPaths(Mapping[str, Any]):
