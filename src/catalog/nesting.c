@@ -34,6 +34,18 @@ void nesting_add_class(struct buf *nesting, const struct buf *pickle)
 	add_hex(nesting, "{}", pickle);
 }
 
+void nesting_add_passed(struct buf *nesting, size_t count)
+{
+	if (count)
+		buf_printf(nesting, "#%zu", count);
+}
+
+void nesting_add_guise(struct buf *nesting, enum guise guise)
+{
+	if (guise)
+		buf_printf(nesting, "=%c", guise);
+}
+
 bool nesting_splits_first_dot(const char *nesting, const char *name)
 {
 	size_t parts = 0, dots = 0;

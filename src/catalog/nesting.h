@@ -19,14 +19,27 @@ enum step {
 	STEP_TUPLE = 't',
 };
 
+/* What a tensor was, if not a plain one of PyTorch. */
+enum guise {
+	GUISE_NONE,
+	GUISE_NUMPY = 'N',
+	GUISE_WITH_GRAD = 'G',
+	GUISE_PARAMETER = 'P',
+	GUISE_FROZEN_PARAMETER = 'F',
+};
+
 /* The whole name is one string. */
 #define FLAT_NESTING "s"
 
 /* Appends a step that stands for `len` bytes of the name. `pickle` is for STEP_PICKLED. */
 void nesting_add_step(struct buf *nesting, enum step step, const struct buf *pickle,
 		      const char *text, size_t len);
-/* Says that the next step's dict is what this pickle makes. */
+/* Says that the next step's container is what this pickle makes, or of the class that it names. */
 void nesting_add_class(struct buf *nesting, const struct buf *pickle);
+/* Says how many items without tensors come right before the last step's, which has some. */
+void nesting_add_passed(struct buf *nesting, size_t count);
+/* Ends a tensor's nesting. */
+void nesting_add_guise(struct buf *nesting, enum guise guise);
 
 /* Whether the name's first dot ends a key, and is not part of one. `nesting` may be NULL. */
 bool nesting_splits_first_dot(const char *nesting, const char *name);

@@ -22,12 +22,13 @@ KEYS += [b"'.\xff", ("'\"\n\\", b"x"), -math.inf, 1e15, 12345678901234568.0, 5e-
 
 def rebuilt(source, **options):
     with ckptfs.open(source, **options) as checkpoint:
-        return nest((checkpoint._steps(name), it) for name, it in ckptfs.load(checkpoint).items())
+        items = ckptfs.load(checkpoint).items()
+        return nest(((checkpoint._steps(name), it) for name, it in items), len(checkpoint))
 
 
 def classes(node):
     if isinstance(node, dict):
-        items = {(type(key), key): classes(item) for key, item in node.items()}
+        items = [(type(key), key, classes(item)) for key, item in node.items()]
         return type(node), getattr(node, "default_factory", None), items
     return (type(node), [*map(classes, node)]) if isinstance(node, list | tuple) else type(node)
 
@@ -50,7 +51,7 @@ def test_every_writer_flattens_alike_and_loses_nothing(tmp_path, mount):
 
     rng = random.Random(5)
     state = {f"t{i}": random_tree(rng, lambda: torch.rand(1), 4) for i in range(150)}
-    state |= {"tuple": ({"a": 1},), "list": [{}], 0.25: {1.5: torch.ones(1)}}
+    state |= {"tuple": ({"a": 1},), "list": [{}, collections.Counter()], 0.25: {1.5: torch.ones(1)}}
     torch.save(state, tmp_path / "a.pt")
     ckptfs.save(state, tmp_path / "saved.pack")
     run("pack", tmp_path / "a.pt", tmp_path / "a.pack")
@@ -116,7 +117,7 @@ def test_a_pack_holds_what_its_format_says(tmp_path):
     ordered = pickle.dumps(collections.OrderedDict(), 2).hex()
     assert pack.nestings["state.fc.weight.0"] == "ss+i"
     assert pack.nestings["log.1.a"] == "sls"
-    assert pack.nestings["bn.running_var"] == f"s{{{ordered}}}s"
+    assert pack.nestings["bn.running_var"] == f"s#1{{{ordered}}}s"
     assert pack.kinds == {"log.0.a": 1, "log.1.a": 2}
     assert pack.versions == {"bn.": '{"version": 2}'}
 

@@ -313,9 +313,9 @@ int blob_pickle(struct blob_writer *w, pickle_ref ref)
 	return write_pickle(w, write_value, ref);
 }
 
-int blob_pickle_class(struct blob_writer *w, pickle_ref dict)
+int blob_pickle_empty(struct blob_writer *w, pickle_ref container)
 {
-	return write_pickle(w, write_call, pickle_origin(w->pickle, dict) ?: dict);
+	return write_pickle(w, write_call, pickle_origin(w->pickle, container) ?: container);
 }
 
 int blob_write(struct blob_writer *w, pickle_ref ref, struct buf *blob)

@@ -22,9 +22,9 @@ struct blob_writer {
 /* `blob` must be empty. -ENOTSUP if part of the value lies outside the heap, as a tensor's data
  * does. */
 int blob_write(struct blob_writer *writer, pickle_ref ref, struct buf *blob);
-/* These leave a bare pickle in `out`: of a value, and of an empty dict of the same class. */
+/* These leave a bare pickle in `out`: of a value, and of a container without its items. */
 int blob_pickle(struct blob_writer *writer, pickle_ref ref);
-int blob_pickle_class(struct blob_writer *writer, pickle_ref dict);
+int blob_pickle_empty(struct blob_writer *writer, pickle_ref container);
 void blob_writer_free(struct blob_writer *writer);
 
 /* Makes a torch.save file, in the empty `zip`, of a pickle without tensors. */

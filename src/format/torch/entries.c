@@ -7,6 +7,7 @@
 #include "format/torch/dtensor.h"
 #include "format/torch/file.h"
 #include "format/torch/text.h"
+#include "parse/pickle_opcodes.h"
 
 /* An entry's place in the catalog is charged to the allowance as this many more bytes of name. */
 #define ENTRY_COST 64
@@ -154,11 +155,22 @@ static bool is_module(const struct pickle *pickle, pickle_ref ref)
 	       pickle_type(pickle, pickle_field(pickle, ref, "_modules")) == PICKLE_DICT;
 }
 
-/* A subclass of dict or list keeps its items apart from its attributes. */
+/*
+ * A subclass of dict or list keeps its items apart from its attributes. A named tuple is nothing
+ * but the arguments of its __new__().
+ */
 static pickle_ref content_of(const struct pickle *pickle, pickle_ref ref)
 {
-	return pickle_part(pickle, ref, PICKLE_CONTENT) ?: ref;
+	if (pickle_type(pickle, ref) != PICKLE_OBJECT)
+		return ref;
+	if (pickle_part(pickle, ref, PICKLE_CONTENT))
+		return pickle_part(pickle, ref, PICKLE_CONTENT);
+	return pickle_count(pickle, ref) == OP_NEWOBJ && !pickle_part(pickle, ref, PICKLE_STATE) ?
+		       pickle_part(pickle, ref, PICKLE_ARGS) :
+		       ref;
 }
+
+static int is_or_has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count, int depth);
 
 /*
  * 1 if a container has a tensor or module inside, or if `dicts_count` and it is a dict or reaches
@@ -179,11 +191,16 @@ static int has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count,
 	if (type == PICKLE_DICT && dicts_count)
 		return 1;
 	for (size_t i = 0; i < items.count && !found; i++)
-		found = torch_is_tensor(pickle, items.at[i]) || is_module(pickle, items.at[i]) ?
-				1 :
-				has_entries(flat, content_of(pickle, items.at[i]),
-					    dicts_count && type == PICKLE_LIST, depth + 1);
+		found = is_or_has_entries(flat, items.at[i], dicts_count && type == PICKLE_LIST,
+					  depth + 1);
 	return found;
+}
+
+static int is_or_has_entries(struct flattener *flat, pickle_ref ref, bool dicts_count, int depth)
+{
+	if (torch_is_tensor(flat->pickle, ref) || is_module(flat->pickle, ref))
+		return 1;
+	return has_entries(flat, content_of(flat->pickle, ref), dicts_count, depth);
 }
 
 /* An item goes by its index in a list, and under a tensor for a key, as in optimizer.state. */
@@ -223,17 +240,52 @@ static int extend_nesting(struct flattener *flat, enum step step, pickle_ref key
 	return allowance_spend(&flat->allowance, flat->nesting.len / 4, flat->err);
 }
 
-/* For a dict of a class such as OrderedDict. */
-static int note_class(struct flattener *flat, pickle_ref dict)
+/* For a container that is no plain dict, list or tuple. */
+static int note_class(struct flattener *flat, pickle_ref ref)
 {
+	const struct pickle *pickle = flat->pickle;
 	int rc;
 
-	if (pickle_type(flat->pickle, dict) == PICKLE_DICT && !pickle_origin(flat->pickle, dict))
+	if (pickle_origin(pickle, ref) || !strcmp(pickle_class(pickle, ref), "collections.deque"))
+		rc = blob_pickle_empty(&flat->blobs, ref);
+	else if (pickle_type(pickle, ref) == PICKLE_OBJECT)
+		rc = blob_pickle(&flat->blobs, pickle_part(pickle, ref, PICKLE_CLASS));
+	else
 		return 0;
-	rc = blob_pickle_class(&flat->blobs, dict);
 	if (rc == 0)
 		nesting_add_class(&flat->nesting, &flat->blobs.out);
 	return rc == -ENOTSUP ? 0 : rc;
+}
+
+/* Tensors and values are listed apart, so this tells how a dict's items lay among one another. */
+static int note_place(struct flattener *flat, pickle_ref item, size_t *passed, int depth)
+{
+	int has_tensors = is_or_has_entries(flat, item, false, depth);
+
+	TRY(has_tensors);
+	if (has_tensors)
+		nesting_add_passed(&flat->nesting, *passed);
+	*passed = has_tensors ? 0 : *passed + 1;
+	return buf_check(&flat->nesting, flat->err);
+}
+
+static int note_guise(struct flattener *flat, pickle_ref tensor)
+{
+	const struct pickle *pickle = flat->pickle;
+	const char *maker = pickle_short_class(pickle, tensor);
+	pickle_ref args = pickle_part(pickle, tensor, PICKLE_ARGS);
+	enum guise guise = GUISE_NONE;
+
+	if (!strncmp(maker, "_rebuild_parameter", strlen("_rebuild_parameter")))
+		guise = pickle_is_true(pickle, pickle_item(pickle, args, 1)) ?
+				GUISE_PARAMETER :
+				GUISE_FROZEN_PARAMETER;
+	else if (!strncmp(maker, "_rebuild_tensor_v", strlen("_rebuild_tensor_v")) &&
+		 pickle_is_true(pickle, pickle_item(pickle, args, 4)))
+		guise = GUISE_WITH_GRAD;
+	if (flat->nesting.len)
+		nesting_add_guise(&flat->nesting, guise);
+	return buf_check(&flat->nesting, flat->err);
 }
 
 /* Keeps the `_metadata` attribute of a state dict, which maps each module's name to a dict. */
@@ -315,18 +367,18 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 	pickle_ref content = content_of(pickle, ref);
 	bool is_dict = pickle_type(pickle, content) == PICKLE_DICT;
 	struct pickle_items items = (is_dict ? pickle_pairs : pickle_items)(pickle, content);
-	size_t len = flat->name.len, start = len + (depth > 0), steps;
+	size_t len = flat->name.len, start = len + (depth > 0), passed = 0, steps;
 	int rc;
 
 	if (torch_is_tensor(pickle, ref))
-		return add_tensor(flat, ref);
+		return note_guise(flat, ref) ?: add_tensor(flat, ref);
 	if (is_module(pickle, ref))
 		return add_value(flat, ref) ?: add_module(flat, ref, start, depth);
 	/* DCP drops an empty dict, but an optimizer, for one, cannot be restored without it. */
 	rc = depth && !items.count ? 0 : has_entries(flat, content, true, depth);
 	if (rc <= 0)
 		return rc ? blame(flat, rc, "value") : add_value(flat, ref);
-	if (is_dict && depth)
+	if (depth)
 		TRY(blame(flat, note_class(flat, ref), "value"));
 	TRY(blame(flat, note_versions(flat, ref, depth), "value"));
 	steps = flat->nesting.len;
@@ -338,6 +390,8 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 		flat->nesting.len = steps;
 		rc = extend_name(flat, key, is_dict ? i / 2 : i) ?:
 			     extend_nesting(flat, step_of(pickle, content, key), key, start);
+		if (!rc && is_dict)
+			rc = note_place(flat, items.at[i], &passed, depth + 1);
 		TRY(blame(flat, rc, "value"));
 		if (depth || shard_claim(flat->shard, flat->name.data, flat->name.len))
 			TRY(flatten(flat, items.at[i], depth + 1));

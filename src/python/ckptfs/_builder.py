@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import copy
+import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import _core
-from ._arrays import dtype_code, is_array, is_stateful
+from ._arrays import Allocator, dtype_code, is_array, is_stateful, is_torch, loaded_plain_types
 from ._checkpoint import misfit
-from ._keys import INTEGER, Step, nest
+from ._keys import INTEGER, NUMPY, PARAMETER, WITH_GRAD, Step, converter, filled, guise_of, nest
 from ._shards import is_sharded
 from ._stored import NEEDS_CODE, Stored, on_cpu
 from ._values import Opaque, rebuilt
@@ -32,6 +34,9 @@ class Beside(NamedTuple):
     """In place of a tensor that an optimizer does not have yet."""
 
     param: Any
+
+
+PLAIN = dict, list, collections.OrderedDict, Slot, Beside
 
 
 def is_optimizer_state(node: Any) -> bool:
@@ -72,7 +77,7 @@ class Builder:
 
     def build(self, prefix: str, like: Any, required: bool = False) -> Any:
         """With `required`, a key or a deeper tensor of `like` that is not stored is missing."""
-        stored, entries = self.stored, []
+        stored, entries, tensors = self.stored, [], 0
         if prefix and stored.has(prefix[:-1]):
             leaf = self.leaf(prefix[:-1], like)
             return self.reconcile(prefix, like, leaf, True) if required else leaf
@@ -91,8 +96,10 @@ class Builder:
                 self.visited.add(id(place))
                 self.visit(prefix + ".".join(step.text for step in steps), place)
                 entries.append((steps, place))
+            if name in self.checkpoint._tensors:
+                tensors = len(entries)
         self.exact &= bool(entries)
-        made: Any = nest(entries) if entries or not isinstance(like, list) else []
+        made: Any = nest(entries, tensors) if entries or not isinstance(like, list) else []
         for number, items in slots.items():
             made.setdefault("state", {}).setdefault(number, {}).update(items)
         return self.reconcile(prefix, like, made, required, top=True)
@@ -123,6 +130,8 @@ class Builder:
                 if step.text not in own:
                     self.stored.mismatched[name] = f"a key {NEEDS_CODE}"
                 step = step._replace(key=own.get(step.text, step.text))
+            if step.kind and (steps or not isinstance(like, Mapping | list)):
+                step = step._replace(convert=self.converter(name, step, like))
             steps.append(step)
             offset += len(step.text) + 1
             if step.text in own:
@@ -132,6 +141,20 @@ class Builder:
             elif not isinstance(like, Beside):
                 like = None
         return steps, like
+
+    def converter(self, name: str, step: Step, like: Any) -> Callable[[Any], Any] | None:
+        """For a container whose class is not plain data: the destination's own class will do."""
+        if type(like) not in PLAIN and (convert := converter(type(like), step.container)):
+            return None if isinstance(like, dict) else convert  # reconcile() copies a dict
+        if self.stored.weights_only:
+            self.stored.mismatched[name] = f"the class of its container {NEEDS_CODE}"
+            return None
+        made = pickle.loads(step.kind)
+        if isinstance(made, dict):
+            return lambda items: filled(made, items)
+        if not (convert := converter(made, step.container)):
+            self.stored.mismatched[name] = "the class of its container cannot be rebuilt"
+        return convert
 
     def guess(self, name: str, offset: int, like: Any, split: bool) -> Step:
         own, text = self.keys_of(like), name[offset:]
@@ -203,9 +226,14 @@ class Builder:
             if id(like) in self.reusable and dtype_code(like.dtype) == dtype:
                 self.refills.append((name, like))
                 return like
-        key = name if is_sharded(like) else (tied_to, type(like), getattr(like, "device", None))
+        is_shard, device = is_sharded(like), getattr(like, "device", None)
+        guise = "" if is_shard else guise_of(self.checkpoint._nesting(name))
+        key = name if is_shard else (tied_to, guise, is_torch(like), device)
         if key not in self.made:
-            self.made[key] = stored.new_array(name, dtype, shape, like)
+            if guise == NUMPY and not is_array(like):
+                self.made[key] = Allocator("numpy").empty(name, dtype, shape)
+            else:
+                self.made[key] = in_guise(stored.new_array(name, dtype, shape, like), guise)
             self.fills.append((name, self.made[key]))
         return self.made[key]
 
@@ -245,9 +273,17 @@ class Builder:
             # A Counter, say, which only some formats record.
             plain, made = made, copy.copy(like)
             made.clear()
-            for key, item in plain.items():
-                made[key] = item
+            filled(made, plain)
         return made
+
+
+def in_guise(array: Any, guise: str) -> Any:
+    """As a Parameter, or needing a gradient, if it was saved so."""
+    if not guise or guise == NUMPY or type(array) not in loaded_plain_types():
+        return array
+    if guise == WITH_GRAD:
+        return array.requires_grad_()
+    return sys.modules["torch"].nn.Parameter(array, requires_grad=guise == PARAMETER)
 
 
 def is_hollow(node: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._arrays import is_array, is_stateful, is_torch
-from ._keys import spell_class, spell_key, spell_versions
+from ._keys import spell_class, spell_guise, spell_key, spell_versions
 from ._shards import is_sharded
 
 MAX_DEPTH = 100
@@ -18,13 +18,17 @@ def check_depth(depth: int) -> None:
         raise ValueError(f"the state has a cycle, or nests deeper than {MAX_DEPTH} levels")
 
 
-def has_entries(node: object, dicts_count: bool, depth: int) -> bool:
+def is_plain_or_named_tuple(node: object) -> bool:
+    return type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_make"))
+
+
+def has_entries(node: Any, dicts_count: bool, depth: int) -> bool:
     """Whether it holds a tensor or, if `dicts_count`, is a dict or reaches one through lists."""
     if isinstance(node, Mapping):
         if dicts_count:
             return True
         node = [*node.values()]
-    if not isinstance(node, list | tuple):
+    if not isinstance(node, list) and not is_plain_or_named_tuple(node):
         return False
     check_depth(depth)
     dicts_count = dicts_count and isinstance(node, list)
@@ -39,6 +43,7 @@ class Flattener:
     def __init__(self) -> None:
         self.objects: list[Any] = []  # all that were asked for their state dicts
         self.versions: list[str] = []
+        self.tensors = 0  # how many there have been
 
     def state_of(self, item: Any) -> Any:
         if not is_stateful(item):
@@ -53,7 +58,8 @@ class Flattener:
         check_depth(depth)
         self.versions.append(spell_versions(prefix, node))
         above += spell_class(node) if depth else ""
-        pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
+        is_dict, passed = isinstance(node, Mapping), 0
+        pairs = node.items() if is_dict else enumerate(node)
         for place, (key, item) in enumerate(pairs):
             if type(key) is str:
                 text, step = key, "s"
@@ -64,7 +70,14 @@ class Flattener:
             nesting = above + step + "+" * text.count(".") if depth else step
             is_leaf = type(item) in SCALARS or is_torch(item)
             state = item if is_leaf else self.state_of(item)
-            if not is_leaf and has_entries(state, True, depth + 1) and len(state):
+            is_tensor, before = type(state) not in SCALARS and is_array(state), self.tensors
+            if passed and (is_tensor or (not is_leaf and has_entries(state, False, depth + 1))):
+                nesting += f"#{passed}"
+            if is_tensor:
+                self.tensors += 1
+                yield prefix + text, nesting + spell_guise(state), state
+            elif not is_leaf and has_entries(state, True, depth + 1) and len(state):
                 yield from self.entries(state, f"{prefix}{text}.", nesting, depth + 1)
             else:
                 yield prefix + text, nesting, state
+            passed = passed + 1 if is_dict and self.tensors == before else 0

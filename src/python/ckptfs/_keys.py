@@ -6,17 +6,21 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import json
 import pickle
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ._arrays import instance_of, is_torch
 from ._plain import load_pickle
 from ._values import Opaque
 
-STEP = re.compile(r"(?:\{([0-9a-f]+)\})?(?:([sklti])|p\(([0-9a-f]+)\))(\+*)")
-NESTING = re.compile(f"(?:{STEP.pattern})+")
+HEX = "((?:[0-9a-f]{2})+)"
+STEP = re.compile(rf"(?:\{{{HEX}\}})?(?:([sklti])|p\({HEX}\))(\+*)(?:#([0-9]{{1,9}}))?")
+NESTING = re.compile(f"(?:{STEP.pattern})+(?:=[A-Z])?")
+NUMPY, WITH_GRAD, PARAMETER, FROZEN_PARAMETER = "NGPF"  # what a tensor was, if not a plain one
 INTEGER = re.compile("0|-?[1-9][0-9]{0,4000}")
 SEQUENCES: dict[str, Any] = {"l": [], "t": ()}
 
@@ -26,6 +30,9 @@ class Step(NamedTuple):
     text: str  # its part of the name
     container: Any  # an empty one like that which holds the key; it is shared, so do not change it
     typed: bool = True  # False if only the key's text was stored, as by DCP
+    passed: int = 0  # how many items without tensors come right before this one
+    kind: bytes = b""  # the pickle of the container's class, if `container` only stands in for it
+    convert: Callable[[Any], Any] | None = None  # from the stand-in to that class
 
 
 class Form(NamedTuple):
@@ -35,24 +42,34 @@ class Form(NamedTuple):
     parts: int
     container: Any
     pickled: bytes
+    passed: int
+    kind: bytes
 
 
 @functools.lru_cache(maxsize=256)
 def forms_of(nesting: bytes) -> tuple[Form, ...]:
     """From the last step to the first. There are none for a nesting of a later release."""
     text = nesting.decode("latin-1")
-    forms = [
-        Form(letter, 1 + len(dots), SEQUENCES.get(letter, empty_dict(kind)), bytes.fromhex(key))
-        for kind, letter, key, dots in (STEP.findall(text) if NESTING.fullmatch(text) else ())
-    ]
+    forms = []
+    for kind, letter, key, dots, passed in STEP.findall(text) if NESTING.fullmatch(text) else ():
+        container, unknown = empty_container(letter, bytes.fromhex(kind))
+        count = int(passed or 0)
+        forms.append(Form(letter, 1 + len(dots), container, bytes.fromhex(key), count, unknown))
     return tuple(reversed(forms))
 
 
-def empty_dict(pickled: str) -> Any:
+def empty_container(letter: str, pickled: bytes) -> tuple[Any, bytes]:
+    """A plain one and the pickle, if that is not plain data."""
+    plain = SEQUENCES.get(letter, {})
     with contextlib.suppress(Exception):
-        if pickled and isinstance(made := load_pickle(bytes.fromhex(pickled)), dict) and not made:
-            return made
-    return {}
+        made = load_pickle(pickled) if pickled else None
+        if isinstance(made, collections.deque if letter == "l" else type(plain)) and not made:
+            return made, b""
+    return plain, pickled
+
+
+def guise_of(nesting: bytes | None) -> str:
+    return (nesting or b"").partition(b"=")[2].decode("latin-1")
 
 
 def unpickled_key(pickled: bytes, text: str, weights_only: bool) -> Any:
@@ -71,43 +88,67 @@ def steps_of(name: str, nesting: bytes | None, weights_only: bool) -> tuple[Step
         start = 0 if form is forms[-1] else -form.parts
         text = ".".join(parts[start:])
         del parts[start:]
+        key: Any = text
         if form.pickled and whole:
             key = unpickled_key(form.pickled, text, weights_only)
-            steps.append(Step(key, text, form.container))
         elif form.letter in ("i", "l", "t") and INTEGER.fullmatch(text):
-            steps.append(Step(int(text), text, form.container))
-        else:
-            container = {} if form.letter in SEQUENCES else form.container
-            steps.append(Step(text, text, container, form.letter != "k"))
+            key = int(text)
+        container = {} if key is text and form.letter in SEQUENCES else form.container
+        steps.append(Step(key, text, container, form.letter != "k", form.passed, form.kind))
         if not parts:
             break
     return tuple(reversed(steps)) or None
 
 
-def nest(entries: Iterable[tuple[Sequence[Step], Any]]) -> Any:
+def nest(entries: Iterable[tuple[Sequence[Step], Any]], tensors: int) -> Any:
     """The containers that put each item at the end of its steps, of which it has at least one.
 
-    A list or tuple that has lost an item, as to `exclude`, becomes a dict of the other places.
+    The entries begin with that many `tensors`. A list or tuple that has lost an item, as to
+    `exclude`, becomes a dict of the other places.
     """
     groups: dict[str, list[tuple[Sequence[Step], Any]]] = {}
     firsts: dict[str, Step] = {}
-    for steps, item in entries:
-        firsts.setdefault(steps[0].text, steps[0])
-        groups.setdefault(steps[0].text, []).append((steps[1:], item))
-    items = {}
-    for text, group in groups.items():
+    counts: dict[str, int] = {}
+    for at, (steps, item) in enumerate(entries):
+        firsts.setdefault(text := steps[0].text, steps[0])
+        groups.setdefault(text, []).append((steps[1:], item))
+        if at < tensors:
+            counts[text] = counts.get(text, 0) + 1
+    others, order, items = itertools.islice(groups, len(counts), None), [], {}
+    for text in counts:
+        order += [*itertools.islice(others, firsts[text].passed), text]
+    for text in *order, *others:
         # A pickled module is a value, with its tensors listed under it.
-        leaves = [item for steps, item in group if not steps]
-        items[firsts[text].key] = leaves[0] if leaves else nest(group)
-    like: Any = next((step.container for step in firsts.values()), {})
-    if isinstance(like, dict):
-        made = copy.copy(like)
-        for key, item in items.items():
-            made[key] = item
-        return made
-    if items.keys() != set(range(len(items))):
+        leaves = [item for steps, item in groups[text] if not steps]
+        items[firsts[text].key] = leaves[0] if leaves else nest(groups[text], counts.get(text, 0))
+    first = next(iter(firsts.values()), Step("", "", {}))
+    if isinstance(first.container, dict):
+        made = filled(copy.copy(first.container), items)
+    elif items.keys() == set(range(len(items))):
+        made = copy.copy(first.container)
+        made += tuple(items[i] for i in range(len(items)))
+    else:
         return items
-    return type(like)(items[i] for i in range(len(items)))
+    return first.convert(made) if first.convert else made
+
+
+def filled(mapping: Any, items: Mapping[Any, Any]) -> Any:
+    """Item by item, since a Counter's update() adds."""
+    for key, item in items.items():
+        mapping[key] = item
+    return mapping
+
+
+def converter(kind: object, plain: object) -> Callable[[Any], Any] | None:
+    """What makes a container of that class from a plain one. None if it is no such class."""
+    if not isinstance(kind, type):
+        return None
+    made: Any = kind
+    if isinstance(plain, tuple):
+        return made._make if issubclass(kind, tuple) and hasattr(kind, "_make") else None
+    if isinstance(plain, dict) and issubclass(kind, dict):
+        return lambda items: filled(made.__new__(kind), items)  # as unpickling does
+    return kind if issubclass(kind, Mapping if isinstance(plain, dict) else list) else None
 
 
 def versions_of(records: str) -> dict[str, Any]:
@@ -130,16 +171,30 @@ def spell_versions(prefix: str, node: Any) -> str:
 
 
 def spell_class(node: Any) -> str:
-    """What comes before each of a container's steps. It is nothing for a plain dict or a list."""
-    if type(node) in (collections.OrderedDict, collections.Counter):
-        empty = type(node)()
-    elif type(node) is collections.defaultdict and isinstance(node.default_factory, type):
-        empty = collections.defaultdict(node.default_factory)
-    else:
+    """What comes before each of a container's steps. It is nothing for a plain one."""
+    kind = type(node)
+    if kind in (dict, list, tuple):
         return ""
-    with contextlib.suppress(pickle.PicklingError, AttributeError):
-        return f"{{{pickle.dumps(empty, 2).hex()}}}"
-    return ""
+    if kind in (collections.OrderedDict, collections.Counter):
+        pickled = pickle.dumps(kind(), 2)
+    elif kind is collections.defaultdict:
+        try:
+            pickled = pickle.dumps(kind(node.default_factory), 2)
+        except (pickle.PicklingError, AttributeError):
+            pickled = pickle.dumps(None, 2)  # only a destination can supply a lambda
+    else:
+        # Written out, since pickle refuses a local class. Protocol 4 allows a dot in the name.
+        pickled = b"\x80\x04" + f"c{kind.__module__}\n{kind.__qualname__}\n.".encode()
+    return f"{{{pickled.hex()}}}"
+
+
+def spell_guise(array: Any) -> str:
+    """What ends a tensor's nesting."""
+    if not is_torch(array):
+        return "=" + NUMPY if instance_of(array, "numpy", "ndarray") else ""
+    if instance_of(array, "torch.nn", "Parameter"):
+        return "=" + (PARAMETER if array.requires_grad else FROZEN_PARAMETER)
+    return "=" + WITH_GRAD if array.requires_grad else ""
 
 
 def spell_key(node: Any, key: object) -> str:

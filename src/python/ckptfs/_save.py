@@ -167,7 +167,7 @@ def collect(state: Any, pack: Pack, safetensors: bool = False) -> None:
         names.add(name)
         if is_sharded(item):
             raise TypeError(f"tensor {name!r} is one rank's shard: save it with ckptfs.dcp.Writer")
-        if safetensors and (nesting != "s" or not is_array(item)):
+        if safetensors and (nesting.partition("=")[0] != "s" or not is_array(item)):
             raise ValueError(
                 f"{name!r}: safetensors holds only a flat dict from strings to tensors; "
                 "give the file another name to write a pack"
