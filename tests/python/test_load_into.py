@@ -1,11 +1,14 @@
 """load_into beside load_state_dict(torch.load()), on modules and objects with code of their own."""
 
 import collections
+import concurrent.futures
 import copy
+import functools
 import random
 import weakref
 
 import ckptfs
+import numpy as np
 import pytest
 from python.helpers import DEVICE, assert_same
 
@@ -117,6 +120,123 @@ def test_renaming_hooks_keep_one_load_and_need_no_copy(torch, zoo, saved, monkey
     ckptfs.load_into(got, path)
     assert_same(got.state_dict(), want.state_dict())
     assert [*addresses.values()] == [{it.data_ptr() for it in got.parameters()}]
+
+
+PLACES = ["pre", "disguised", "override", "root", "post", "sibling", "extra", "wrapped", "earlier"]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_foreign_code_sees_what_it_would_in_pytorch(torch, zoo, saved, place):
+    """It looks from another thread, as an extension would: PyTorch shows neither to a mode."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    nn, pool = torch.nn, concurrent.futures.ThreadPoolExecutor(1)
+
+    def job(seed, seen):
+        def look(state=None):
+            tensors = dict(state or {}) | {"first": first.weight, "own": model[1].weight}
+            tensors |= dict(model.named_parameters())
+            seen.append(pool.submit(lambda: {k: it.tolist() for k, it in tensors.items()}).result())
+
+        class Parent(nn.Sequential):
+            def _load_from_state_dict(self, state, *args):
+                look(state)
+                super()._load_from_state_dict(state, *args)
+
+        class Root(nn.Sequential):
+            def load_state_dict(self, state):
+                look(state)
+                super().load_state_dict(state)
+                look()
+
+        class Extra(zoo.Extra):
+            def set_extra_state(self, _):
+                look()
+
+        def hook(_, state, *rest):
+            look(state)
+
+        torch.manual_seed(seed)
+        first, own = nn.Linear(4, 4), Extra(1) if place == "extra" else nn.Linear(4, 4)
+        inner = (Parent if place == "override" else nn.Sequential)(nn.Linear(4, 4), nn.Linear(4, 4))
+        outer = checkpoint_wrapper(nn.Sequential(inner)) if place == "wrapped" else inner
+        model = (Root if place == "root" else nn.Sequential)(outer, own, nn.ReLU(), nn.Linear(4, 4))
+        if place in ("pre", "wrapped", "earlier"):
+            (model if place == "earlier" else inner).register_load_state_dict_pre_hook(hook)
+        elif place == "disguised":
+            inner.register_load_state_dict_pre_hook(functools.wraps(nn.Module.cpu)(hook))
+        elif place in ("post", "sibling"):
+            part = inner if place == "post" else model[2]
+            part.register_load_state_dict_post_hook(lambda *_: look())
+        return {"first": first, "model": model}
+
+    state, ours, theirs = {k: it.state_dict() for k, it in job(0, []).items()}, [], []
+    with pool:
+        for key, item in job(1, theirs).items():
+            item.load_state_dict(state[key])
+        ckptfs.load_into(job(1, ours), saved(state))
+    assert ours == theirs != []
+
+
+def test_foreign_code_costs_a_copy_of_its_own_entries_alone(torch, zoo, saved, monkeypatch):
+    def made():
+        return torch.nn.Sequential(zoo.Extra(1), zoo.Cached(4, 4), torch.nn.Linear(4, 4))
+
+    got, addresses, add = made(), set(), ckptfs._core.load_add
+    got.register_load_state_dict_post_hook(lambda *_: None)
+    path = saved(want := made())
+    monkeypatch.setattr(ckptfs._core, "load_add", lambda *it: (addresses.add(it[5]), add(*it)))
+    ckptfs.load_into(got, path)
+    assert_same(got.state_dict(), want.state_dict())
+    assert [it.weight.data_ptr() in addresses for it in got] == [True, False, True]
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Settings(dict):
+    def __init__(self, *, rate):
+        super().__init__(rate=rate)
+
+
+class Layers(list):
+    pass
+
+
+def test_an_object_gets_its_state_in_order_and_in_kind(torch, zoo, saved):
+    one = functools.partial(torch.ones, 1)
+    state = {
+        "a": 1,
+        "b": {"x": None, "y": [], "z": one(), "nested": {"n": 2, "t": one()}, "last": 3},
+        "object": {"c": collections.Counter(), "d": collections.defaultdict(list)},
+        "array": np.arange(3),
+        "learned": [one(requires_grad=True), torch.nn.Parameter(one()), one()],
+        "frozen": torch.nn.Parameter(one(), requires_grad=False),
+    }
+    ckptfs.load_into(got := zoo.Holder({}), saved(state))
+    assert repr(got.state) == repr(state)
+
+
+@pytest.mark.parametrize("kind", ["named", "dict", "list"])
+def test_a_container_keeps_its_class_or_is_refused(torch, zoo, saved, kind):
+    def made(tensor):
+        kinds = {"named": Pair(tensor, 2), "dict": Settings(rate=tensor), "list": Layers([tensor])}
+        return {"v": kinds[kind]}
+
+    path = saved(want := made(torch.ones(1)))
+    with pytest.raises(ValueError, match="class of its container is not plain data"):
+        ckptfs.load_into(zoo.Holder({}), path)
+    for like, weights_only in (made(torch.zeros(1)), True), ({}, False):
+        ckptfs.load_into(got := zoo.Holder(like), path, weights_only=weights_only)
+        assert type(got.state["v"]) is type(want["v"])
+        assert_same(got.state, want)
+
+
+def test_a_deque_keeps_its_bound(torch, zoo, tmp_path):
+    state = {"replay": collections.deque([torch.ones(1), {"reward": 2}], maxlen=5)}
+    torch.save(state, tmp_path / "a.pt")
+    ckptfs.load_into(got := zoo.Holder({}), tmp_path / "a.pt")
+    assert repr(got.state) == repr(state)
 
 
 @pytest.mark.parametrize("keep", ["parameter", "data", "assign", "dict", "numpy"])
@@ -277,6 +397,23 @@ def test_a_load_keeps_the_memory_that_it_writes(torch, saved):
 
 
 @pytest.mark.parametrize("steps", [0, 1])
+def test_a_job_that_the_first_release_saved_resumes(torch, steps):
+    from python.released_job import FIXTURES, new_job, state_of, train
+
+    want, got, twin = torch.load(FIXTURES / "job-expected.pt"), new_job(), new_job()
+    train(got, steps)
+    assert not ckptfs.load_into(got, FIXTURES / "job.pack").unexpected_keys
+    for key in "model", "optim", "schedule":
+        twin[key].load_state_dict(want[key])
+    # What a later PyTorch adds to a state dict is the same in both.
+    own = state_of(twin) | {"data": want["data"], "step": 3}
+    assert_same(state_of(got), own)
+    for job in got, twin:
+        train(job, 3)
+    assert_same(got["model"].state_dict(), twin["model"].state_dict())
+
+
+@pytest.mark.parametrize("steps", [0, 1])
 def test_a_pack_without_key_paths_resumes_a_job(torch, zoo, tmp_path, monkeypatch, steps):
     from python.test_torch import plain, trained
 
@@ -327,6 +464,10 @@ def test_fsdp_on_the_meta_device(torch, saved, monkeypatch):
     def model():
         return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 3))
 
+    def rename(module, state, *_):
+        for key in [*state]:
+            state[key.replace("old.", "1.")] = state.pop(key) * 2
+
     want, inputs, dist = App(model()), torch.randn(2, 3), torch.distributed
     path = saved(want)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -336,10 +477,15 @@ def test_fsdp_on_the_meta_device(torch, saved, monkeypatch):
         with torch.device("meta"):
             got = fully_shard(model(), mesh=mesh)
         ckptfs.load_into({"m": got}, path)
+        hooked = fully_shard(model(), mesh=mesh)
+        hooked.register_load_state_dict_pre_hook(rename)
+        old = {k.replace("1.", "old."): it / 2 for k, it in want.model.state_dict().items()}
+        ckptfs.save(old, path.with_name("old"))
+        ckptfs.load_into(hooked, path.with_name("old"))
         app = App(fully_shard(model(), mesh=mesh))
         ckptfs.load_into(app, path)
         assert_same(app.state_dict(), want.state_dict())
-        for it in got, app.model:
+        for it in got, hooked, app.model:
             assert_same(it(inputs), want.model(inputs))
     finally:
         dist.destroy_process_group()

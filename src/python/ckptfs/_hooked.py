@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._arrays import is_dtensor, is_torch
 from ._builder import Builder
-from ._modules import EXTRA_STATE, is_lazy, loading_code
+from ._modules import EXTRA_STATE, Exposure, is_lazy, paths_to
 from ._shards import is_sharded
 from ._stored import Stored, on_cpu
 from ._writes import Source, Writes
@@ -31,7 +30,7 @@ class Hooked:
         entries: dict[str, str | Source],
     ) -> None:
         self.stored, self.prefix, self.module = stored, prefix, module
-        self.state, self.entries, self.code = state, entries, loading_code(module)
+        self.state, self.entries, self.exposure = state, entries, Exposure(module)
         self.builder = Builder(stored)
         self.fills = self.builder.fills
         self.ready: dict[str, Any] = {}  # the items that are read beforehand
@@ -46,7 +45,7 @@ class Hooked:
         """Whether the module has a place that the entry fits."""
         stored, state = self.stored, self.state
         # Extra state may be a container, which is stored as several entries.
-        above = () if key in state else itertools.accumulate(key.split("."), "{}.{}".format)
+        above = () if key in state else paths_to(key)
         whole = next((it for it in above if is_extra_state(it) or self.is_container(it)), key)
         like = state.get(whole)
         if whole != key or is_extra_state(key) or source in stored.checkpoint._values:
@@ -57,14 +56,15 @@ class Hooked:
         fits = is_torch(like) and not is_lazy(like) and not stored.misfit(source, like)
         lazy = stored.checkpoint[source] if isinstance(source, str) else source
         is_shard = fits and is_sharded(like)
-        # PyTorch would not notice a layer's own kernel reading the weights.
-        is_foreign = any(map(is_outside_torch, self.code.get(key[: key.rfind(".") + 1], ())))
-        if (is_shard or is_foreign) and not is_dtensor(like):
-            dtype, model = _core.dtype_parse(lazy.dtype), like if is_shard else on_cpu()
+        model = like if is_shard else on_cpu()
+        if not self.exposure.shows(key) and (is_dtensor(like) or not is_shard):
+            self.unread[key] = lazy
+        elif isinstance(source, str):
+            self.ready[key] = self.builder.leaf(source, model)
+        else:
+            dtype = _core.dtype_parse(lazy.dtype)
             self.ready[key] = stored.new_array(key, dtype, lazy.shape, model)
             self.fills.append((source, self.ready[key]))
-        else:
-            self.unread[key] = lazy
         return fits
 
     def is_container(self, key: str) -> bool:
@@ -83,18 +83,20 @@ class Hooked:
         return versions
 
     def state_dict(self, replay: Replay) -> Any:
+        from ._replay import Versions
+
         state: Any = collections.OrderedDict(self.ready)
         state |= {key: replay.stand_in(key, source) for key, source in self.unread.items()}
         for key in self.state:  # so that hooks see the order in which it was saved
             if key in state:
                 state.move_to_end(key)
-        state._metadata = self.versions
+        state._metadata = Versions(self.versions, replay) if self.unread else self.versions
         return state
 
     def load(self, writes: Writes, before_writing: Callable[[], None]) -> None:
         from ._replay import Replay
 
-        stored, replay = self.stored, Replay(writes, before_writing)
+        stored, replay = self.stored, Replay(writes, before_writing, self.exposure.awaited)
         verdict = replay.load(self.module, lambda: self.state_dict(replay), stored.strict)
         if verdict.missing:  # an adapter's base weights, say, are not asked for
             spared = self.module.state_dict(keep_vars=True).keys() - self.state.keys()
@@ -110,7 +112,3 @@ class Hooked:
 
 def is_extra_state(key: str) -> bool:
     return key.rpartition(".")[2] == EXTRA_STATE
-
-
-def is_outside_torch(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] != "torch"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -83,16 +84,61 @@ def state_of(module: Any) -> tuple[dict[str, Any], bool]:
     return module.state_dict(keep_vars=True), False
 
 
-def loading_code(module: Any) -> dict[str, list[Any]]:
-    """By its prefix, the hooks and overrides that each part would run in a load."""
-    code = {}
-    for name, part in module.named_modules(remove_duplicate=False):
-        functions = overrides(part, LOADERS[:1] if name else LOADERS)
-        functions += part._load_state_dict_pre_hooks.values()
-        functions += part._load_state_dict_post_hooks.values()
-        if functions:
-            code[name and name + "."] = functions
-    return code
+def takers(name: str, part: Any) -> list[Any]:
+    """The hooks and overrides to which a load gives the entries of a part and of all in it."""
+    hooks = part._load_state_dict_pre_hooks.values()
+    return [*overrides(part, LOADERS[:1] if name else LOADERS), *hooks]
+
+
+def loading_code(module: Any) -> bool:
+    """Whether a load would run any hook or override."""
+    parts = module.named_modules(remove_duplicate=False)
+    return any(takers(name, it) or it._load_state_dict_post_hooks for name, it in parts)
+
+
+def is_foreign(function: Any) -> bool:
+    """Whether it is not PyTorch's own. Either of the two names may be that of a decorator."""
+    function = getattr(function, "hook", function)
+    home = getattr(function, "__globals__", {}).get("__name__")
+    names = home, getattr(function, "__module__", None)
+    return any(str(it).partition(".")[0] != "torch" for it in names)
+
+
+class Exposure:
+    """What a load shows to code that is not PyTorch's own, by the names of a module's parts.
+
+    Such code may give a tensor to another thread or to an extension, where no torch function mode
+    sees it. So it must find every tensor read, and every copy done.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.shown: set[str] = set()  # it may get their entries
+        self.awaited: set[str] = set()  # it runs in their own load, or right after
+        self.visit("", module, None)
+
+    def visit(self, name: str, part: Any, renamer: str | None) -> str:
+        """Returns the last part to load. Under a `renamer`, a key does not tell whose it is."""
+        functions, last = takers(name, part), name
+        if functions and renamer is None:
+            renamer = name
+        if renamer is not None and any(map(is_foreign, functions)):
+            self.shown.add(renamer)
+        if any(map(is_foreign, functions + overrides(part, ["set_extra_state"]))):
+            self.awaited.add(name)
+        for key, child in part._modules.items():
+            if child is not None:
+                last = self.visit(f"{name}.{key}" if name else key, child, renamer)
+        if any(map(is_foreign, part._load_state_dict_post_hooks.values())):
+            self.awaited.add(last)
+        return last
+
+    def shows(self, key: str) -> bool:
+        return "" in self.shown or not self.shown.isdisjoint(paths_to(key))
+
+
+def paths_to(key: str) -> Iterator[str]:
+    """For "a.b.c": "a", "a.b" and "a.b.c"."""
+    return itertools.accumulate(key.split("."), "{}.{}".format)
 
 
 def is_lazy(tensor: object) -> bool:

@@ -1,8 +1,8 @@
 """Running a module's own load_state_dict() on tensors that have not been read.
 
-A stand-in is a real tensor whose pages are untouched. If it is only copied to a parameter, as
-under hooks that rename or check entries, the copy joins one load that goes straight there. Any
-other use reads it first, and any use of another tensor first finishes the copies so far.
+A stand-in is a real tensor whose pages are untouched, so only PyTorch's own code may get one. If it
+is only copied to a parameter, the copy joins one load that goes straight there. Any other use reads
+it first. The copies so far are finished before any use of another tensor, and before foreign code.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import _core
-from ._arrays import as_torch
+from ._arrays import as_torch, is_dtensor
 from ._checkpoint import misfit
 from ._modules import is_lazy, overrides
 from ._writes import Fill, Source, Writes
@@ -58,10 +58,35 @@ def only_describes(function: Any) -> bool:
     return getattr(function, "__name__", "") in DESCRIBING
 
 
+class Versions(dict[str, Any]):
+    """A state dict's `_metadata`, which PyTorch asks for each part just before it loads that."""
+
+    def __init__(self, versions: dict[str, Any], replay: Replay) -> None:
+        super().__init__(versions)
+        self.replay = replay
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.replay.begin(name)
+        return super().get(name, default)
+
+
+def sharded_like(target: Any, whole: Any) -> Any:
+    """For an entry that a hook has renamed, so that nothing told beforehand how to shard it."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if type(whole) is not torch.Tensor or whole.shape != target.shape:
+        return whole
+    return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+
+
 class Replay(torch.overrides.TorchFunctionMode):
-    def __init__(self, writes: Writes, before_writing: Callable[[], object]) -> None:
+    def __init__(
+        self, writes: Writes, before_writing: Callable[[], object], awaited: set[str]
+    ) -> None:
+        """`awaited` names the parts whose copies cannot wait, since foreign code is next."""
         super().__init__()
-        self.writes, self.before_writing = writes, before_writing
+        self.writes, self.before_writing, self.awaited = writes, before_writing, awaited
+        self.is_awaited = False
         self.unread: weakref.WeakKeyDictionary[Any, Unread] = weakref.WeakKeyDictionary()
         self.copies: list[Fill] = []
 
@@ -97,7 +122,20 @@ class Replay(torch.overrides.TorchFunctionMode):
         if misfit(_core.dtype_parse(source.dtype), source.shape, target):
             return False
         self.copies.append((source, target))
+        if self.is_awaited:
+            self.finish_copies()
         return True
+
+    def begin(self, part: str) -> None:
+        self.is_awaited = part in self.awaited
+        if self.is_awaited:
+            with torch._C.DisableTorchFunction():
+                self.finish_copies()
+
+    def finish_copies(self) -> None:
+        self.before_writing()
+        self.queue_copies()
+        self.writes.flush()
 
     def queue_copies(self) -> None:
         if self.copies:
@@ -121,9 +159,9 @@ class Replay(torch.overrides.TorchFunctionMode):
         self.read([it for it in storages if it is not None])
         # FSDP compares the storages of each parameter, and must not split the load by it.
         if any(it is None for it in storages) and function is not torch.Tensor.untyped_storage:
-            self.before_writing()
-            self.queue_copies()
-            self.writes.flush()
+            self.finish_copies()
+        if function is torch.Tensor.copy_ and len(args) > 1 and is_dtensor(args[0]):
+            args = args[0], sharded_like(*args[:2]), *args[2:]
         return function(*args, **kwargs)
 
     def load(self, module: Any, state: Callable[[], Any], strict: bool) -> Verdict:
@@ -138,6 +176,8 @@ class Replay(torch.overrides.TorchFunctionMode):
         hooks = module._load_state_dict_post_hooks
         hooks[note] = note
         given = state()
+        if self.awaited and not self.unread:
+            self.finish_copies()  # of what was loaded before this module
         try:
             with self:
                 module.load_state_dict(given, **options)
