@@ -24,6 +24,10 @@ static int find_architecture(const json_t *root, struct model_config *config,
 			return error_set(err, ENOTSUP, "no recipe makes a model with %s",
 					 unknown[i]);
 	config->architecture = it;
+	config->is_quantized = json_is_object(json_object_get(root, "quantization_config"));
+	config->needs_head = glob_matches(
+		"*ForCausalLM",
+		json_string_value(json_array_get(json_object_get(root, "architectures"), 0)) ?: "");
 	return 0;
 }
 

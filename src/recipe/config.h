@@ -9,6 +9,7 @@ struct model_config {
 	const struct architecture *architecture;
 	int64_t sizes[SIZE_COUNT];
 	unsigned features; /* without those that differ among layers */
+	bool is_quantized, needs_head;
 	bool has_experts[MAX_LAYERS];
 };
 

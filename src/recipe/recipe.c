@@ -49,7 +49,9 @@ static int choose(const struct attempt *attempt, const struct ckptfs_options *op
 	for (const struct trainer *it = trainers; it->name; it++)
 		if (trainer_wrote(it, attempt->model))
 			return derive(attempt, it);
-	return 0;
+	return *attempt->used ? weights_check(attempt->catalog, attempt->model,
+					      options->exclude.count, attempt->err) :
+				0;
 }
 
 static int follow(const struct attempt *attempt, const char *name)

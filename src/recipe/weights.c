@@ -18,7 +18,9 @@ struct job {
 	struct catalog *catalog;
 	const struct trainer *trainer;
 	struct model_config config;
-	bool interleaves;
+	/* Takes each weight that the config's model has. */
+	int (*take)(struct job *job, const struct weight *weight, unsigned features);
+	bool interleaves, may_lack;
 	struct stock *stocks;
 	size_t stock_count;
 	struct table by_name;
@@ -212,7 +214,7 @@ static int add_layer(struct job *job, const struct weight *weights)
 
 		for (job->expert = 0; strchr(weight->name, '#') && job->expert < count;
 		     job->expert++)
-			TRY(add_weight(job, weight, features));
+			TRY(job->take(job, weight, features));
 	}
 	return 0;
 }
@@ -222,7 +224,7 @@ static int add_weights(struct job *job)
 	for (const struct weight *weight = job->config.architecture->weights; weight->name;
 	     weight++) {
 		if (!strchr(weight->name, '#'))
-			TRY(add_weight(job, weight, job->config.features));
+			TRY(job->take(job, weight, job->config.features));
 		else
 			for (; job->layer < job->config.sizes[SIZE_LAYERS]; job->layer++)
 				TRY(add_layer(job, weight));
@@ -297,7 +299,8 @@ bool trainer_wrote(const struct trainer *trainer, const struct tensor_list *tens
 int weights_derive(struct catalog *catalog, const struct trainer *trainer,
 		   struct tensor_list *tensors, struct ckptfs_error *err)
 {
-	CLEANUP(job_free) struct job job = { .catalog = catalog, .trainer = trainer, .err = err };
+	CLEANUP(job_free)
+	struct job job = { .catalog = catalog, .trainer = trainer, .take = add_weight, .err = err };
 	int rc;
 
 	TRY(take_stock(&job, tensors));
@@ -312,5 +315,63 @@ int weights_derive(struct catalog *catalog, const struct trainer *trainer,
 	free(tensors->items);
 	*tensors = job.made;
 	job.made.items = NULL;
+	return 0;
+}
+
+/* A base model has its names without "model.", and torch.compile's prefix counts for nothing. */
+static const char *plain_name(const char *name)
+{
+	static const char *const prefixes[] = { "_orig_mod.", "model." };
+
+	for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+		name += strncmp(name, prefixes[i], strlen(prefixes[i])) ? 0 : strlen(prefixes[i]);
+	return name;
+}
+
+static const struct tensor *find_plain(const struct job *job, const struct weight *weight,
+				       char *name)
+{
+	spell(job, weight->name, 0, name, NULL);
+	return table_get(&job->by_name, plain_name(name), strlen(plain_name(name)));
+}
+
+/* transformers may keep a layer's experts in one tensor, and a model may have another head. */
+static int check_weight(struct job *job, const struct weight *weight, unsigned features)
+{
+	const int64_t *sizes = job->config.sizes;
+	char name[NAME_SIZE];
+	const struct tensor *tensor = find_plain(job, weight, name);
+
+	if (tensor)
+		return check_source(tensor, weight->columns ? 2 : 1,
+				    (int64_t[]){ sizes[weight->rows], sizes[weight->columns] },
+				    job->err);
+	if (job->may_lack || weight->features & ~features || strchr(weight->name, '%') ||
+	    (weight->features & HAS_OWN_HEAD && !job->config.needs_head))
+		return 0;
+	return error_set(job->err, ENOTSUP, "nothing in it makes '%s'", name);
+}
+
+int weights_check(struct catalog *catalog, const struct tensor_list *tensors, bool may_lack,
+		  struct ckptfs_error *err)
+{
+	CLEANUP(job_free)
+	struct job job = { catalog, .take = check_weight, .may_lack = may_lack, .err = err };
+	int rc = model_config_read(catalog, &job.config, err);
+	char name[NAME_SIZE];
+
+	if (rc < 0 || job.config.is_quantized)
+		return rc == -ENOTSUP ? 0 : rc;
+	for (size_t i = 0; i < tensors->count; i++) {
+		const char *plain = plain_name(tensors->items[i]->name);
+
+		if (table_put(&job.by_name, plain, strlen(plain), tensors->items[i]) == -ENOMEM)
+			return error_no_memory(err);
+	}
+	TRY(add_weights(&job));
+	/* The job stands at the layer after the config's last. */
+	for (const struct weight *it = job.config.architecture->weights; it->name; it++)
+		if (strchr(it->name, '#') && find_plain(&job, it, name))
+			return error_set(err, ENOTSUP, "'%s' is left over", name);
 	return 0;
 }

@@ -1,6 +1,10 @@
 """Hugging Face models that a trainer saved under a prefix."""
 
+import json
+from pathlib import Path
+
 import pytest
+import safetensors.numpy
 from support import refusal, run
 
 pytestmark = pytest.mark.torch
@@ -70,3 +74,27 @@ def test_a_module_of_two_models_is_refused(tmp_path, model):
     assert "'teacher." in refusal("export", tmp_path / "saved", tmp_path / "out")
     prefix = "state_dict.teacher."
     run("export", tmp_path / "saved", tmp_path / "out", "--select", prefix + "*", "--strip", prefix)
+
+
+@pytest.mark.parametrize(
+    ("changes", "lost", "cause"),
+    [
+        ({}, None, None),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "lm_head.weight", None),
+        ({"architectures": ["LlamaForCausalLM"]}, "lm_head.weight", "makes 'lm_head.weight'"),
+        ({}, "model.norm.weight", "nothing in it makes 'model.norm.weight'"),
+        ({"vocab_size": 31}, None, "[30, 16], but config.json makes it [31, 16]"),
+        ({"num_hidden_layers": 3}, None, "nothing in it makes 'model.layers.2."),
+        ({"num_hidden_layers": 1}, None, "'model.layers.1.input_layernorm.weight' is left over"),
+    ],
+)
+def test_what_is_under_a_prefix_must_be_the_configs_model(tmp_path, changes, lost, cause):
+    case = Path(__file__).parent / "fixtures/titan02-llama"
+    config = json.loads((case / "assets/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    weights = safetensors.numpy.load_file(case / "expected.safetensors")
+    wrapped = {f"module._orig_mod.{name}": it for name, it in weights.items() if name != lost}
+    safetensors.numpy.save_file(wrapped, tmp_path / "saved")
+    if cause:
+        assert cause in refusal("export", tmp_path / "saved", tmp_path / "out")
+    run("export", tmp_path / "saved", tmp_path / "out", f"--recipe={'ddp' if cause else 'auto'}")
