@@ -10,7 +10,7 @@
 struct excerpt {
 	const struct tensor *source;
 	int64_t indexes[CKPTFS_MAX_DIMS];
-	int64_t first, step, count; /* of the source's rows */
+	int64_t first, step, count; /* of the source's rows. The step is 1 or 2 */
 	int64_t to;		    /* the row that the first becomes */
 };
 

@@ -3,6 +3,9 @@
 #include <fcntl.h>
 #include <stdio.h>
 
+#include "catalog/chunk_index.h"
+#include "catalog/derive.h"
+
 #define MAX_LISTED (1U << 16)
 
 _Static_assert(CKPTFS_MAX_DIMS == CKPTFS_IOC_MAX_DIMS, "every box fits in a request");
@@ -69,8 +72,9 @@ static int send_added(struct link *link, struct ckptfs_error *err)
 	return 0;
 }
 
-int link_add(struct link *link, const struct request *request,
-	     const struct ckptfs_ioc_buffer *buffer, size_t origin, struct ckptfs_error *err)
+static int add_stored(struct link *link, const struct request *request, uint32_t flags,
+		      const struct ckptfs_ioc_buffer *buffer, size_t origin,
+		      struct ckptfs_error *err)
 {
 	size_t terms = (size_t)request->tensor->ndim * sizeof(int64_t), *noted;
 	struct ckptfs_ioc_request *added;
@@ -86,9 +90,11 @@ int link_add(struct link *link, const struct request *request,
 	*noted = origin;
 	request_shape(request, &shape);
 	added = &link->add.requests[link->add.count++];
-	*added = (struct ckptfs_ioc_request){ .buffer = *buffer,
-					      .tensor = (uint32_t)request->tensor->stored_index,
-					      .flags = request->strides ? CKPTFS_IOC_STRIDED : 0 };
+	*added =
+		(struct ckptfs_ioc_request){ .buffer = *buffer,
+					     .tensor = (uint32_t)request->tensor->stored_index,
+					     .flags = flags |
+						      (request->strides ? CKPTFS_IOC_STRIDED : 0) };
 	snprintf(added->dtype, sizeof(added->dtype), "%s", dtypes[shape.dtype].name);
 	memcpy(added->start, shape.box.start, terms);
 	memcpy(added->size, shape.box.size, terms);
@@ -96,6 +102,55 @@ int link_add(struct link *link, const struct request *request,
 		memcpy(added->strides, request->strides, terms);
 	link->bytes += dtype_bytes(shape.dtype, box_volume(shape.box.ndim, shape.box.size));
 	return 0;
+}
+
+/* A request for a tensor that this handle's recipe has cut, of which the daemon knows nothing. */
+struct cut_request {
+	struct link *link;
+	const struct ckptfs_ioc_buffer *buffer;
+	size_t origin;
+	struct ckptfs_error *err;
+	struct request_shape shape;
+};
+
+/* Asks for what one chunk holds of it, as a box of the tensor that the chunk is cut from. */
+static int add_piece(void *arg, struct chunk *chunk)
+{
+	const struct cut_request *cut = arg;
+	const struct derivation *from = chunk->from;
+	const struct box *box = &cut->shape.box;
+	int fixed = from->tensor->ndim - box->ndim;
+	int64_t start[CKPTFS_MAX_DIMS], size[CKPTFS_MAX_DIMS], strides[CKPTFS_MAX_DIMS] = { 0 };
+	struct ckptfs_ioc_buffer buffer = *cut->buffer;
+	struct request piece = { from->tensor, start, size, cut->shape.dtype, .strides = strides };
+
+	for (int d = 0; d < from->tensor->ndim; d++) {
+		start[d] = from->chunk->start[d] + from->first[d];
+		size[d] = 1;
+	}
+	for (int d = 0; d < box->ndim; d++) {
+		int64_t low = MAX(box->start[d], chunk->start[d]);
+
+		start[fixed + d] += (low - chunk->start[d]) * (d ? 1 : from->step);
+		size[fixed + d] =
+			MIN(box->start[d] + box->size[d], chunk->start[d] + chunk->size[d]) - low;
+		strides[fixed + d] = cut->shape.strides[d];
+		buffer.offset += (uint64_t)(low - box->start[d]) * (uint64_t)cut->shape.strides[d];
+	}
+	return add_stored(cut->link, &piece, from->step > 1 ? CKPTFS_IOC_EVERY_OTHER(fixed) : 0,
+			  &buffer, cut->origin, cut->err);
+}
+
+int link_add(struct link *link, const struct request *request,
+	     const struct ckptfs_ioc_buffer *buffer, size_t origin, struct ckptfs_error *err)
+{
+	struct cut_request cut = { link, buffer, origin, .err = err };
+
+	if (!request->tensor->is_cut)
+		return add_stored(link, request, 0, buffer, origin, err);
+	request_shape(request, &cut.shape);
+	return chunk_index_find(request->tensor, cut.shape.box.start, cut.shape.box.size, add_piece,
+				&cut);
 }
 
 struct running {

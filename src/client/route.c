@@ -11,16 +11,13 @@ static bool holds(const struct gpu_allocation *allocation, uint64_t address, uin
 	       address - allocation->base <= allocation->size - length;
 }
 
-/*
- * The daemon knows nothing of a tensor that this handle's recipe has cut. It rounds once, so it
- * cannot cast for the dtype option and again for the request.
- */
+/* The daemon rounds once, so it cannot cast for the dtype option and again for the request. */
 static enum ckptfs_way choose_way(const struct catalog *catalog, const struct target *target)
 {
 	const struct request *request = &target->request;
 	const struct tensor *tensor = request->tensor;
 
-	if (!catalog->mount_generation || tensor->is_cut ||
+	if (!catalog->mount_generation ||
 	    (tensor->dtype != tensor->stored && request->dtype && request->dtype != tensor->dtype))
 		return CKPTFS_WAY_LOCAL;
 	if (target->allocation.exportable)

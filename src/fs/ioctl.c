@@ -1,4 +1,5 @@
 /* The ioctls of ckptfs/ioctl.h. */
+#include "catalog/build.h"
 #include "engine/warm.h"
 #include "fs/lookup.h"
 
@@ -82,10 +83,10 @@ static int may_upload(const struct caller *caller, struct ckptfs_error *err)
 static int upload(struct caller *caller, const struct request_list *list, uint32_t flags,
 		  struct ckptfs_error *err)
 {
+	CLEANUP(catalog_freep) struct catalog *cuts = NULL;
 	struct call call = { .progress.total = list->bytes };
 	struct transfer transfer = { .engine = caller->fs->engine,
 				     .catalog = caller->catalog,
-				     .requests = list->requests.items,
 				     .count = list->requests.count,
 				     .keep = KEEP_CACHED,
 				     .progress = &call.progress,
@@ -95,6 +96,8 @@ static int upload(struct caller *caller, const struct request_list *list, uint32
 	TRY(may_upload(caller, err));
 	if (transfer.count)
 		TRY(snapshot_check(caller->handle->snapshot, &caller->fs->rules, err));
+	TRY(catalog_new(caller->catalog->path, NULL, &cuts, err));
+	TRY(request_list_resolve(list, cuts, &transfer.requests, err));
 	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
 	rc = transfer_run_imported(&transfer, list->buffers.items, flags & CKPTFS_IOC_RELEASE_GPU,
 				   err);

@@ -1,5 +1,10 @@
 #include "fs/requests.h"
 
+#include "catalog/derive.h"
+
+#define EVERY_OTHER_BITS 0x1f00U
+#define NO_DIMENSION (-1)
+
 int check_run_flags(uint32_t flags, const uint32_t reserved[7], struct ckptfs_error *err)
 {
 	static const uint32_t zeros[7];
@@ -9,16 +14,33 @@ int check_run_flags(uint32_t flags, const uint32_t reserved[7], struct ckptfs_er
 	return 0;
 }
 
-/* Checks a request and copies it. The copy's arrays are one allocation, which `start` owns. */
+/* The box is known to fit without the gaps. */
+static bool can_alternate(const struct request *request, int d)
+{
+	const struct tensor *tensor = request->tensor;
+
+	return d < tensor->ndim && dtypes[tensor->stored].cell_values == 1 &&
+	       box_volume(d, request->size) == 1 && box_volume(tensor->ndim, request->size) &&
+	       request->start[d] + 2 * (request->size[d] - 1) < tensor->shape[d];
+}
+
+/*
+ * Checks a request and copies it. The copy's arrays are one allocation, which `start` owns. After
+ * them comes the dimension in which it takes every other index.
+ */
 static int append(struct request_list *list, const struct catalog *catalog, struct request request,
-		  const struct ckptfs_ioc_buffer *buffer, struct ckptfs_error *err)
+		  int alternating, const struct ckptfs_ioc_buffer *buffer, struct ckptfs_error *err)
 {
 	size_t ndim = (size_t)request.tensor->ndim, each = ndim * sizeof(int64_t);
 	AUTO_FREE int64_t *numbers = NULL;
 	struct request_size size;
 
 	TRY(request_check_user(catalog, &request, &size, err));
-	numbers = malloc(3 * each + 1);
+	if (alternating != NO_DIMENSION && !can_alternate(&request, alternating))
+		return tensor_error(err, EINVAL, catalog->path, request.tensor,
+				    "the box cannot take every other index of dimension %d",
+				    alternating);
+	numbers = malloc(3 * each + sizeof(*numbers));
 	if (!numbers || !ARRAY_PUSH(&list->buffers))
 		return error_no_memory(err);
 	if (!ARRAY_PUSH(&list->requests)) {
@@ -29,6 +51,7 @@ static int append(struct request_list *list, const struct catalog *catalog, stru
 		request.strides = memcpy(numbers + 2 * ndim, request.strides, each);
 	request.size = memcpy(numbers + ndim, request.size, each);
 	memcpy(numbers, request.start, each);
+	numbers[3 * ndim] = alternating;
 	request.start = TAKE(numbers);
 	list->requests.items[list->requests.count - 1] = request;
 	list->buffers.items[list->buffers.count - 1] = *buffer;
@@ -40,8 +63,9 @@ static int add_one(struct request_list *list, const struct catalog *catalog,
 		   const struct ckptfs_ioc_request *given, struct ckptfs_error *err)
 {
 	struct request request = { .start = given->start, .size = given->size };
+	int alternating = (int)((given->flags & EVERY_OTHER_BITS) / CKPTFS_IOC_EVERY_OTHER(0)) - 1;
 
-	if (given->flags & ~CKPTFS_IOC_STRIDED)
+	if (given->flags & ~(CKPTFS_IOC_STRIDED | EVERY_OTHER_BITS))
 		return error_set(err, EINVAL, "a request has an unknown flag");
 	if (given->tensor >= catalog->tensors.count)
 		return error_set(err, EINVAL, "%s: has no tensor with the id %" PRIu32,
@@ -54,7 +78,7 @@ static int add_one(struct request_list *list, const struct catalog *catalog,
 	if (*given->dtype && !request.dtype)
 		return tensor_error(err, EINVAL, catalog->path, request.tensor,
 				    "unknown dtype '%.16s'", given->dtype);
-	return append(list, catalog, request, &given->buffer, err);
+	return append(list, catalog, request, alternating, &given->buffer, err);
 }
 
 static void shorten(struct request_list *list, size_t count, uint64_t bytes)
@@ -109,7 +133,55 @@ int request_list_load(struct request_list *list, const struct catalog *catalog,
 		return tensor_error(err, EINVAL, catalog->path, tensor,
 				    "%" PRIu64 " bytes at %" PRIu64 " run past the file's %" PRIu64,
 				    load->length, load->offset, size);
-	return load->length ? append(list, catalog, request, &load->buffer, err) : 0;
+	return load->length ? append(list, catalog, request, NO_DIMENSION, &load->buffer, err) : 0;
+}
+
+/* Turns it into a request for a tensor that is just those rows. */
+static int cut_rows(struct catalog *owner, struct request *request, int d, struct ckptfs_error *err)
+{
+	const struct tensor *source = request->tensor;
+	struct excerpt excerpt = { source, .first = request->start[d], .step = 2,
+				   .count = request->size[d] };
+	int ndim = source->ndim - d;
+	int64_t *start =
+		arena_copy(&owner->arena, request->start + d, (size_t)ndim * sizeof(*start));
+	struct tensor *rows;
+	struct box whole;
+
+	if (!start)
+		return error_no_memory(err);
+	memcpy(excerpt.indexes, request->start, (size_t)d * sizeof(*start));
+	box_set(&whole, ndim, NULL, source->shape + d);
+	whole.size[0] = excerpt.count;
+	TRY(catalog_derive_tensor(owner, source->name, source, ndim, whole.size, &rows, err));
+	TRY(tensor_add_excerpt(owner, rows, &excerpt, err));
+	start[0] = 0;
+	request->tensor = rows;
+	request->start = start;
+	request->size += d;
+	request->strides = request->strides ? request->strides + d : NULL;
+	return tensor_seal(owner, rows, err);
+}
+
+int request_list_resolve(const struct request_list *list, struct catalog *owner,
+			 const struct request **out, struct ckptfs_error *err)
+{
+	struct request *requests =
+		arena_alloc(&owner->arena, (list->requests.count + 1) * sizeof(*requests));
+
+	if (!requests)
+		return error_no_memory(err);
+	for (size_t i = 0; i < list->requests.count; i++) {
+		const struct request *given = &list->requests.items[i];
+		int alternating = (int)given->start[3 * (size_t)given->tensor->ndim];
+
+		requests[i] = *given;
+		if (alternating != NO_DIMENSION)
+			TRY(error_in_request(err, cut_rows(owner, &requests[i], alternating, err),
+					     i));
+	}
+	*out = requests;
+	return 0;
 }
 
 void request_list_free(struct request_list *list)

@@ -19,6 +19,9 @@ int request_list_add(struct request_list *list, const struct catalog *catalog,
 int request_list_load(struct request_list *list, const struct catalog *catalog,
 		      const struct tensor *tensor, const struct box *box,
 		      const struct ckptfs_ioc_load *load, struct ckptfs_error *err);
+/* The requests as the engine takes them. They last as long as the list and the empty `owner`. */
+int request_list_resolve(const struct request_list *list, struct catalog *owner,
+			 const struct request **out, struct ckptfs_error *err);
 /* Leaves it empty. */
 void request_list_free(struct request_list *list);
 

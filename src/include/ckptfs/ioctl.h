@@ -64,6 +64,8 @@ struct ckptfs_ioc_load {
 };
 
 #define CKPTFS_IOC_STRIDED 1U /* use `strides`; otherwise row-major without gaps */
+/* In dimension `d`, take every other index from `start`. Each dimension before it has size 1. */
+#define CKPTFS_IOC_EVERY_OTHER(d) (((uint32_t)(d) + 1) << 8)
 
 struct ckptfs_ioc_request {
 	struct ckptfs_ioc_buffer buffer;
