@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,9 @@ sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(BUILD / "python"), os.environ.get("PYTHONPATH")])
 )
+
+# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Every AWS client ends its search for credentials at a metadata address.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ROOT
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def scoreboard(*args, status=0):

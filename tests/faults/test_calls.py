@@ -28,10 +28,12 @@ def sweep_client(tmp_path, call, path, pieces, allocators, **options):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.slow
 def test_a_load_from_a_path(jobs, tmp_path, kind):
     sweep_client(tmp_path, ",".join(CALLS), *jobs[kind], ["plain", "host"], io="direct")
 
 
+@pytest.mark.slow
 def test_a_load_from_a_mount(jobs, tmp_path, mount):
     path, pieces = jobs["safetensors"]
     point = mount(path.parent, env=environment())
@@ -46,6 +48,7 @@ def browse(folder, piece):
 
 
 @pytest.mark.parametrize(("kind", "from_the_start"), [("safetensors", True), ("dcp", False)])
+@pytest.mark.slow
 def test_the_daemon(jobs, tmp_path, kind, from_the_start):
     """It stops with a message, or outlives the fault and works as if there had been none."""
     path, pieces = jobs[kind]

@@ -68,6 +68,7 @@ def settle(buffer):
         buffer.wipe()
 
 
+@pytest.mark.slow
 def test_load(target):
     model, folder, buffer = target
     data = model.arrays["b"][3:37, 4:21].reshape(-1).view("u1")
@@ -96,6 +97,7 @@ def expect_request(buffer, array, request):
     assert np.count_nonzero(buffer.wanted) == part.nbytes
 
 
+@pytest.mark.slow
 def test_add_and_run(target):
     model, folder, buffer = target
     tensors = json.loads((folder / "manifest.json").read_bytes())["tensors"]

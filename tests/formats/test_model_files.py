@@ -12,7 +12,7 @@ import pytest
 from formats.craft import contents, manifest, safetensors, write
 from support import run
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 WORDS = ["[UNK]", "[PAD]", "a", "b", "c", "query", ":"]
 
 

@@ -93,6 +93,7 @@ def test_a_hub_cache_opens_and_touch_is_the_way_out(tmp_path):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_last_rank_loses_one_of_its_files(tmp_path):
     script = os.path.join(os.path.dirname(__file__), "fixtures", "write_hf_ranks.py")
     done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, check=False)

@@ -229,6 +229,7 @@ def by_tensor_files(checkpoint):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_readers_under_real_saves_get_one_step_or_an_error(mount, tmp_path):
     source = tmp_path / "run"
     source.mkdir()

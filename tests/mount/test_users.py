@@ -27,7 +27,7 @@ from mount.kit import (
 )
 from support import mounted, refusal, run, wait_until
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
 
 ALICE, BOB, CAROL, DAEMON, TEAM = 4001, 4002, 4003, 4004, 4100
 GROUPS = {ALICE: [TEAM], BOB: [TEAM], CAROL: []}

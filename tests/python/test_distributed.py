@@ -11,7 +11,7 @@ import pytest
 from python.helpers import python
 from support import ROOT, corpus_case, run
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def job(name, statuses, folder):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import run
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
