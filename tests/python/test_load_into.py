@@ -191,6 +191,21 @@ def test_foreign_code_costs_a_copy_of_its_own_entries_alone(torch, zoo, saved, m
     assert [it.weight.data_ptr() in addresses for it in got] == [True, False, True]
 
 
+def test_a_hook_gets_a_container_that_the_module_lacks(torch, saved):
+    def made():
+        return torch.nn.ModuleDict({"body": torch.nn.Linear(2, 2)})
+
+    def take(module, state, *_):
+        module.old = state.pop("old", None), state.pop("body.scales", None)
+
+    state, old = made().state_dict(), ({"a": 1, "b": {"c": torch.ones(1)}}, [torch.ones(2)])
+    (got := made()).register_load_state_dict_pre_hook(take)
+    ckptfs.load_into({"m": got}, saved({"m": state | {"old": old[0], "body.scales": old[1]}}))
+    assert_same([got.old, got.state_dict()], [old, state])
+    with pytest.raises(KeyError, match=r"try strip='run\.'"):
+        ckptfs.load_into(got, saved({"run": state}))
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 

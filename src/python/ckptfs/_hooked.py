@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,7 @@ class Hooked:
         self.fills = self.builder.fills
         self.ready: dict[str, Any] = {}  # the items that are read beforehand
         self.unread: dict[str, Source] = {}
+        self.members: dict[str, list[str]] = collections.defaultdict(list)  # of stored containers
         doubts = [key for key, source in entries.items() if not self.add(key, source)]
         absent = [key for key in state if key not in self.ready and key not in self.unread]
         # It fails, unless its code mends the difference between its entries and the stored ones.
@@ -47,6 +49,8 @@ class Hooked:
         # Extra state may be a container, which is stored as several entries.
         above = () if key in state else paths_to(key)
         whole = next((it for it in above if is_extra_state(it) or self.is_container(it)), key)
+        if whole not in state and self.exposure.shows(key) and isinstance(source, str):
+            whole = self.stored_container(key, source) or whole
         like = state.get(whole)
         if whole != key or is_extra_state(key) or source in stored.checkpoint._values:
             if whole not in self.ready:
@@ -69,6 +73,20 @@ class Hooked:
 
     def is_container(self, key: str) -> bool:
         return key in self.state and not is_torch(self.state[key])
+
+    def stored_container(self, key: str, name: str) -> str | None:
+        """The key of a dict or list that was saved beside a module's entries, for its hooks."""
+        start = len(name) - len(key)
+        if name[start:] != key:
+            return None
+        keys = (name[start : at - 1] for at in self.builder.recorded(name, start) if at > start)
+        if whole := next((it for it in keys if it not in self.parts), None):
+            self.members[whole].append(key)
+        return whole
+
+    @functools.cached_property
+    def parts(self) -> set[str]:
+        return {self.stored.name_of("", path) for key in self.state for path in paths_to(key)}
 
     def stored_versions(self, absent: list[str]) -> Any:
         """A state dict's `_metadata`, by which a module tells an older layout from its own.
@@ -104,6 +122,7 @@ class Hooked:
         stored.missing += [stored.name_of(self.prefix, key) for key in verdict.missing]
         for key, reason in verdict.mismatched.items():
             stored.mismatched[stored.name_of(self.prefix, key)] = reason
+        verdict.unexpected[:] = [k for it in verdict.unexpected for k in self.members.get(it, [it])]
         stored.refuse(self.prefix, verdict.unexpected, self.entries)
         if verdict.missing and verdict.unexpected:
             stored.is_astray |= self.entries.keys() <= {*verdict.unexpected}
