@@ -41,6 +41,7 @@ include src/catalog/Makefile.inc
 include src/parse/Makefile.inc
 include src/format/Makefile.inc
 include src/format/dcp/Makefile.inc
+include src/format/deepspeed/Makefile.inc
 include src/format/pack/Makefile.inc
 include src/format/safetensors/Makefile.inc
 include src/format/torch/Makefile.inc

@@ -17,6 +17,7 @@ static const struct kind {
 	unsigned first;	   /* the lowest number */
 	bool needs_first;  /* without it, the numbers may be anything, such as LoRA's ranks */
 	bool has_more;	   /* a later kind may apply to another number in the name */
+	bool is_counted;   /* where the files are a checkpoint's, they record how many they are */
 } kinds[] = {
 	/* A rank writes only those of HuggingFaceStorageWriter's files that it has parts of. */
 	{ "^(shard-)" NUMBER "-model-[0-9]+(-of-[0-9]+\\.safetensors)$", .first = 1,
@@ -26,8 +27,8 @@ static const struct kind {
 	{ "^(__)" NUMBER "(\\.metadata)$", .first = 0 },
 	{ "^(.*world_size_[0-9]+_rank_)" NUMBER "(" WEIGHTS ")$", .total = "world_size_" },
 	{ "^(rng_state_|random_states_|consolidated\\.)" NUMBER "(" WEIGHTS ")$", .first = 0 },
-	{ "^(.*zero_pp_rank_)" NUMBER "(" WEIGHTS ")$", .has_more = true },
-	{ "^(.*mp_rank_)" NUMBER "(|_[0-9]+|" WEIGHTS ")$", .first = 0 },
+	{ "^(.*zero_pp_rank_)" NUMBER "(" WEIGHTS ")$", .has_more = true, .is_counted = true },
+	{ "^(.*mp_rank_)" NUMBER "(|_[0-9]+|" WEIGHTS ")$", .is_counted = true },
 	{ "^(.*rank[-_]?)" NUMBER "(|" WEIGHTS ")$", .needs_first = true },
 };
 
@@ -118,7 +119,8 @@ static int check_set(const char *folder, const struct numbered *first, const str
 			     folder, next, first->name);
 		return names_add(gaps, text.message, err);
 	}
-	if (first->total || !is_member)
+	if (first->total || !is_member ||
+	    (first->kind->is_counted && has_suffix(first->name, ".pt")))
 		return 0;
 	error_format(
 		&text, EBADMSG,

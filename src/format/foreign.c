@@ -50,6 +50,10 @@ const char *foreign_folder_kind(const struct listing *folder)
 		{ "flax_model*.msgpack", "a Flax model" },
 		{ "*.onnx", "an ONNX model" },
 		{ "tf_model*.h5", "a Keras model" },
+		{ "*expert_*_mp_rank_*_model_states.pt", "DeepSpeed's save of its own MoE layers" },
+		{ "layer_*-model_*states.pt", "DeepSpeed's pipeline-parallel save" },
+		{ "*mp_rank_01_*_states.pt", "DeepSpeed's tensor-parallel save" },
+		{ "offloaded_tensors", "DeepSpeed's save with NVMe offload" },
 	};
 
 	for (size_t k = 0; k < COUNT_OF(kinds); k++)

@@ -10,8 +10,9 @@
 #include "format/reader.h"
 
 /* In order of precedence. */
-static const struct format *const formats[] = { &format_mount, &format_dcp, &format_pack,
-						&format_safetensors, &format_torch };
+static const struct format *const formats[] = { &format_mount, &format_dcp,
+						&format_pack,  &format_safetensors,
+						&format_torch, &format_deepspeed };
 
 static bool is_zip(const uint8_t *head, size_t len)
 {
@@ -194,6 +195,8 @@ static int refuse_path(const char *path, mode_t mode, const struct survey *surve
 		why = "it is a hub cache without refs/main; name a folder under snapshots/";
 	else if (listing_has(&survey->folder, "model_index.json"))
 		why = "it is a pipeline, in which each component's folder is a checkpoint";
+	else if (listing_has(&survey->folder, "latest"))
+		why = "its 'latest' is not a file that names one of its steps";
 	else if (S_ISDIR(mode))
 		why = "it has no DCP metadata, no index and no single set of weight files";
 	else if (has_suffix(path, ".distcp") || has_suffix(path, ".metadata") ||
@@ -250,9 +253,9 @@ int format_open(const char *path, const struct ckptfs_options *options,
 	TRY(survey_named(absolute, &status.st_mode, &survey, err));
 	is_folder = S_ISDIR(status.st_mode);
 	survey.format = survey.format ?: survey.likely;
-	/* A mount shows a hub cache as the tree that it is. */
+	/* A mount shows a hub cache or a run as the tree that it is. */
 	if (!survey.format && !guard)
-		TRY(loader_find_snapshot(&survey.folder, &snapshot, err));
+		TRY(loader_find_current(&survey.folder, &snapshot, err));
 	if (snapshot) {
 		survey_free(&survey);
 		free(absolute);

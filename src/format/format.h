@@ -45,7 +45,8 @@ struct format {
 	bool has_crcs; /* those of zips, which reading does not check */
 };
 
-extern const struct format format_mount, format_dcp, format_pack, format_safetensors, format_torch;
+extern const struct format format_mount, format_dcp, format_pack, format_safetensors, format_torch,
+	format_deepspeed;
 
 /*
  * Tells whether a file or folder is a checkpoint. A file that only stands in for one, such as a

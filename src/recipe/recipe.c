@@ -41,6 +41,28 @@ static int unwrap_all(const struct attempt *attempt)
 	return 0;
 }
 
+/* ZeRO-3's model states have every parameter's name, and none of its values. */
+static int refuse_emptied(const struct catalog *catalog, struct ckptfs_error *err)
+{
+	static const char stage[] = "ds_config.zero_optimization.stage";
+	const struct value *value = catalog_value(catalog, stage, strlen(stage));
+
+	if (!strcmp(catalog->format, format_deepspeed.name) ||
+	    !(glob_matches("zero_pp_rank_*_model_states.pt", basename(catalog->path)) ||
+	      (value && value->text.literal && !strcmp(value->text.literal, "3"))))
+		return 0;
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+
+		if (tensor->ndim == 1 && !tensor->shape[0] &&
+		    !strncmp(tensor->stored_name, "module.", strlen("module.")))
+			return tensor_error(
+				err, ENOTSUP, catalog->path, tensor,
+				"ZeRO-3 keeps its values in the optimizer's files: name the step's folder");
+	}
+	return 0;
+}
+
 static int choose(const struct attempt *attempt, const struct ckptfs_options *options)
 {
 	/* Whoever chooses or changes names has dealt with prefixes. */
@@ -89,6 +111,7 @@ int recipe_make(struct catalog *catalog, const char *name, const struct ckptfs_o
 		model->items[i] = catalog->tensors.items[i];
 	if (!strcmp(name, "none"))
 		return 0;
+	TRY(refuse_emptied(catalog, err));
 	rc = strcmp(name, "auto") ? follow(&attempt, name) : choose(&attempt, options);
 	if (rc != -ENOTSUP)
 		return rc;

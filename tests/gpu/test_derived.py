@@ -16,13 +16,17 @@ RECIPES = ROOT / "tests/recipes/fixtures"
 
 @pytest.fixture(
     scope="module",
-    params=["titan05-llama", "megatron015-qwen3-tied-interleaved"],
+    params=["titan05-llama", "megatron015-qwen3-tied-interleaved", "z3-w5-subgroups"],
 )
 def trained(request, store):
-    """The exports are held to the trainers' own logits in tests/recipes."""
+    """The exports are held to the trainers' own logits elsewhere."""
     folder = store / request.param
-    shutil.copytree(RECIPES / request.param / "assets", folder)
-    step = shutil.copytree(RECIPES / request.param / "step-1", folder / "step-1")
+    if (RECIPES / request.param).exists():
+        shutil.copytree(RECIPES / request.param / "assets", folder)
+        step = shutil.copytree(RECIPES / request.param / "step-1", folder / "step-1")
+    else:
+        shutil.copytree(ROOT / "tests/deepspeed/fixtures" / request.param / "run", folder)
+        step = folder / "global_step3"
     run("export", step, folder / "out")
     arrays = load_file(folder / "out/model.safetensors")
     arrays = {name: it.view("u4") for name, it in arrays.items()}

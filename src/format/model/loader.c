@@ -104,14 +104,26 @@ int loader_probe(const struct listing *folder, struct string_list *members,
 	return probe_usual(folder, adapter_weights, members, err);
 }
 
-int loader_find_snapshot(const struct listing *folder, char **out, struct ckptfs_error *err)
+static int find_tagged(const struct listing *folder, const char *name, char **out,
+		       struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf tag = { 0 };
+
+	TRY(read_file(folder, name, &tag, err));
+	if (!tag.len)
+		return 0;
+	tag.data[strcspn(tag.data, "\r\n")] = '\0';
+	if (!listing_has(folder, tag.data))
+		return 0;
+	*out = path_join(folder->path, tag.data);
+	return *out ? 0 : error_no_memory(err);
+}
+
+static int find_snapshot(const struct listing *folder, char **out, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf commit = { 0 };
 	size_t len;
 
-	*out = NULL;
-	if (!listing_has(folder, "snapshots") || !listing_has(folder, "refs"))
-		return 0;
 	TRY(read_file(folder, "refs/main", &commit, err));
 	len = commit.len ? strspn(commit.data, "0123456789abcdef") : 0;
 	if (!len || commit.data[len + strspn(commit.data + len, " \r\n")])
@@ -120,4 +132,17 @@ int loader_find_snapshot(const struct listing *folder, char **out, struct ckptfs
 		return 0;
 	*out = NULL;
 	return error_no_memory(err);
+}
+
+int loader_find_current(const struct listing *folder, char **out, struct ckptfs_error *err)
+{
+	static const char *const tags[] = { "latest", "latest_universal" };
+
+	*out = NULL;
+	if (listing_has(folder, "snapshots") && listing_has(folder, "refs"))
+		return find_snapshot(folder, out, err);
+	for (size_t i = 0; i < COUNT_OF(tags); i++)
+		if (listing_has(folder, tags[i]))
+			return find_tagged(folder, tags[i], out, err);
+	return 0;
 }

@@ -10,5 +10,8 @@
 int loader_probe(const struct listing *folder, struct string_list *members,
 		 struct ckptfs_error *err);
 
-/* If the folder is a repository of the hub's cache, the path of its main snapshot; else NULL. */
-int loader_find_snapshot(const struct listing *folder, char **out, struct ckptfs_error *err);
+/*
+ * The path of what a folder points to, or NULL: the main snapshot of a repository in the hub's
+ * cache, or the step that DeepSpeed's `latest` names.
+ */
+int loader_find_current(const struct listing *folder, char **out, struct ckptfs_error *err);

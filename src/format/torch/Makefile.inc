@@ -13,4 +13,6 @@ libcore_la_SOURCES += \
 	src/format/torch/tensor.h \
 	src/format/torch/text.c \
 	src/format/torch/text.h \
-	src/format/torch/torch.c
+	src/format/torch/torch.c \
+	src/format/torch/verify.c \
+	src/format/torch/verify.h

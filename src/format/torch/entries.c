@@ -15,6 +15,7 @@
 struct flattener {
 	struct catalog *catalog;
 	const struct shard *shard;
+	const struct torch_part *part;
 	const struct torch_file *file;
 	const struct pickle *pickle;
 	const char *where;
@@ -48,7 +49,7 @@ static int keep_nesting(const struct flattener *flat, const char **out)
 static int add_chunk(const struct flattener *flat, const struct torch_tensor *stored,
 		     const struct dtensor *part)
 {
-	const struct store *store = &flat->shard->file->store;
+	const struct store *store = &flat->part->entry->store;
 	const int64_t *shape = part ? part->shape : stored->shape;
 	struct tensor *tensor;
 	struct torch_extent extent;
@@ -77,7 +78,7 @@ static int add_array(struct flattener *flat, const struct torch_array *array)
 	TRY(catalog_add_tensor(flat->catalog, flat->where, flat->name.data, flat->name.len,
 			       array->dtype, array->ndim, array->shape, &tensor, flat->err));
 	TRY(keep_nesting(flat, &tensor->nesting));
-	return torch_array_place(flat->catalog, &flat->shard->file->file, array, tensor, flat->err);
+	return torch_array_place(flat->catalog, &flat->part->entry->file, array, tensor, flat->err);
 }
 
 static int add_tensor(struct flattener *flat, pickle_ref ref)
@@ -390,6 +391,9 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 		flat->nesting.len = steps;
 		rc = extend_name(flat, key, is_dict ? i / 2 : i) ?:
 			     extend_nesting(flat, step_of(pickle, content, key), key, start);
+		if (!rc && flat->part->is_wanted &&
+		    !flat->part->is_wanted(flat->part->arg, flat->name.data, flat->name.len))
+			continue;
 		if (!rc && is_dict)
 			rc = note_place(flat, items.at[i], &passed, depth + 1);
 		TRY(blame(flat, rc, "value"));
@@ -399,29 +403,45 @@ static int flatten(struct flattener *flat, pickle_ref ref, int depth)
 	return 0;
 }
 
+static int add_part(struct catalog *catalog, const struct torch_part *part,
+		    const struct shard *shard, struct ranks *ranks, struct ckptfs_error *err)
+{
+	const struct pickle *pickle = &part->file->pickle;
+	CLEANUP(flattener_free)
+	struct flattener flat = { .catalog = catalog,
+				  .shard = shard,
+				  .part = part,
+				  .file = part->file,
+				  .pickle = pickle,
+				  .where = part->file->source->name,
+				  .ranks = ranks,
+				  .allowance = allowance_of(pickle),
+				  .err = err };
+
+	torch_file_prefetch(part->file);
+	flat.blobs =
+		(struct blob_writer){ .pickle = pickle, .allowance = flat.allowance, .err = err };
+	buf_puts(&flat.name, part->name ?: "");
+	buf_puts(&flat.nesting, part->nesting ?: "");
+	TRY(buf_check(&flat.name, err));
+	return flatten(&flat, part->ref, part->name != NULL);
+}
+
+int torch_add_part(struct catalog *catalog, const struct torch_part *part, struct ckptfs_error *err)
+{
+	return add_part(catalog, part, &(struct shard){ 0 }, NULL, err);
+}
+
 static int add_entries(struct catalog *catalog, const struct shard *shard, struct ranks *ranks,
 		       struct ckptfs_error *err)
 {
 	struct source source = source_of_file(&shard->file->file, shard->io);
 	CLEANUP(torch_file_free) struct torch_file file = { 0 };
-	CLEANUP(flattener_free)
-	struct flattener flat = { .catalog = catalog,
-				  .shard = shard,
-				  .file = &file,
-				  .pickle = &file.pickle,
-				  .where = source.name,
-				  .ranks = ranks,
-				  .err = err };
 
 	TRY(torch_file_read(&file, &source, err));
-	torch_file_prefetch(&file);
-	flat.allowance = allowance_of(&file.pickle);
-	flat.blobs = (struct blob_writer){ .pickle = &file.pickle,
-					   .allowance = flat.allowance,
-					   .err = err };
-	buf_puts(&flat.name, "");
-	TRY(buf_check(&flat.name, err));
-	return flatten(&flat, file.pickle.root, 0);
+	return add_part(catalog,
+			&(struct torch_part){ shard->file, &file, .ref = file.pickle.root }, shard,
+			ranks, err);
 }
 
 int torch_add_entries(struct catalog *catalog, const struct shard *shard, struct ckptfs_error *err)
