@@ -42,9 +42,13 @@ def split_options(config: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     return cast(Options, own), {key: value for key, value in config.items() if key not in own}
 
 
+def is_stand_in(name: str) -> bool:
+    return os.path.isfile(os.path.join(name, NOTE))
+
+
 def stand_in(name: str, revision: str | None, options: Options) -> str:
     """What to tell an engine in place of this source."""
-    if os.path.isfile(os.path.join(name, NOTE)):
+    if is_stand_in(name):
         return name
     options = {"recipe": "auto", **options}
     checkpoint = _source.resolve(name, revision=revision, **options).checkpoint

@@ -64,8 +64,11 @@ class Loader(default.DefaultModelLoader):  # type: ignore[misc]
 
     def _get_weights_iterator(self, source: Any) -> Any:
         name = _engine.later_stand_in(source.model_or_path, source.revision, self._options)
+        source = dataclasses.replace(source, model_or_path=name)
+        if _engine.is_stand_in(name) and hasattr(source, "is_unused_weight"):
+            source.is_unused_weight = None  # with it, vLLM opens each file to see if it may skip it
         with hooked(dict.fromkeys((SAFETENSORS, PICKLES), self._iterate)):
-            return super()._get_weights_iterator(dataclasses.replace(source, model_or_path=name))
+            return super()._get_weights_iterator(source)
 
     def _iterate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
