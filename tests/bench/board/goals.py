@@ -256,11 +256,11 @@ ROWS = {
 }
 
 # The rows that need no GPU are scripts of their own, beside scoreboard.py.
-SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack"]
+SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack", "buckets"]
 
 GROUPS = {
     "G": [row for row in ROWS if row.startswith("G")],
-    "C": SCRIPTS,
+    "C": [name for name in SCRIPTS if name != "buckets"],
     "shapes": ["small", "many", "huge", "columns", "conv", "odd"],
     "all": [*ROWS, *SCRIPTS],
 }
