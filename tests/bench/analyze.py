@@ -1,4 +1,4 @@
-"""Row C8: `ckptfs stats` and `ckptfs diff`, warm, beside the same jobs in PyTorch.
+"""`ckptfs stats` and `ckptfs diff`, warm, beside the same jobs in PyTorch.
 
 PyTorch gets every advantage: importing it is off the clock, its files are mapped, it computes in
 float32, it works on cache-sized pieces if that is faster, and it skips tensors that are equal.
@@ -76,11 +76,15 @@ def compare(bench, job, command, paths, peer, status=0):
         for name, piece in PIECES.items():
             theirs[name].append(common.call_timed(lambda piece=piece: peer(*paths, piece)))
             check(ours[-1].output, theirs[name][-1].output)
-    seconds = bench.record("C8", f"ckptfs {job}", ours, input_bytes=sum(map(common.size_of, paths)))
-    best = min(bench.record("C8", f"PyTorch {job}, {name}", runs) for name, runs in theirs.items())
-    bench.judge("C8", f"{job}, speed beside PyTorch", best / seconds, at_least=2)
+    seconds = bench.record(
+        "analyze", f"ckptfs {job}", ours, input_bytes=sum(map(common.size_of, paths))
+    )
+    best = min(
+        bench.record("analyze", f"PyTorch {job}, {name}", runs) for name, runs in theirs.items()
+    )
+    bench.judge("analyze", f"{job}, speed beside PyTorch", best / seconds, at_least=2)
     peak = max(run.peak_bytes for run in ours) / MIB
-    bench.judge("C8", f"{job}, memory", peak, at_most=512, unit="MiB")
+    bench.judge("analyze", f"{job}, memory", peak, at_most=512, unit="MiB")
 
 
 def main():

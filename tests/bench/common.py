@@ -4,8 +4,8 @@ A benchmark is a script in this folder that scoreboard.py runs, and that also ru
 
     with common.benchmark(__doc__) as bench:
         ours = [common.run_timed([common.CKPTFS, "ls", path]) for _ in range(bench.repeat)]
-        seconds = bench.record("C2", "ckptfs", ours)
-        bench.judge("C2", "speed beside read_metadata", theirs / seconds, at_least=10)
+        seconds = bench.record("open", "ckptfs", ours)
+        bench.judge("open", "speed beside read_metadata", theirs / seconds, at_least=10)
 """
 
 import argparse
@@ -140,18 +140,18 @@ class Results:
             extra.setdefault("peak_bytes", max(run.peak_bytes for run in runs))
             extra.setdefault("disk_bytes", max(run.disk_bytes for run in runs))
         self.write("time", row=row, who=who, seconds=seconds, runs=times, **extra)
-        print(f"{row:5} {who:44} {seconds:8.3f} s  {describe(extra)}", flush=True)
+        print(f"{row:11} {who:44} {seconds:8.3f} s  {describe(extra)}", flush=True)
         return seconds
 
     def failed(self, row, who, reason):
         self.write("failure", row=row, who=who, reason=reason)
-        print(f"{row:5} {who:44} FAILED: {reason}", flush=True)
+        print(f"{row:11} {who:44} FAILED: {reason}", flush=True)
 
     def judge(self, row, what, value, *, at_least=None, at_most=None, unit="x"):
         """Notes a figure beside its target. Without a target it is only reported."""
         verdict = make_verdict(row, what, value, at_least=at_least, at_most=at_most, unit=unit)
         self.write("verdict", **verdict)
-        print("{:5} {:44} {:>10}  {} {}".format(*verdict_cells(verdict)), flush=True)
+        print("{:11} {:44} {:>10}  {} {}".format(*verdict_cells(verdict)), flush=True)
 
 
 def make_verdict(row, what, value, *, at_least=None, at_most=None, unit="x"):

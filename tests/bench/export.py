@@ -1,4 +1,4 @@
-"""Row C7, export beside dcp_to_torch_save; and from_pretrained on the view beside converting.
+"""Export beside dcp_to_torch_save; and from_pretrained on the view beside converting.
 
 The model is a Llama with random weights, saved as DCP by four ranks. The source is warm. An export
 is synced before it gets its name, so the peer is timed both with and without syncing its output.
@@ -78,13 +78,13 @@ def time_export(bench, source, weights):
         synced.append(theirs[-1].seconds + common.call_timed(lambda: sync(file)).seconds)
         check(torch.load(file, mmap=True), weights)
         file.unlink()
-    seconds = bench.record("C7", "ckptfs export, synced", ours)
-    peer = bench.record("C7", "dcp_to_torch_save", theirs)
-    peer_synced = bench.record("C7", "dcp_to_torch_save, synced", synced)
-    bench.judge("C7", "speed beside dcp_to_torch_save", peer / seconds, at_least=2)
-    bench.judge("C7", "the same, both synced", peer_synced / seconds)
+    seconds = bench.record("export", "ckptfs export, synced", ours)
+    peer = bench.record("export", "dcp_to_torch_save", theirs)
+    peer_synced = bench.record("export", "dcp_to_torch_save, synced", synced)
+    bench.judge("export", "speed beside dcp_to_torch_save", peer / seconds, at_least=2)
+    bench.judge("export", "the same, both synced", peer_synced / seconds)
     peak = max(run.peak_bytes for run in ours) / common.MIB
-    bench.judge("C7", "memory", peak, at_most=512, unit="MiB")
+    bench.judge("export", "memory", peak, at_most=512, unit="MiB")
 
 
 def time_from_pretrained(bench, source, weights):

@@ -1,4 +1,4 @@
-"""Row C6: loading into CPU tensors from Python, warm, beside dcp.load and safetensors."""
+"""Loading into CPU tensors from Python, warm, beside dcp.load and safetensors."""
 
 import multiprocessing
 import os
@@ -58,7 +58,7 @@ def compare(bench, want, path, contenders):
             if not all(torch.equal(got[name], tensor) for name, tensor in want.items()):
                 raise SystemExit(f"{who} loaded wrong bytes")
             runs[who].append(run.seconds)
-    return {who: bench.record("C6", who, seconds) for who, seconds in runs.items()}
+    return {who: bench.record("host", who, seconds) for who, seconds in runs.items()}
 
 
 def resharded(bench, state):
@@ -79,7 +79,7 @@ def resharded(bench, state):
     seconds = compare(bench, state, path, theirs | ours)
     for who, target in zip(ours, (3, None), strict=True):
         bench.judge(
-            "C6", f"{who}, beside dcp.load", seconds["dcp.load"] / seconds[who], at_least=target
+            "host", f"{who}, beside dcp.load", seconds["dcp.load"] / seconds[who], at_least=target
         )
 
 
@@ -103,7 +103,7 @@ def from_safetensors(bench, state, what):
     for call, (theirs, ours) in pairs.items():
         contenders = {f"safetensors as {call}, {what}": theirs, f"{call}, {what}": ours}
         peer, own = compare(bench, state, path, contenders).values()
-        bench.judge("C6", f"{call}, {what}, beside safetensors", peer / own, at_least=1)
+        bench.judge("host", f"{call}, {what}, beside safetensors", peer / own, at_least=1)
 
 
 if __name__ == "__main__":

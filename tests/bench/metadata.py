@@ -1,4 +1,4 @@
-"""Rows C2 and C3: opening DCP metadata of a million chunks, and planning one rank's load from it.
+"""Opening DCP metadata of a million chunks, and planning one rank's load from it.
 Also opening a safetensors file of 100,000 tensors. The files are in the page cache."""
 
 import io
@@ -92,16 +92,16 @@ def measure_dcp(bench):
     their_opening, their_planning = zip(*theirs, strict=True)
 
     peak = max(run.peak_bytes for run in runs)
-    seconds = bench.record("C2", "ckptfs", opening, peak_bytes=peak)
-    ratio = bench.record("C2", "read_metadata", their_opening) / seconds
-    bench.judge("C2", "speed beside read_metadata", ratio, at_least=10)
+    seconds = bench.record("open", "ckptfs", opening, peak_bytes=peak)
+    ratio = bench.record("open", "read_metadata", their_opening) / seconds
+    bench.judge("open", "speed beside read_metadata", ratio, at_least=10)
     share = peak / max(their_opening[0].peak_bytes, 1)
-    bench.judge("C2", "memory beside read_metadata", share, at_most=0.25)
+    bench.judge("open", "memory beside read_metadata", share, at_most=0.25)
 
-    seconds = bench.record("C3", "ckptfs", planning)
-    ratio = bench.record("C3", "create_read_items_for_chunk_list", their_planning) / seconds
-    bench.record("C3", "ckptfs, locating and reading too", loading)
-    bench.judge("C3", "speed beside PyTorch's planning", ratio, at_least=50)
+    seconds = bench.record("plan", "ckptfs", planning)
+    ratio = bench.record("plan", "create_read_items_for_chunk_list", their_planning) / seconds
+    bench.record("plan", "ckptfs, locating and reading too", loading)
+    bench.judge("plan", "speed beside PyTorch's planning", ratio, at_least=50)
 
 
 def measure_safetensors(bench):

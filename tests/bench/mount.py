@@ -1,4 +1,4 @@
-"""Rows C1, C4 and C5: reading, listing and slicing through a mount."""
+"""Reading, listing and slicing through a mount."""
 
 import hashlib
 import statistics
@@ -39,9 +39,9 @@ def read_whole(bench, point, source, matrix):
             make_cold(point, source)
             ours.append(seconds_to_read(command, [tensor]))
         what = f"{name}, {source.name}"
-        ratio = bench.record("C1", f"{what}: source", theirs)
-        ratio /= bench.record("C1", f"{what}: mount", ours)
-        bench.judge("C1", f"{what}: speed beside the source", ratio, at_least=target)
+        ratio = bench.record("cat", f"{what}: source", theirs)
+        ratio /= bench.record("cat", f"{what}: mount", ours)
+        bench.judge("cat", f"{what}: speed beside the source", ratio, at_least=target)
         with subprocess.Popen(command(tensor), stdout=subprocess.PIPE) as reader:
             digest = hashlib.file_digest(reader.stdout, "sha1").digest()
         assert digest == hashlib.sha1(matrix).digest()
@@ -69,7 +69,7 @@ def read_slices(bench, point, source, matrix):
             assert read(row) == matrix[row : row + rows].tobytes()
             costs.append(status(point)["disk_bytes"] - before)
         what = f"read for a 1 MiB slice, {read.__name__.replace('_', ' ')}"
-        bench.judge("C5", what, max(costs) / MIB, at_most=2, unit="MiB")
+        bench.judge("slice", what, max(costs) / MIB, at_most=2, unit="MiB")
 
 
 def list_tensors(bench, count):
@@ -87,10 +87,10 @@ def list_tensors(bench, count):
                     timed = common.run_timed(["ls", "-l", path])
                     assert timed.output.count(b".weight\n") == count
                     runs.append(timed.seconds)
-    ratio = bench.record("C4", f"ls -l of {count}: mount, cached", ours)
-    ratio /= bench.record("C4", f"ls -l of {count}: tmpfs", theirs)
-    bench.judge("C4", f"ls -l of {count}: time beside tmpfs", ratio, at_most=2)
-    bench.record("C4", f"ls -l of {count}: mount, first", first)
+    ratio = bench.record("ls", f"ls -l of {count}: mount, cached", ours)
+    ratio /= bench.record("ls", f"ls -l of {count}: tmpfs", theirs)
+    bench.judge("ls", f"ls -l of {count}: time beside tmpfs", ratio, at_most=2)
+    bench.record("ls", f"ls -l of {count}: mount, first", first)
     return statistics.median(first)
 
 
@@ -106,7 +106,7 @@ def main():
                     read_slices(bench, bench.folder / "mount", source, matrix)
         count = 1000 if bench.tiny else 100_000
         tenth, full = list_tensors(bench, count // 10), list_tensors(bench, count)
-        bench.judge("C4", "first listing, for ten times the tensors", full / tenth)
+        bench.judge("ls", "first listing, for ten times the tensors", full / tenth)
 
 
 if __name__ == "__main__":

@@ -56,10 +56,10 @@ def writing(bench, files):
         "compressed": [CKPTFS, "pack", source, files["compressed"], "--compress"],
     }
     make_warm(source)
-    took = compare(bench, "P1", commands, lambda name: files[name].unlink(missing_ok=True))
+    took = compare(bench, "pack-write", commands, lambda name: files[name].unlink(missing_ok=True))
     share = 100 * size / took["pack"] / ceiling
-    bench.judge("P1", "share of the disk's write ceiling", share, at_least=90, unit="%")
-    bench.judge("P1", "compressed size", size_of(files["compressed"]) / size, at_most=0.68)
+    bench.judge("pack-write", "share of the disk's write ceiling", share, at_least=90, unit="%")
+    bench.judge("pack-write", "compressed size", size_of(files["compressed"]) / size, at_most=0.68)
 
 
 def reading(bench, files):
@@ -68,18 +68,20 @@ def reading(bench, files):
         run_timed([CKPTFS, "diff", files["safetensors"], path])
         make_cold(path)  # so that all enter the page cache the same way
         make_warm(path)
-    took = compare(bench, "P2", verify)
+    took = compare(bench, "pack-verify", verify)
     cost = 100 * (took["pack"] / took["safetensors"] - 1)
-    bench.judge("P2", "cost of checksums, warm", cost, at_most=10, unit="%")
+    bench.judge("pack-verify", "cost of checksums, warm", cost, at_most=10, unit="%")
     added = 1000 * (took["pack"] - took["safetensors"]) * 1e9 / size_of(files["pack"])
-    bench.judge("P2", "time that checksums add to each GB", added, unit="ms")
-    bench.judge("P2", "time compressed, warm", took["compressed"] / took["pack"])
+    bench.judge("pack-verify", "time that checksums add to each GB", added, unit="ms")
+    bench.judge("pack-verify", "time compressed, warm", took["compressed"] / took["pack"])
     load = {name: [CKPTFS, "load", path, "--device=cpu"] for name, path in files.items()}
-    took = compare(bench, "P3", load)
+    took = compare(bench, "pack-load", load)
     cost = 100 * (took["pack"] / took["safetensors"] - 1)
-    bench.judge("P3", "cost of checksums, warm, into host memory", cost, at_most=10, unit="%")
+    bench.judge(
+        "pack-load", "cost of checksums, warm, into host memory", cost, at_most=10, unit="%"
+    )
     speed = took["pack"] / took["compressed"]
-    bench.judge("P3", "speed of a compressed pack beside a plain one", speed, at_least=0.85)
+    bench.judge("pack-load", "speed of a compressed pack beside a plain one", speed, at_least=0.85)
 
 
 def tiling(bench, source):
@@ -88,7 +90,7 @@ def tiling(bench, source):
     make_cold(tiled)
     rank = run_timed([CKPTFS, "load", tiled, "--device=cpu", "--io=direct", "--rank=1", *SPLIT])
     share = 100 * rank.disk_bytes / size_of(tiled)
-    bench.judge("P4", "share that one of four ranks reads", share, at_most=26, unit="%")
+    bench.judge("pack-tiles", "share that one of four ranks reads", share, at_most=26, unit="%")
     tiled.unlink()
 
 
@@ -99,9 +101,9 @@ def opening(bench):
     run_timed([CKPTFS, "pack", source, pack, "--compress", "--io=direct"])
     make_warm(pack)
     listings = {"safetensors": [CKPTFS, "ls", source], "pack": [CKPTFS, "ls", pack]}
-    took = compare(bench, "P5", listings)
+    took = compare(bench, "pack-open", listings)
     added = 1000 * (took["pack"] - took["safetensors"])
-    bench.judge("P5", "time that the index of 16 GB adds", added, unit="ms")
+    bench.judge("pack-open", "time that the index of 16 GB adds", added, unit="ms")
 
 
 def main():

@@ -2,7 +2,7 @@
 """Measures the hardware's ceilings, then ckptfs beside other loaders, and checks every byte.
 
   scoreboard.py all --out results.jsonl          everything; --plan tells how long it will take
-  scoreboard.py G2 G7 --layers 8 --only ckptfs --try 'ckptfs[threads=8,block_size=512K]'
+  scoreboard.py warm dcp-warm --layers 8 --only ckptfs --try 'ckptfs[threads=8,block_size=512K]'
   scoreboard.py --from results.jsonl --markdown tables.md --chart chart.svg
 
 The clock runs from a path until the preallocated tensors are filled and the device is idle, in a

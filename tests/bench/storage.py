@@ -56,9 +56,9 @@ def beside_fio(bench, file, size):
             result = one_pass(*arguments, f"--size={size}")
             ours.append(result["seconds"])
             theirs.append(fio(file, size, result))
-        seconds = bench.record("S1", f"ckptfs bench, {name}", ours, gb_s=rate(size, ours))
-        peer = bench.record("S1", f"fio, {name}", theirs, gb_s=rate(size, theirs))
-        bench.judge("S1", f"{name}, beside fio", 100 * peer / seconds, at_least=95, unit="%")
+        seconds = bench.record("fio", f"ckptfs bench, {name}", ours, gb_s=rate(size, ours))
+        peer = bench.record("fio", f"fio, {name}", theirs, gb_s=rate(size, theirs))
+        bench.judge("fio", f"{name}, beside fio", 100 * peer / seconds, at_least=95, unit="%")
 
 
 def rate(size, times):
@@ -80,12 +80,16 @@ def beside_tuned(bench, file, size, device):
         for name, flags in contenders.items():
             times[name].append(one_pass(file, *common_flags, *flags)["seconds"])
     tuned, direct, auto = (
-        bench.record("S2", f"{device}: {name}", runs, gb_s=rate(size, runs), limit=tuning["limit"])
+        bench.record(
+            "tuning", f"{device}: {name}", runs, gb_s=rate(size, runs), limit=tuning["limit"]
+        )
         for name, runs in times.items()
     )
     for name, seconds in ("in a mount", direct), ("without a mount", auto):
         share = 100 * tuned / seconds
-        bench.judge("S2", f"{device}: defaults {name}, beside tuned", share, at_least=90, unit="%")
+        bench.judge(
+            "tuning", f"{device}: defaults {name}, beside tuned", share, at_least=90, unit="%"
+        )
 
 
 @contextlib.contextmanager
@@ -107,7 +111,9 @@ def with_and_without_delay(bench, name, folder, seconds_in):
         for delay, runs in times.items():
             with slow_view(folder, delay, bench.folder / "slow") as point:
                 runs.append(seconds_in(point))
-    return [bench.record("S3", f"{name}, {us} us a request", runs) for us, runs in times.items()]
+    return [
+        bench.record("latency", f"{name}, {us} us a request", runs) for us, runs in times.items()
+    ]
 
 
 def slow_storage(bench, file, size):
@@ -119,7 +125,7 @@ def slow_storage(bench, file, size):
 
         quick, slow = with_and_without_delay(bench, f"io={io}", file.parent, read)
         share = 100 * quick / slow
-        bench.judge("S3", f"io={io}, delayed beside undelayed", share, at_least=80, unit="%")
+        bench.judge("latency", f"io={io}, delayed beside undelayed", share, at_least=80, unit="%")
     with slow_view(file.parent, 0, bench.folder / "slow") as point:
         one_pass(point / file.name, "--size=64M", "--validate")
 
@@ -137,7 +143,7 @@ def slow_checkpoint(bench):
         label = " ".join([name, *flags[1:]])
         quick, slow = with_and_without_delay(bench, f"DCP {label}", folder, command)
         waits = (slow - quick) / (DELAY_US / 1e6)
-        bench.judge("S3", f"{label}, {chunks} chunks", waits, at_most=chunks / 4, unit="waits")
+        bench.judge("latency", f"{label}, {chunks} chunks", waits, at_most=chunks / 4, unit="waits")
 
 
 def main():

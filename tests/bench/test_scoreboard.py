@@ -42,27 +42,32 @@ def test_verdicts_use_medians_the_best_peer_and_one_run(tmp_path):
         return {"kind": "run", "scene": scene, "who": who, "seconds": seconds, **sizes}
 
     lines = [
-        machine("G1", "G4"),
-        {"kind": "ceiling", "name": "read", "speed": 2e9},
+        machine("cold", "tp4-cold"),
+        {"kind": "ceiling", "name": "read", "speed": 2e9, "files": ["llama", "safetensors"]},
+        {"kind": "ceiling", "name": "read", "speed": 9e9, "files": ["llama", "dcp"]},
         *(run("ckptfs[io=direct]", seconds) for seconds in (4.1, 5, 9)),
         run("safetensors", 10),
         run("runai", 4),
         run("ckptfs[io=direct]", 4.2, ways=4),
         run("ckptfs[mount]", 4.8, ways=4),
         run("safetensors", 6, ways=4),
-        machine("G1"),
+        machine("cold"),
         run("ckptfs[mount]", 1),
     ]
     results, tables, chart = tmp_path / "results", tmp_path / "tables", tmp_path / "chart"
     results.write_text("\n".join(map(json.dumps, lines)))
     scoreboard("--from", results, "--markdown", tables, "--chart", chart)
 
-    rows = [row.strip("| ").split(" | ") for row in tables.read_text().splitlines()]
-    found = {(row[0], row[2], row[5]): row[-1] for row in rows if row[0] in ("G1", "G4")}
-    # runai read at 3 GB/s, which raises the ceiling. 90% of it excuses G4's ratio, and not G1's.
-    assert found["G1", "ckptfs[io=direct]", "0.8x as fast as the best peer"] == "MISSED"
-    assert found["G1", "ckptfs[io=direct]", "80% of the read ceiling"] == "MISSED"
-    assert found["G4", "ckptfs[io=direct]", "1.43x as fast as the best peer"] == "met"
-    assert found["G4", "ckptfs[mount]", "1.25x as fast as the best peer"] == "MISSED"
-    assert not any(key[:2] == ("G1", "ckptfs[mount]") for key in found)
+    rows = [
+        [cell.strip() for cell in row.split("|")[1:-1]] for row in tables.read_text().splitlines()
+    ]
+    found = {
+        (row[0], row[2], row[5]): row[-1] for row in rows if row and row[0] in ("cold", "tp4-cold")
+    }
+    # runai read at 3 GB/s, which raises these files' ceiling. 90% of it excuses a ratio.
+    assert found["cold", "ckptfs[io=direct]", "0.8x as fast as the best peer"] == "MISSED"
+    assert found["cold", "ckptfs[io=direct]", "80% of the read ceiling"] == ""
+    assert found["tp4-cold", "ckptfs[io=direct]", "1.43x as fast as the best peer"] == "met"
+    assert found["tp4-cold", "ckptfs[mount]", "1.25x as fast as the best peer"] == "MISSED"
+    assert not any(key[:2] == ("cold", "ckptfs[mount]") for key in found)
     assert "5.00 ckptfs, 0.8x" in chart.read_text()

@@ -17,6 +17,7 @@ SUSTAINED_SECONDS = 0.5
 class Figures:
     def __init__(self):
         self.machine, self.rows, self.ceilings, self.others = {}, [], {}, []
+        self.probes = {}  # by the ceiling's name, the model and the format
         self.runs, self.failures = collections.defaultdict(list), {}
 
     @classmethod
@@ -35,6 +36,8 @@ class Figures:
             self.machine, self.rows = line, line["rows"]
         elif line["kind"] == "ceiling":
             self.ceilings[line["name"]] = max(line["speed"], self.ceilings.get(line["name"], 0))
+            if "files" in line:
+                self.probes[line["name"], *line["files"]] = line["speed"]
         elif "scene" not in line:
             self.others.append(line)
         elif line["kind"] == "run":
@@ -63,17 +66,19 @@ class Figures:
         peers = [c for c in self.runs if c.scene in scenes and not c.is_ours and self.has(c)]
         return sorted(peers, key=self.seconds)[0]
 
-    def ceiling(self, name):
-        """The best probe's speed, unless a contender's median from the same disk was better."""
+    def ceiling(self, name, of=None):
+        """The probe's speed, unless a contender's median was better: on a case's files, or any."""
+        files = (of.scene.model, of.format) if of and name == "read" else None
         state, key = SEEN_IN.get(name, (None, None))
         seen = [
             statistics.median(run[key] / run["seconds"] for run in runs)
             for case, runs in self.runs.items()
             if case.scene.state == state
+            and files in (None, (case.scene.model, case.format))
             and case.format not in ("tmpfs", "sparse")
             and min(run["seconds"] for run in runs) >= SUSTAINED_SECONDS
         ]
-        return max([self.ceilings[name], *seen])
+        return max([self.probes[name, *files] if files else self.ceilings[name], *seen])
 
     def least_bytes(self, case):
         """The bytes that the case cannot avoid moving through its bottleneck."""

@@ -5,26 +5,23 @@ from html import escape
 from common import MIB, verdict_cells
 
 HEADLINES = {
-    "G1": "safetensors, cold",
-    "G13": "compressed pack, cold",
-    "G4": "one rank of four, cold",
-    "G12": "... from a tiled pack",
-    "G2": "safetensors, warm",
-    "G5": "one rank of four, warm",
-    "G7": "8-rank DCP, warm",
-    "G9": "3,122-tensor MoE, warm",
+    "cold": "safetensors, cold",
+    "compressed-cold": "compressed pack, cold",
+    "tp4-cold": "one rank of four, cold",
+    "tiled-cold": "... from a tiled pack",
+    "warm": "safetensors, warm",
+    "compressed-warm": "compressed pack, warm",
+    "tp4-warm": "one rank of four, warm",
+    "dcp-warm": "8-rank DCP, warm",
+    "moe-warm": "3,122-tensor MoE, warm",
 }
 
 
 def latest_verdicts(runs):
-    """For each figure, the last run that has it; rows in their natural order."""
+    """For each figure, the last run that has it; a row's figures stay together."""
     found = {(v["row"], v.get("case"), v["what"]): v for run in runs for v in run.verdicts()}
-
-    def position(verdict):
-        row = verdict["row"]
-        return (0, row[0] != "G", int(row[1:])) if row[1:].isdigit() else (1, 0, 0)
-
-    return sorted(found.values(), key=position)
+    rows = list(dict.fromkeys(row for row, _, _ in found))
+    return sorted(found.values(), key=lambda verdict: rows.index(verdict["row"]))
 
 
 def figure(verdict):
@@ -48,9 +45,9 @@ def summary(verdicts):
         if case:
             scenes = {c.scene for r, c in groups if r == row and c}
             who = f"{case.who}, {case.scene}" if len(scenes) > 1 else case.who
-            yield f"{row:10} {who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
+            yield f"{row:15} {who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
         else:
-            yield from (f"{row:10} {text}" for text in figures)
+            yield from (f"{row:15} {text}" for text in figures)
 
 
 def verdict_table(verdicts):

@@ -1,4 +1,4 @@
-"""How each format is made, by its own writer. Row G14 times these same saves."""
+"""How each format is made, by its own writer. The row `save` times these same saves."""
 
 import contextlib
 import dataclasses

@@ -186,12 +186,12 @@ class Session(common.Results):
         except (child.RunError, AssertionError, OSError, subprocess.SubprocessError) as error:
             self.note_failure(case, " ".join(str(error).split())[-400:] or repr(error))
 
-    def measure_disk(self, name, measure, folder):
+    def measure_disk(self, name, measure, folder, **where):
         """Disks drift, so each file that we read is probed just before its loads."""
         if (name == "write" and name in self.figures.ceilings) or self.time_left() < 10:
             return
         self.await_leavers()
-        self.note_ceiling(name, measure(folder, 0.02 if self.args.tiny else 3), folder=folder.name)
+        self.note_ceiling(name, measure(folder, 0.02 if self.args.tiny else 3), **where)
 
     def run_file(self, cases, wanted_ceilings, timed_saves):
         """Runs the cases that share one model in one format. Repeats take turns."""
@@ -205,7 +205,8 @@ class Session(common.Results):
             on_disk = cases[0].format != "sparse" and folder.exists()
             ours = any(case.is_ours for case in group)
             if state == "cold" and "read" in wanted_ceilings and on_disk and ours:
-                self.measure_disk("read", ceilings.read_speed, folder)
+                files = cases[0].scene.model, cases[0].format
+                self.measure_disk("read", ceilings.read_speed, folder, files=files)
             for turn, case in itertools.product(range(turns), group):
                 if self.deserves_run(case, turn):
                     self.attempt(case)
