@@ -13,11 +13,12 @@
  */
 static const struct kind {
 	const char *pattern;
-	const char *total; /* what comes before the size of the set, if the names have that */
-	unsigned first;	   /* the lowest number */
-	bool needs_first;  /* without it, the numbers may be anything, such as LoRA's ranks */
-	bool has_more;	   /* a later kind may apply to another number in the name */
-	bool is_counted;   /* where the files are a checkpoint's, they record how many they are */
+	const char *total;  /* what comes before the size of the set, if the names have that */
+	unsigned first;	    /* the lowest number */
+	bool needs_first;   /* without it, the numbers may be anything, such as LoRA's ranks */
+	bool has_more;	    /* a later kind may apply to another number in the name */
+	bool is_counted;    /* where the files are a checkpoint's, they record how many they are */
+	bool needs_members; /* it is a set only where several files open as one checkpoint */
 } kinds[] = {
 	/* A rank writes only those of HuggingFaceStorageWriter's files that it has parts of. */
 	{ "^(shard-)" NUMBER "-model-[0-9]+(-of-[0-9]+\\.safetensors)$", .first = 1,
@@ -29,7 +30,9 @@ static const struct kind {
 	{ "^(rng_state_|random_states_|consolidated\\.)" NUMBER "(" WEIGHTS ")$", .first = 0 },
 	{ "^(.*zero_pp_rank_)" NUMBER "(" WEIGHTS ")$", .has_more = true, .is_counted = true },
 	{ "^(.*mp_rank_)" NUMBER "(|_[0-9]+|" WEIGHTS ")$", .is_counted = true },
+	{ "^(.*rank-[0-9]+-part-)" NUMBER "(\\.safetensors)$", .has_more = true },
 	{ "^(.*rank[-_]?)" NUMBER "(|" WEIGHTS ")$", .needs_first = true },
+	{ "^(|.*[^0-9])" NUMBER "(\\.safetensors)$", .first = 1, .needs_members = true },
 };
 
 static regex_t patterns[COUNT_OF(kinds)];
@@ -110,6 +113,7 @@ static int check_set(const char *folder, const struct numbered *first, const str
 
 	/* An index has the last word on the files that it names. */
 	if ((first->kind->needs_first && first->number) ||
+	    (first->kind->needs_members && (!is_member || first == last)) ||
 	    (is_member && has_suffix(members->items[0], ".json")))
 		return 0;
 	for (const struct numbered *file = first; file <= last; file++)
@@ -122,10 +126,10 @@ static int check_set(const char *folder, const struct numbered *first, const str
 	if (first->total || !is_member ||
 	    (first->kind->is_counted && has_suffix(first->name, ".pt")))
 		return 0;
-	error_format(
-		&text, EBADMSG,
-		"%s: nothing records how many ranks saved, so any after that of %s may be lost",
-		folder, last->name);
+	error_format(&text, EBADMSG, "%s: nothing records how many %s %s may be lost", folder,
+		     first->kind->needs_members ? "files there were, so any after" :
+						  "ranks saved, so any after that of",
+		     last->name);
 	return names_add(doubts, text.message, err);
 }
 

@@ -161,6 +161,11 @@ def test_verify_says_what_it_skipped(tmp_path):
         ("state_rank{}.pt", range(12), None),
         ("lora_rank_{}.pt", [8, 16], None),
         ("step{}.pt", [0, 100], None),
+        ("model_{}.safetensors", [0, 1, 3], 2),
+        ("model-{:05}.safetensors", [2, 3], 1),
+        ("model-{:05}.safetensors", range(1, 12), None),
+        ("model-rank-0-part-{}.safetensors", [0, 2], 1),
+        ("model_v{}.safetensors", [3], None),
     ],
 )
 def test_verify_sees_a_gap_in_numbered_files(tmp_path, pattern, numbers, missing):
@@ -171,6 +176,11 @@ def test_verify_sees_a_gap_in_numbered_files(tmp_path, pattern, numbers, missing
     if missing is not None:
         assert f"damaged: PATH: number {missing} is missing from the files like" in report
         assert "PATH: FAILED" in report
+
+
+def test_steps_in_one_folder_may_have_gaps(tmp_path):
+    write(tmp_path, {f"step{n}.safetensors": safetensors({"w": bytes([n])}) for n in (100, 200)})
+    assert verify(tmp_path).count(": ok") == 2
 
 
 def test_verify_reads_every_ranks_copy(tmp_path):
