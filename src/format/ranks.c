@@ -1,5 +1,6 @@
 #include "format/ranks.h"
 
+#include "catalog/nesting.h"
 #include "catalog/select.h"
 
 #define ITEMS_AHEAD 256
@@ -250,7 +251,7 @@ static int compare_all(struct ranks *ranks, struct ckptfs_error *err)
 	return 0;
 }
 
-/* ---- Parting ---- */
+/* ---- Entries that some ranks lack ---- */
 
 static bool is_sharded(const struct tensor *tensor)
 {
@@ -260,6 +261,87 @@ static bool is_sharded(const struct tensor *tensor)
 			return true;
 	return false;
 }
+
+/* For each tensor, and then for each value. */
+struct rolls {
+	struct roll {
+		size_t savers;
+		struct buf later; /* the ranks after the lowest, each after a comma */
+	} * items;
+	size_t count;
+};
+
+static void rolls_free(struct rolls *rolls)
+{
+	for (size_t i = 0; rolls->items && i < rolls->count; i++)
+		buf_free(&rolls->items[i].later);
+	free(rolls->items);
+}
+
+static struct roll *roll_of(const struct ranks *ranks, const struct rolls *rolls,
+			    const struct repeat *repeat)
+{
+	return rolls->items + (repeat->tensor ?
+				       repeat->tensor->index :
+				       ranks->catalog->tensors.count + repeat->value->index);
+}
+
+/* The last turn only marks the end, and a roll does not count the lowest rank. */
+static bool is_full(const struct ranks *ranks, const struct roll *roll)
+{
+	return roll->savers + 2 >= ranks->turns.count;
+}
+
+static int note_savers(const struct ranks *ranks, unsigned long lowest, const struct roll *roll,
+		       const char **nesting, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf text = { 0 };
+
+	if (is_full(ranks, roll))
+		return 0;
+	TRY(buf_check(&roll->later, err));
+	buf_printf(&text, "%s@%lu%s/%lu", *nesting ?: "", lowest, roll->later.data ?: "",
+		   ranks->turns.items[ranks->turns.count - 2].rank + 1);
+	TRY(buf_check(&text, err));
+	return catalog_keep_nesting(ranks->catalog, text.data, text.len, nesting, err);
+}
+
+/* Ends their nestings with who saved them, so that a rank's container gets no other's items. */
+static int mark_partial(const struct ranks *ranks, struct ckptfs_error *err)
+{
+	const struct catalog *catalog = ranks->catalog;
+	const struct repeat *repeats = ranks->repeats.items;
+	size_t tensors = catalog->tensors.count;
+	CLEANUP(rolls_free) struct rolls rolls = { .count = tensors + catalog->values.count };
+
+	if (ranks->turns.count <= 2)
+		return 0;
+	rolls.items = calloc(rolls.count + 1, sizeof(*rolls.items));
+	if (!rolls.items)
+		return error_no_memory(err);
+	for (size_t i = 0; i < ranks->repeats.count; i++)
+		roll_of(ranks, &rolls, &repeats[i])->savers++;
+	for (size_t i = 0; i < ranks->repeats.count; i++) {
+		struct roll *roll = roll_of(ranks, &rolls, &repeats[i]);
+
+		if (!is_full(ranks, roll))
+			buf_printf(&roll->later, ",%lu", repeats[i].rank);
+	}
+	for (size_t t = 0; t + 1 < ranks->turns.count; t++) {
+		const struct turn *turn = &ranks->turns.items[t];
+
+		for (size_t i = turn->tensors; i < turn[1].tensors; i++)
+			if (!is_sharded(catalog->tensors.items[i]))
+				TRY(note_savers(ranks, turn->rank, &rolls.items[i],
+						&catalog->tensors.items[i]->nesting, err));
+		for (size_t i = turn->values; i < turn[1].values; i++)
+			TRY(note_savers(ranks, turn->rank, &rolls.items[tensors + i],
+					&catalog->values.items[i]->nesting, err));
+	}
+	return 0;
+}
+
+/* ---- Parting ---- */
 
 static int copy_tensor(struct catalog *catalog, const struct repeat *repeat,
 		       struct ckptfs_error *err)
@@ -415,6 +497,7 @@ int ranks_settle(struct ranks *ranks, struct ckptfs_error *err)
 {
 	TRY(ranks_begin(ranks, 0, err)); /* to mark the end of the last */
 	TRY(compare_all(ranks, err));
+	TRY(mark_partial(ranks, err));
 	TRY(refuse_sharded(ranks, err));
 	TRY(copy_repeats(ranks, err));
 	TRY(rename_lowest(ranks, err));

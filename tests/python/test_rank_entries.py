@@ -203,6 +203,32 @@ def test_entries_that_differ_in_kind_or_that_some_ranks_lack(tmp_path):
             assert plain(got) == {"first": [1], **plain(state)}
 
 
+def test_a_container_gets_no_item_of_another_rank(tmp_path, mount):
+    import torch
+    from python.zoo import Holder
+
+    queues, seen = ([10, 11, 12], [20, 21], [30], []), ({"a": 1, "z": 1}, {"b": 1, "z": 2}, {}, {})
+    states = [
+        {"queue": [*map(torch.tensor, queue)], "seen": own | {"all": 0}}
+        for queue, own in zip(queues, seen, strict=True)
+    ]
+    for rank, state in enumerate(states):
+        alone = {} if rank else {"log": {"epoch": 3}}
+        save_as_rank(tmp_path / "save", rank, {"data": state, **alone})
+    run("pack", tmp_path / "save", tmp_path / "pack")
+    for source in tmp_path / "save", tmp_path / "pack", mount(tmp_path / "save"):
+        for rank, state in enumerate(states):
+            got = {"data": Holder({"queue": [torch.tensor(0)] * 3}), "log": Holder({})}
+            ckptfs.load_into(got, source, rank=rank)
+            assert (got["data"].state, got["log"].state) == (state, {} if rank else {"epoch": 3})
+            ckptfs.load_into(got := {"data": {"queue": [], "seen": {}}}, source, rank=rank)
+            assert got["data"] == state
+        with pytest.raises(KeyError, match=r"'data\.queue\.0' is missing"):
+            ckptfs.load_into({"data": Holder({})}, source, rank=4)
+        with pytest.raises(KeyError, match=r"'data\.seen\.a' is missing"):
+            ckptfs.load_into({"data": Holder({"seen": {"a": 0}})}, source, rank=1)
+
+
 def save_with(kind, path, rank, state):
     from torch.distributed.checkpoint._extension import ZStandard
     from torch.distributed.checkpoint.filesystem import SerializationFormat

@@ -78,11 +78,18 @@ class Builder:
     def build(self, prefix: str, like: Any, required: bool = False) -> Any:
         """With `required`, a key or a deeper tensor of `like` that is not stored is missing."""
         stored, entries, tensors = self.stored, [], 0
-        if prefix and stored.has(prefix[:-1]):
+        if prefix and stored.is_leaf(prefix[:-1]):
             leaf = self.leaf(prefix[:-1], like)
             return self.reconcile(prefix, like, leaf, True) if required else leaf
         slots: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
-        for name in sorted(stored.under(prefix), key=stored.position):
+        names, others = stored.share_of(prefix, may_be_empty=required)
+        for name in others:
+            steps, place = self.locate(name, len(prefix), like)
+            # To drop what the destination names would hide that the ranks have changed roles.
+            is_held = place is not None and not isinstance(place, Beside | Mapping | list)
+            if is_held and isinstance(steps[-1].container, dict):
+                stored.missing.append(name)
+        for name in sorted(names, key=stored.position):
             # Nearly all of an optimizer is of this form, and locate() would take most of the time.
             above, _, key = name.rpartition(".")
             if above in self.slots and key.isidentifier():

@@ -15,7 +15,7 @@ from ._arguments import Dims, Options, Path, encode_options
 from ._arrays import CASTABLE, Allocator, as_torch, describe, dtype_code, in_values, is_array
 from ._batch import Batch
 from ._keys import Step, steps_of
-from ._ranks import own_entries
+from ._ranks import Savers, current_rank, own_entries, savers_of
 from ._shards import full_shape, local_pieces
 from ._values import read_value
 
@@ -64,7 +64,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     def _list_entries(self, rank: int | None) -> None:
         self._tensors = _core.tensor_names(self._handle)
         self._values = _core.value_names(self._handle)
-        self._rank_entries = own_entries(rank, self._tensors, self._values)
+        self._rank = current_rank() if rank is None else rank
+        self._rank_entries = own_entries(self._rank, self._tensors, self._values)
 
     @property
     def _handle(self) -> _core.Handle:
@@ -129,6 +130,10 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         if listed is None:
             return None
         return _core.nesting(self._handle, listed.encode(errors="surrogateescape"))
+
+    def _savers(self, name: str) -> Savers | None:
+        listed = self._rank_entries.get(name) or name
+        return savers_of(_core.nesting(self._handle, listed.encode(errors="surrogateescape")))
 
     def close(self) -> None:
         """Frees the files, threads and buffers, once the loads that are running have ended."""

@@ -19,7 +19,7 @@ from ._values import Opaque
 
 HEX = "((?:[0-9a-f]{2})+)"
 STEP = re.compile(rf"(?:\{{{HEX}\}})?(?:([sklti])|p\({HEX}\))(\+*)(?:#([0-9]{{1,9}}))?")
-NESTING = re.compile(f"(?:{STEP.pattern})+(?:=[A-Z])?")
+NESTING = re.compile(f"(?:{STEP.pattern})+(?:=[A-Z])?(?:@[0-9,/]+)?")
 NUMPY, WITH_GRAD, PARAMETER, FROZEN_PARAMETER = "NGPF"  # what a tensor was, if not a plain one
 INTEGER = re.compile("0|-?[1-9][0-9]{0,4000}")
 SEQUENCES: dict[str, Any] = {"l": [], "t": ()}
@@ -69,7 +69,7 @@ def empty_container(letter: str, pickled: bytes) -> tuple[Any, bytes]:
 
 
 def guise_of(nesting: bytes | None) -> str:
-    return (nesting or b"").partition(b"=")[2].decode("latin-1")
+    return (nesting or b"").partition(b"=")[2][:1].decode("latin-1")
 
 
 def unpickled_key(pickled: bytes, text: str, weights_only: bool) -> Any:

@@ -52,7 +52,7 @@ class Loader:
     def visit(self, name: str, prefix: str, node: Any) -> Any:
         """Returns what is to take the node's place, which is the node if it can be filled."""
         stored = self.stored
-        is_value = bool(prefix) and name in self.checkpoint._values
+        is_value = bool(prefix) and name in self.checkpoint._values and stored.is_leaf(name)
         if is_torch(node) or (not is_value and is_array(node)):
             self.visit_array(name, node)
         elif instance_of(node, "torch.nn", "Module"):

@@ -1,8 +1,25 @@
 """The entries that ranks saved differently under one name, which are listed as NAME@rankN."""
 
+import functools
+import re
 import sys
+from typing import NamedTuple
 
 MARK = "@rank"
+SAVERS = re.compile(rb"@([0-9]{1,20}(?:,[0-9]{1,20})*)/([0-9]{1,20})\Z")
+
+
+class Savers(NamedTuple):
+    """Of an entry that some of a save's ranks lack."""
+
+    ranks: frozenset[int]
+    world_size: int
+
+
+@functools.lru_cache(maxsize=256)
+def savers_of(nesting: bytes | None) -> Savers | None:
+    found = SAVERS.search(nesting or b"")
+    return found and Savers(frozenset(map(int, found[1].split(b","))), int(found[2]))
 
 
 def current_rank() -> int:
@@ -10,7 +27,7 @@ def current_rank() -> int:
     return dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
 
 
-def own_entries(rank: int | None, *tables: dict[str, int]) -> dict[str, str | None]:
+def own_entries(rank: int, *tables: dict[str, int]) -> dict[str, str | None]:
     """Renames this rank's NAME@rankN to NAME, and drops those of the other ranks.
 
     A rank that saved none finds no NAME, and sees them all as they are listed. A NAME that is
@@ -21,7 +38,7 @@ def own_entries(rank: int | None, *tables: dict[str, int]) -> dict[str, str | No
     sources: dict[str, str | None] = {}
     if not any(MARK in "".join(table) for table in tables):
         return sources
-    own = str(current_rank() if rank is None else rank)
+    own = str(rank)
     groups: dict[str, dict[str, dict[str, int]]] = {}
     for table in tables:
         for listed in table:

@@ -24,6 +24,7 @@ from ._arrays import (
 from ._checkpoint import Checkpoint, misfit
 from ._keys import versions_of
 from ._modules import EXTRA_STATE
+from ._ranks import MARK
 from ._shards import is_sharded
 from ._values import Opaque, read_value
 from ._writes import Source
@@ -71,6 +72,30 @@ class Stored:
             return [*self.checkpoint._tensors, *self.checkpoint._values]
         names, end = self.sorted_names, prefix[:-1] + "/"  # the character after a dot
         return names[bisect.bisect_left(names, prefix) : bisect.bisect_left(names, end)]
+
+    def is_leaf(self, name: str) -> bool:
+        """Where one rank saved an empty list, another may have saved items."""
+        if not self.has(name):
+            return False
+        savers = self.checkpoint._savers(name)
+        return not savers or self.checkpoint._rank in savers.ranks or not self.under(name + ".")
+
+    def share_of(self, prefix: str, may_be_empty: bool) -> tuple[list[str], list[str]]:
+        """The names under a prefix that make this rank's container, and those of other ranks.
+
+        DCP stores nothing of an empty dict. A new rank gets a container only if all agree on it.
+        """
+        checkpoint, names, rank = self.checkpoint, self.under(prefix), self.checkpoint._rank
+        savers = {name: it for name in names if (it := checkpoint._savers(name))}
+        differing = [it for it in names if checkpoint._rank_entries.get(it, it) is None]
+        others = {*differing, *(name for name, it in savers.items() if rank not in it.ranks)}
+        own = [name for name in names if name not in others]
+        if (own or may_be_empty) and any(rank < it.world_size for it in savers.values()):
+            return own, sorted(others)
+        if not differing and len({*savers.values()}) < 2:
+            return names, []
+        self.missing += dict.fromkeys(it.rpartition(MARK)[0] or it for it in sorted(others))
+        return own, []
 
     @functools.cached_property
     def sorted_names(self) -> list[str]:
