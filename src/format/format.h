@@ -81,5 +81,5 @@ const struct format *format_of(const struct catalog *catalog);
 int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),
 		void *arg, struct ckptfs_error *err);
 
-/* Appends the text of a value that torch.save wrote, compressed or not. */
+/* Appends the text of a value that torch.save wrote, compressed or not. 1 if it omits a part. */
 int format_render_blob(const struct source *blob, struct buf *text, struct ckptfs_error *err);
