@@ -55,9 +55,19 @@ static void report_taken(const struct catalog *catalog, struct buf *line)
 static bool was_visited(const struct catalog *catalog, const char *folder, const char *name)
 {
 	AUTO_FREE char *path = path_join(folder, name);
+	size_t len = path ? strlen(path) : 0;
 
-	return !path || table_get(&catalog->file_paths, path, strlen(path)) ||
-	       names_find(&catalog->asset_folders, path);
+	if (!path || table_get(&catalog->file_paths, path, len) ||
+	    names_find(&catalog->asset_folders, path))
+		return true;
+	for (size_t i = 0; i < catalog->files.count; i++) {
+		const struct catalog_file *entry = catalog->files.items[i];
+
+		if (entry->role != FILE_ASSET && !strncmp(entry->file.path, path, len) &&
+		    entry->file.path[len] == '/')
+			return true;
+	}
+	return false;
 }
 
 static void report_left(const struct catalog *catalog, const char *path, struct buf *line)

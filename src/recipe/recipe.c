@@ -25,19 +25,16 @@ static int derive(const struct attempt *attempt, const struct trainer *trainer)
 	return weights_derive(attempt->catalog, trainer, attempt->model, attempt->err);
 }
 
-/* Wrappers lie outermost first in their table. DeepSpeed's format leaves no doubt about its own. */
+/* Wrappers lie outermost first in their table. A config shows that there is a model in them. */
 static int unwrap_all(const struct attempt *attempt)
 {
 	const struct catalog *catalog = attempt->catalog;
 
-	for (const struct wrapper *it = wrappers; it->name; it++) {
-		bool is_format = !strcmp(it->name, catalog->format);
-
-		if ((is_format ||
+	for (const struct wrapper *it = wrappers; it->name; it++)
+		if ((wrapper_is_named(it, catalog) ||
 		     (catalog_has_config(catalog) && strcmp(it->name, "deepspeed") != 0)) &&
 		    wrapper_applies(it, attempt->model))
 			TRY(unwrap(attempt, it));
-	}
 	return 0;
 }
 

@@ -5,12 +5,21 @@
 #include "format/model/config.h"
 
 const struct wrapper wrappers[] = {
-	{ "lightning", "state_dict.", false, true },
-	{ "accelerate", "model.", true, false },
-	{ "deepspeed", "module.", false, false },
-	{ "ddp", "module.", false, false },
+	{ "lightning", "state_dict.", .holds_attribute = true,
+	  .signs = { "pytorch-lightning_version", "meta.pt" } },
+	{ "accelerate", "model.", .is_also_a_name = true },
+	{ "deepspeed", "module.", .signs = { "ds_version" } },
+	{ "ddp", .prefix = "module." },
 	{ 0 },
 };
+
+bool wrapper_is_named(const struct wrapper *wrapper, const struct catalog *catalog)
+{
+	for (size_t i = 0; i < COUNT_OF(wrapper->signs) && wrapper->signs[i]; i++)
+		if (catalog_value(catalog, wrapper->signs[i], strlen(wrapper->signs[i])))
+			return true;
+	return !strcmp(wrapper->name, catalog->format);
+}
 
 static bool begins(const struct tensor *tensor, const char *prefix, size_t len)
 {

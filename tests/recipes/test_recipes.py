@@ -166,3 +166,18 @@ def test_from_pretrained_takes_a_step_as_it_lies(tmp_path, mount, case, mounted)
     step = shutil.copytree(FIXTURES / case / "step-1", tmp_path / "run/step-1")
     model = ckptfs.from_pretrained(AutoModelForCausalLM, mount(step) if mounted else step)
     assert_gives_the_trainers_logits(model, case)
+
+
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcps_reader_gives_derived_tensors():
+    import ckptfs.dcp
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    case = FIXTURES / "titan05-llama"
+    wanted = load_file(case / "expected.safetensors")
+    state = {name: torch.zeros(it.shape) for name, it in wanted.items()}
+    reader = ckptfs.dcp.Reader(case / "step-1", recipe="auto", assets=case / "assets")
+    dcp.load(state, storage_reader=reader, no_dist=True)
+    assert_same({name: it.numpy() for name, it in state.items()}, wanted)

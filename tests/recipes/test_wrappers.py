@@ -57,6 +57,13 @@ def test_the_prefix_comes_off(tmp_path, model, save):
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
+def test_lightning_is_known_without_a_config(tmp_path, model):
+    by_lightning(model, tmp_path / "saved")
+    run("export", tmp_path / "saved", tmp_path / "out")
+    found = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    assert found.keys() == {f"backbone.{name}" for name in model.state_dict()}
+
+
 def test_names_that_only_begin_alike_are_kept(tmp_path, model):
     import torch
     from safetensors.torch import load_file
