@@ -8,5 +8,9 @@ libcore_la_SOURCES += \
 	src/analyze/series.c \
 	src/analyze/series.h \
 	src/analyze/stats.c \
-	src/analyze/stats.h
+	src/analyze/stats.h \
+	src/analyze/steps.c \
+	src/analyze/steps.h \
+	src/analyze/trainer.c \
+	src/analyze/trainer.h
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)

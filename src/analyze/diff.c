@@ -305,6 +305,28 @@ static int compare_tensors(struct diff *diff, bool first, struct progress *progr
 	return scan_run(&scan, subjects, count, err);
 }
 
+int diff_measure(struct diff *diff, struct progress *progress, long double *out,
+		 struct ckptfs_error *err)
+{
+	struct distance total = { 0 };
+
+	*out = NAN;
+	for (size_t i = 0; i < diff->entries.count; i++) {
+		struct diff_entry *entry = &diff->entries.items[i];
+
+		entry->tolerance = &diff->tolerance;
+		entry->verdict = first_verdict(entry);
+		if (entry->verdict != DIFF_EQUAL)
+			return 0;
+	}
+	TRY(compare_tensors(diff, true, progress, err));
+	for (size_t i = 0; i < diff->entries.count; i++)
+		distance_join(&total, &diff->entries.items[i].distance);
+	if (diff->entries.count && !total.unmeasured)
+		*out = sqrtl(total.squares);
+	return 0;
+}
+
 /* ---- Checkpoints ---- */
 
 static int compare_values(void *arg, size_t index, struct ckptfs_error *err)

@@ -55,6 +55,12 @@ struct diff {
 
 /* Adds the bytes to read to the total of `progress`, which may be NULL. */
 int diff_run(struct diff *diff, struct progress *progress, struct ckptfs_error *err);
+/*
+ * For pairs of tensors that the caller has put in `entries`: the L2 norm of all their differences.
+ * It is NaN if there are none, if a pair cannot be compared, or if a NaN or Inf is on one side.
+ */
+int diff_measure(struct diff *diff, struct progress *progress, long double *out,
+		 struct ckptfs_error *err);
 void diff_free(struct diff *diff);
 
 /* The L2 norm of a - b over that of b. */

@@ -78,6 +78,35 @@ static enum verdict worst(const struct diff *diff)
 	return diff->entries.count ? diff->entries.items[0].verdict : DIFF_EQUAL;
 }
 
+/* The entries under one folded name, or all: their largest figures, and all their mismatches. */
+struct row {
+	long double max_abs, relative;
+	uint64_t mismatches, count;
+};
+
+static void join_row(struct row *row, const struct diff_entry *entry)
+{
+	row->max_abs = MAX(row->max_abs, entry->distance.max_abs);
+	row->relative = MAX(row->relative, distance_relative(&entry->distance));
+	row->mismatches += entry->distance.mismatches;
+	row->count += box_volume(entry->tensors[0]->ndim, entry->tensors[0]->shape);
+}
+
+/* What is tied on both sides counts once. */
+static struct row total_of(const struct diff *diff)
+{
+	struct row total = { 0 };
+
+	for (size_t i = 0; i < diff->entries.count; i++) {
+		const struct diff_entry *entry = &diff->entries.items[i];
+		const struct tensor *a = entry->tensors[0], *b = entry->tensors[1];
+
+		if (was_measured(entry) && (a->tied_to == a || b->tied_to == b))
+			join_row(&total, entry);
+	}
+	return total;
+}
+
 static void add_shape(const struct tensor *tensor, struct buf *out)
 {
 	buf_puts(out, "[");
@@ -110,8 +139,12 @@ static void add_entry_json(const struct diff_entry *entry, struct buf *out)
 
 static void add_json(const struct diff *diff, struct buf *out)
 {
-	buf_printf(out, "{\"same\": %s, \"entries\": [",
-		   worst(diff) < DIFF_CLOSE ? "false" : "true");
+	struct row total = total_of(diff);
+
+	buf_printf(out,
+		   "{\"same\": %s, \"mismatches\": %" PRIu64 ", \"elements\": %" PRIu64
+		   ", \"entries\": [",
+		   worst(diff) < DIFF_CLOSE ? "false" : "true", total.mismatches, total.count);
 	for (size_t i = 0; i < diff->entries.count; i++) {
 		buf_puts(out, i ? ",\n  " : "\n  ");
 		add_entry_json(&diff->entries.items[i], out);
@@ -159,12 +192,6 @@ static void describe(const struct diff_entry *entry, struct buf *out)
 	}
 }
 
-/* The entries under one folded name: their largest figures, and all their mismatches. */
-struct row {
-	long double max_abs, relative;
-	uint64_t mismatches, count;
-};
-
 static void add_row(struct columns *table, const struct diff_entry *entry, const struct row *row,
 		    const struct buf *name, const struct buf *note)
 {
@@ -183,14 +210,6 @@ static void add_row(struct columns *table, const struct diff_entry *entry, const
 			       entry->verdict < DIFF_NUMBERS || entry->distance.unmeasured ?
 							      ROW_BAD :
 							      ROW_PLAIN);
-}
-
-static void join_row(struct row *row, const struct diff_entry *entry)
-{
-	row->max_abs = MAX(row->max_abs, entry->distance.max_abs);
-	row->relative = MAX(row->relative, distance_relative(&entry->distance));
-	row->mismatches += entry->distance.mismatches;
-	row->count += box_volume(entry->tensors[0]->ndim, entry->tensors[0]->shape);
 }
 
 static int add_table(const struct diff_entry *entries, size_t count, struct buf *out,
@@ -232,6 +251,7 @@ static int add_table(const struct diff_entry *entries, size_t count, struct buf 
 static int add_text(const struct diff *diff, struct buf *out, struct ckptfs_error *err)
 {
 	size_t counts[DIFF_EQUAL + 1] = { 0 }, total = diff->entries.count, alone;
+	struct row all = total_of(diff);
 
 	for (size_t i = 0; i < total; i++)
 		counts[diff->entries.items[i].verdict]++;
@@ -240,6 +260,10 @@ static int add_text(const struct diff *diff, struct buf *out, struct ckptfs_erro
 		TRY(add_table(diff->entries.items, total - counts[DIFF_EQUAL], out, err));
 		buf_puts(out, "\n");
 	}
+	if (all.mismatches)
+		buf_printf(out, "%" PRIu64 " of %" PRIu64 " elements do not match (%.3g%%).\n",
+			   all.mismatches, all.count,
+			   100.0 * (double)all.mismatches / (double)all.count);
 	if (worst(diff) < DIFF_UNSURE)
 		buf_printf(out, "Different: %zu unequal, %zu only in A, %zu only in B, ",
 			   total - alone - counts[DIFF_UNSURE] - counts[DIFF_CLOSE] -

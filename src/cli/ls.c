@@ -1,7 +1,9 @@
 /* ckptfs ls: a checkpoint's summary or manifest, or the checkpoints of a tree. */
+#include "analyze/steps.h"
 #include "cli/cli.h"
 #include "cli/print.h"
-#include "format/format.h"
+#include "format/folder.h"
+#include "format/reader.h"
 #include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/summary.h"
@@ -15,7 +17,7 @@ struct tree {
 };
 
 static void add_row(struct tree *tree, const char *path, const struct catalog *catalog,
-		    const struct ckptfs_error *failure)
+		    const struct buf *parts, const struct ckptfs_error *failure)
 {
 	struct totals totals = catalog ? catalog_totals(catalog) : (struct totals){ 0 };
 	struct columns *table = &tree->table;
@@ -27,6 +29,8 @@ static void add_row(struct tree *tree, const char *path, const struct catalog *c
 		columns_printf(table, "%s", human_size(totals.bytes).text);
 		if (totals.incomplete)
 			columns_printf(table, "%zu incomplete", totals.incomplete);
+		else if (parts->len)
+			columns_text(table, parts->data, parts->len);
 	} else {
 		for (int i = 0; i < 3; i++)
 			columns_printf(table, "-");
@@ -40,7 +44,7 @@ static void add_object(struct tree *tree, const char *path, const struct catalog
 {
 	struct buf *out = tree->out;
 
-	buf_puts(out, tree->count ? ",\n  {\"path\": " : "{\"checkpoints\": [\n  {\"path\": ");
+	buf_puts(out, tree->count ? ",\n  {\"path\": " : "\"checkpoints\": [\n  {\"path\": ");
 	buf_add_json(out, path, strlen(path));
 	if (catalog) {
 		struct totals totals = catalog_totals(catalog);
@@ -57,34 +61,43 @@ static void add_object(struct tree *tree, const char *path, const struct catalog
 	buf_puts(out, "}");
 }
 
-static int add_checkpoint(void *arg, const char *path, struct ckptfs_error *err)
+/* In the table, a part of a step has a row of its own only if something is wrong with it. */
+static int add_checkpoint(struct tree *tree, const struct steps *steps, size_t index,
+			  struct ckptfs_error *err)
 {
+	const struct run_item *item = &steps->items[index];
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
-	struct tree *tree = arg;
+	CLEANUP(buf_free) struct buf parts = { 0 };
 	struct ckptfs_error failure;
 
-	if (recipe_open(path, tree->options, &catalog, &failure) == -ENOMEM)
+	if (recipe_open(item->path, tree->options, &catalog, &failure) == -ENOMEM)
 		return error_no_memory(err);
-	(tree->json ? add_object : add_row)(tree, path, catalog, &failure);
+	for (size_t i = index + 1; !item->is_part && i < steps->count && steps->items[i].is_part;
+	     i++)
+		buf_printf(&parts, "%s%s", parts.len ? ", " : "with ",
+			   basename(steps->items[i].path));
+	if (tree->json)
+		add_object(tree, item->path, catalog, &failure);
+	else if (!item->is_part || !catalog || catalog_totals(catalog).incomplete)
+		add_row(tree, item->path, catalog, &parts, &failure);
 	tree->count++;
-	return 0;
+	return buf_check(&parts, err);
 }
 
-/* `err` says why the path is no checkpoint, and still does if none lies under it either. */
-static int list_tree(const struct args *args, struct buf *out, struct ckptfs_error *err)
+/* JSON begins with the key of the list, and closes the object. */
+static int list_steps(const struct args *args, const struct steps *steps, struct buf *out,
+		      struct ckptfs_error *err)
 {
 	struct tree tree = { .options = args->options,
 			     .json = args_flag(args, "json"),
 			     .table = { .align = "llrrl", .look = columns_look_of(stdout) },
 			     .out = out };
-	struct ckptfs_error no_checkpoint = *err;
-	int rc;
+	int rc = 0;
 
 	columns_heading(&tree.table, "CHECKPOINT\tFORMAT\tTENSORS\tSIZE");
-	rc = format_walk(args->operands[0], add_checkpoint, &tree, err);
-	if (rc == 0 && !tree.count)
-		rc = error_set(err, ENODATA, "%s", no_checkpoint.message);
-	else if (rc == 0 && tree.json)
+	for (size_t i = 0; rc == 0 && i < steps->count; i++)
+		rc = add_checkpoint(&tree, steps, i, err);
+	if (rc == 0 && tree.json)
 		buf_puts(out, "\n]}\n");
 	else if (rc == 0)
 		rc = columns_print(&tree.table, out, err);
@@ -92,22 +105,72 @@ static int list_tree(const struct args *args, struct buf *out, struct ckptfs_err
 	return rc;
 }
 
+/* Spares a lone checkpoint the walk, which opens each file beside it. `catalog` may be NULL. */
+static int may_have_steps(const struct catalog *catalog, const char *path, struct ckptfs_error *err)
+{
+	CLEANUP(listing_free) struct listing folder = { 0 };
+	AUTO_FREE char *absolute = NULL;
+
+	if (!path_is_folder(path) || path_absolute(path, &absolute, NULL) < 0 ||
+	    listing_read(&folder, absolute, NULL) < 0)
+		return 0;
+	for (size_t i = 0; i < folder.names.count; i++) {
+		AUTO_FREE char *child = path_join(absolute, folder.names.items[i]);
+
+		if (!child)
+			return error_no_memory(err);
+		if (strpbrk(folder.names.items[i], "0123456789") &&
+		    !(catalog && table_get(&catalog->file_paths, child, strlen(child))) &&
+		    path_is_folder(child))
+			return 1;
+	}
+	return 0;
+}
+
+static int describe(const struct args *args, const struct catalog *catalog, struct buf *out,
+		    struct ckptfs_error *err)
+{
+	unsigned look = columns_look_of(stdout) & ~(args_flag(args, "all") ? LOOK_FOLD : 0U);
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+
+	if (args_flag(args, "json")) {
+		manifest_print(catalog, out);
+		return buf_check(out, err);
+	}
+	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	return summary_print(engine, catalog, look, out, err);
+}
+
 static int run_ls(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	CLEANUP(steps_free) struct steps steps = { 0 };
 	CLEANUP(buf_free) struct buf text = { 0 };
-	unsigned look = columns_look_of(stdout);
-	int rc = recipe_open(args->operands[0], args->options, &catalog, err);
+	const char *path = args->operands[0];
+	bool json = args_flag(args, "json");
+	struct ckptfs_error failure;
+	int rc, looks;
 
-	if (args_flag(args, "all"))
-		look &= ~LOOK_FOLD;
-	if (rc == -ENODATA)
-		rc = list_tree(args, &text, err);
-	else if (rc == 0 && args_flag(args, "json"))
-		manifest_print(catalog, &text);
-	else if (rc == 0)
-		rc = summary_print(catalog, look, &text, err);
-	TRY(rc);
+	ONE_LOOK;
+	rc = recipe_open(path, args->options, &catalog, &failure);
+	/* A final model or a latest step that is damaged does not hide the others. */
+	if (rc == 0 || is_bad_content(rc) || rc == -EINPROGRESS)
+		TRY(looks = may_have_steps(catalog, path, err));
+	else
+		looks = rc == -ENODATA;
+	if (looks)
+		TRY(steps_find(path, &steps, err));
+	if (rc < 0 && !(rc == -ENODATA ? steps.count : steps.is_run))
+		return error_set(err, -rc, "%s", failure.message);
+	if (catalog)
+		TRY(describe(args, catalog, &text, err));
+	/* The list joins the manifest, as one more of its keys. */
+	if (catalog && steps.is_run && json)
+		text.len = (size_t)((char *)memrchr(text.data, '}', text.len) - text.data);
+	if (!catalog || steps.is_run) {
+		buf_puts(&text, !json ? (catalog ? "\n" : "") : catalog ? ", " : "{");
+		TRY(list_steps(args, &steps, &text, err));
+	}
 	return cli_print(&text, err);
 }
 

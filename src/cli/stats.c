@@ -1,10 +1,12 @@
 /* ckptfs stats: each tensor of a checkpoint, or each checkpoint of a run. */
 #include "analyze/stats.h"
 
+#include <math.h>
+
 #include "analyze/numbers.h"
+#include "analyze/steps.h"
 #include "cli/cli.h"
 #include "cli/print.h"
-#include "format/format.h"
 #include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/fold.h"
@@ -21,12 +23,27 @@ struct reading {
 	struct stats_list list;
 	size_t bad_tensors;
 	uint64_t nans, infs;
+	/* Of a run's step: the one before it, and how the weights stand. */
+	const char *before;
+	long double norm, distance;
 };
 
 static void reading_free(struct reading *reading)
 {
 	stats_list_free(&reading->list);
 	catalog_freep(&reading->catalog);
+}
+
+/* A step that cannot be read has said so in its own row. */
+static int measure_distance(struct reading *reading, struct progress *progress,
+			    struct ckptfs_error *err)
+{
+	CLEANUP(catalog_freep) struct catalog *before = NULL;
+	int rc = recipe_open(reading->before, reading->options, &before, err) ?:
+			 weights_distance(reading->engine, reading->catalog, before, progress,
+					  &reading->distance, err);
+
+	return rc == -ECANCELED || rc == -ENOMEM ? rc : 0;
 }
 
 static int read_checkpoint(void *arg, struct progress *progress, struct ckptfs_error *err)
@@ -42,7 +59,10 @@ static int read_checkpoint(void *arg, struct progress *progress, struct ckptfs_e
 		reading->nans += stats->nans;
 		reading->infs += stats->infs;
 	}
-	return 0;
+	reading->norm = weights_norm(reading->catalog, &reading->list);
+	reading->distance = NAN;
+	return reading->before && !isnan(reading->norm) ? measure_distance(reading, progress, err) :
+							  0;
 }
 
 static int reading_fill(struct reading *reading, struct ckptfs_error *err)
@@ -84,6 +104,12 @@ static void add_json(const struct reading *reading, struct buf *out)
 {
 	buf_puts(out, "{\"path\": ");
 	buf_add_json(out, reading->path, strlen(reading->path));
+	number_add_json(out, "norm", reading->norm, false);
+	if (reading->before) {
+		buf_puts(out, ", \"before\": ");
+		buf_add_json(out, reading->before, strlen(reading->before));
+		number_add_json(out, "distance", reading->distance, false);
+	}
 	buf_printf(out, ", \"nan\": %" PRIu64 ", \"inf\": %" PRIu64 ", \"tensors\": {",
 		   reading->nans, reading->infs);
 	for (size_t i = 0; i < reading->list.count; i++) {
@@ -197,10 +223,20 @@ static int show_checkpoint(struct reading *reading, bool json, struct ckptfs_err
 
 /* ---- A run ---- */
 
+/* A step, with all of its parts. */
+struct step_row {
+	const char *path;
+	uint64_t bytes, nans, infs;
+	size_t tensors, bad_tensors, unreadable;
+	long double norm, distance;
+};
+
 struct run {
 	const struct reading *like; /* the engine and options, and the run's folder */
 	bool json;
 	struct columns table;
+	struct step_row row, farthest;
+	size_t distances;
 	struct buf first_bad; /* the end of the report */
 	size_t count, unreadable;
 };
@@ -223,20 +259,47 @@ static void note_first_bad(struct run *run, const struct reading *reading)
 	add_findings(reading, &run->first_bad);
 }
 
-static void add_step_row(struct columns *table, const struct reading *reading, const char *fault)
+static void join_step(struct step_row *row, const struct reading *reading, bool is_part)
 {
-	columns_text(table, reading->path, strlen(reading->path));
-	if (fault) {
+	row->bytes += catalog_totals(reading->catalog).bytes;
+	row->tensors += reading->list.count;
+	row->bad_tensors += reading->bad_tensors;
+	row->nans += reading->nans;
+	row->infs += reading->infs;
+	if (!is_part) {
+		row->norm = reading->norm;
+		row->distance = reading->distance;
+	}
+}
+
+static void add_figure(struct columns *table, long double figure)
+{
+	columns_printf(table, "%s", isnan(figure) ? "-" : number_text(figure, false).text);
+}
+
+static void add_step_row(struct run *run)
+{
+	const struct step_row *row = &run->row;
+	struct columns *table = &run->table;
+
+	columns_text(table, row->path, strlen(row->path));
+	if (row->unreadable && !row->tensors) {
 		columns_printf(table, "unreadable");
 	} else {
-		columns_printf(table, "%s",
-			       human_size(catalog_totals(reading->catalog).bytes).text);
-		columns_printf(table, "%zu", reading->list.count);
-		columns_printf(table, "%zu", reading->bad_tensors);
-		columns_printf(table, "%" PRIu64, reading->nans);
-		columns_printf(table, "%" PRIu64, reading->infs);
+		columns_printf(table, "%s", human_size(row->bytes).text);
+		columns_printf(table, "%zu", row->tensors);
+		columns_printf(table, "%zu", row->bad_tensors);
+		columns_printf(table, "%" PRIu64, row->nans);
+		columns_printf(table, "%" PRIu64, row->infs);
+		add_figure(table, row->norm);
+		add_figure(table, row->distance);
+		if (row->unreadable)
+			columns_printf(table, "partly unreadable");
 	}
-	columns_end_row(table, fault || reading->bad_tensors ? ROW_BAD : ROW_PLAIN);
+	columns_end_row(table, row->unreadable || row->bad_tensors ? ROW_BAD : ROW_PLAIN);
+	run->distances += !isnan(row->distance);
+	if (row->distance > run->farthest.distance)
+		run->farthest = *row;
 }
 
 /* JSON leaves at once, so that a long run takes no more memory than one checkpoint. */
@@ -259,48 +322,59 @@ static int print_step_json(const struct run *run, const struct reading *reading,
 }
 
 /* One unreadable step, often the last of a run that crashed, does not hide the others. */
-static int visit_step(struct run *run, const char *path, struct ckptfs_error *err)
+static int visit_step(struct run *run, const struct steps *steps, size_t index,
+		      struct ckptfs_error *err)
 {
+	const struct run_item *item = &steps->items[index];
 	CLEANUP(reading_free)
-	struct reading reading = { run->like->engine, run->like->options, .path = path };
+	struct reading reading = { run->like->engine, run->like->options, .path = item->path,
+				   .before = item->is_part ? NULL : steps_before(steps, index) };
 	int rc = reading_fill(&reading, err);
 	const char *fault = rc < 0 ? err->message : NULL;
 
 	if (cli_caught_signal())
 		return error_set(err, ECANCELED, "cancelled");
+	if (!item->is_part)
+		run->row = (struct step_row){ item->path, .norm = NAN, .distance = NAN };
 	if (fault) {
 		fprintf(stderr, "ckptfs: %s\n", fault);
 		run->unreadable++;
-	} else if (reading.bad_tensors && !run->first_bad.len) {
-		note_first_bad(run, &reading);
+		run->row.unreadable++;
+	} else {
+		join_step(&run->row, &reading, item->is_part);
+		if (reading.bad_tensors && !run->first_bad.len)
+			note_first_bad(run, &reading);
 	}
 	if (run->json)
 		TRY(print_step_json(run, &reading, fault, err));
-	else
-		add_step_row(&run->table, &reading, fault);
+	else if (index + 1 == steps->count || !item[1].is_part)
+		add_step_row(run);
 	run->count++;
 	return 0;
 }
 
-static int show_run(const struct reading *like, const struct string_list *paths, bool json,
+static int show_run(const struct reading *like, const struct steps *steps, bool json,
 		    struct ckptfs_error *err)
 {
 	CLEANUP(run_free)
 	struct run run = { like, json,
-			   .table = { .align = "lrrrrr", .look = columns_look_of(stdout) } };
+			   .table = { .align = "lrrrrrrrl", .look = columns_look_of(stdout) } };
 	CLEANUP(buf_free) struct buf out = { 0 };
-	/* A checkpoint in the run's own folder is its final model, so it comes last. */
-	size_t first = !strcmp(paths->items[0], like->path);
 
-	columns_heading(&run.table, "CHECKPOINT\tSIZE\tTENSORS\tBAD\tNAN\tINF");
-	for (size_t i = 0; i < paths->count; i++)
-		TRY(visit_step(&run, paths->items[(first + i) % paths->count], err));
+	columns_heading(&run.table, "CHECKPOINT\tSIZE\tTENSORS\tBAD\tNAN\tINF\tNORM\tDISTANCE");
+	for (size_t i = 0; i < steps->count; i++)
+		TRY(visit_step(&run, steps, i, err));
 	TRY(buf_check(&run.first_bad, err));
 	if (json) {
 		buf_printf(&out, "],\n\"first_bad\": %s}\n",
 			   run.first_bad.len ? run.first_bad.data : "null");
 	} else {
 		TRY(columns_print(&run.table, &out, err));
+		if (run.distances > 1 && run.farthest.path) {
+			buf_puts(&out, "\nThe weights moved farthest on the way to ");
+			buf_add_printable(&out, run.farthest.path, strlen(run.farthest.path));
+			buf_puts(&out, ".\n");
+		}
 		if (run.first_bad.len || !run.unreadable)
 			buf_printf(&out, "\n%s",
 				   run.first_bad.len ? run.first_bad.data : "No NaN or Inf.\n");
@@ -312,37 +386,22 @@ static int show_run(const struct reading *like, const struct string_list *paths,
 	return run.first_bad.len > 0;
 }
 
-static int note_path(void *paths, const char *path, struct ckptfs_error *err)
-{
-	return string_list_add(paths, path) ? error_no_memory(err) : 0;
-}
-
-/* A checkpoint's folder is a run too if steps have folders in it, but not for an optimizer.pt. */
-static bool is_run(const char *root, const struct string_list *paths)
-{
-
-	for (size_t i = 1; i < paths->count; i++)
-		if (path_is_folder(paths->items[i]))
-			return true;
-	return paths->count && strcmp(paths->items[0], root) != 0;
-}
-
 static int run_stats(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(engine_freep) struct engine *engine = NULL;
-	CLEANUP(string_list_free) struct string_list paths = { 0 };
+	CLEANUP(steps_free) struct steps steps = { 0 };
 	CLEANUP(reading_free)
 	struct reading reading = { .options = args->options, .path = args->operands[0] };
 	bool json = args_flag(args, "json");
 
-	TRY(format_walk(reading.path, note_path, &paths, err));
+	TRY(steps_find(reading.path, &steps, err));
 	TRY(engine_new(&args->options->engine, 0, &engine, err));
 	reading.engine = engine;
-	if (is_run(reading.path, &paths))
-		return show_run(&reading, &paths, json, err);
-	for (size_t i = 1; i < paths.count; i++) {
+	if (steps.is_run)
+		return show_run(&reading, &steps, json, err);
+	for (size_t i = 1; i < steps.count; i++) {
 		error_format(err, 0, "%s is a checkpoint of its own, and is left out",
-			     paths.items[i]);
+			     steps.items[i].path);
 		fprintf(stderr, "ckptfs: %s\n", err->message);
 	}
 	return show_checkpoint(&reading, json, err);
@@ -354,8 +413,9 @@ const struct command command_stats = {
 	.summary = "show each tensor's range and spread, and find NaN and Inf",
 	.details =
 		"Shows each tensor's minimum, maximum, mean and standard deviation, and names the\n"
-		"chunks and files that hold NaN or Inf. For a folder of checkpoints, goes through\n"
-		"them in step order. Exits with 1 if it finds NaN or Inf.",
+		"chunks and files that hold NaN or Inf. For a run, gives each step a row, with\n"
+		"its weights' norm and their distance from the step before. Exits with 1 if it\n"
+		"finds NaN or Inf.",
 	.min_operands = 1,
 	.max_operands = 1,
 	.takes = TAKES_OPTIONS,

@@ -1,5 +1,6 @@
 /* ckptfs verify: read all of a checkpoint, or of a tree of them, and name what is damaged. */
 #include "analyze/series.h"
+#include "analyze/trainer.h"
 #include "cli/cli.h"
 #include "engine/transfer.h"
 #include "format/audit.h"
@@ -269,6 +270,7 @@ static int list(void *arg, const struct listing *folder, const struct string_lis
 	struct totals *totals = arg;
 
 	TRY(series_check(folder, members, &totals->gaps, &totals->doubts, err));
+	TRY(trainer_check(folder, &totals->gaps, err));
 	if (!members->count && say_all("damaged", &totals->gaps)) {
 		struct ckptfs_error shown;
 
@@ -341,9 +343,9 @@ const struct command command_verify = {
 	.summary = "check structure, coverage and checksums",
 	.details =
 		"Reads all of a checkpoint, or of each one in a tree, and checks its structure, that\n"
-		"its chunks cover its tensors, that no numbered file is missing, and every checksum.\n"
-		"Names each damaged tensor and its file, and exits 1 if there is any. Also says what\n"
-		"it could not check, and what it skipped.",
+		"its chunks cover its tensors, that no numbered file or file of a Trainer's step is\n"
+		"missing, and every checksum. Names each damaged tensor and its file, and exits 1 if\n"
+		"there is any. Also says what it could not check, and what it skipped.",
 	.min_operands = 1,
 	.max_operands = 1,
 	.takes = TAKES_ENGINE_SETTINGS,

@@ -216,6 +216,17 @@ static int share(struct snapshot *snapshot, struct view **kept,
 	return 0;
 }
 
+static int share_summary(struct snapshot *snapshot, struct engine *engine, struct content *out,
+			 struct ckptfs_error *err)
+{
+	LOCKED(&snapshot->lock);
+
+	if (!snapshot->summary)
+		TRY(view_summary(engine, snapshot->catalog, &snapshot->summary, err));
+	out->view = snapshot->summary;
+	return 0;
+}
+
 static int view_error(const struct ckptfs_error *error, struct view **out, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf text = { 0 };
@@ -271,7 +282,7 @@ int layout_content(struct snapshot *snapshot, struct engine *engine, struct entr
 	}
 	switch (file.kind) {
 	case KIND_SUMMARY:
-		return share(snapshot, &snapshot->summary, view_summary, out, err);
+		return share_summary(snapshot, engine, out, err);
 	case KIND_MANIFEST:
 		return share(snapshot, &snapshot->manifest, view_manifest, out, err);
 	case KIND_DATA:

@@ -1,9 +1,14 @@
-/* The summary: totals, then a row for each tensor, then the names of values and assets. */
+/* The summary: totals, then a row for each tensor, then the values and assets. */
 #include "view/summary.h"
 
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/layout.h"
+
+/* Values may have to be read and rendered, so only those with the shortest names are shown. */
+#define MAX_VALUES_SHOWN 64
+#define MAX_TEXT_SHOWN 60
+#define MAX_BLOB_READ (8 * KIB)
 
 static void add_count(struct buf *out, size_t count, const char *noun)
 {
@@ -116,10 +121,60 @@ static int add_tensors(struct buf *out, const struct catalog *catalog, unsigned 
 	return columns_print(&table, out, err);
 }
 
-static int add_values(struct buf *out, const struct catalog *catalog, unsigned look,
-		      struct ckptfs_error *err)
+struct short_values {
+	struct engine *engine;
+	const struct catalog *catalog;
+	struct short_value {
+		const struct value *value;
+		char text[MAX_TEXT_SHOWN + 1];
+	} items[MAX_VALUES_SHOWN + 1]; /* by the length of their names */
+	size_t count;
+};
+
+/* One that cannot be read says why when it is asked for by name. */
+static int read_short(void *arg, size_t index, struct ckptfs_error *err)
 {
-	CLEANUP(columns_free) struct columns table = { .align = "l", .look = look };
+	struct short_values *shown = arg;
+	struct short_value *item = &shown->items[index];
+	const struct value *value = item->value;
+	CLEANUP(view_freep) struct view *view = NULL;
+	CLEANUP(buf_free) struct buf text = { 0 };
+
+	if ((bytes_exist(&value->text) ? value->text.size : value->blob.size) <= MAX_BLOB_READ &&
+	    view_value(shown->engine, shown->catalog, value, &view, err) == 0 &&
+	    view_read_all(view, shown->engine, &text, err) == 0 && text.len <= sizeof(item->text))
+		memcpy(item->text, text.data, text.len - 1);
+	return 0;
+}
+
+static int find_short(struct short_values *shown, struct ckptfs_error *err)
+{
+	for (size_t i = 0; i < shown->catalog->values.count; i++) {
+		const struct value *value = shown->catalog->values.items[i];
+		size_t at = shown->count;
+
+		for (; at && shown->items[at - 1].value->name_len > value->name_len; at--)
+			shown->items[at].value = shown->items[at - 1].value;
+		shown->items[at].value = value;
+		shown->count = MIN(shown->count + 1, MAX_VALUES_SHOWN);
+	}
+	return workers_for(shown->engine->workers, shown->count, shown->engine->settings.threads,
+			   read_short, shown, NULL, err);
+}
+
+static void add_short(struct columns *table, const struct short_values *shown,
+		      const struct value *value)
+{
+	for (const struct short_value *it = shown->items; it < shown->items + shown->count; it++)
+		if (it->value == value && *it->text)
+			columns_text(table, it->text, strlen(it->text));
+}
+
+static int add_values(struct buf *out, struct engine *engine, const struct catalog *catalog,
+		      unsigned look, struct ckptfs_error *err)
+{
+	CLEANUP(columns_free) struct columns table = { .align = "ll", .look = look };
+	struct short_values shown = { engine, .catalog = catalog };
 	CLEANUP(fold_free) struct fold fold = { 0 };
 	CLEANUP(buf_free) struct buf name = { 0 };
 	bool folded = look & LOOK_FOLD && catalog->values.count > FOLD_ABOVE;
@@ -129,11 +184,15 @@ static int add_values(struct buf *out, const struct catalog *catalog, unsigned l
 		if (!fold_add(&fold, catalog->values.items[i]->name,
 			      catalog->values.items[i]->name_len, &i, folded ? 0 : sizeof(i)))
 			return error_no_memory(err);
+	TRY(find_short(&shown, err));
 	columns_heading(&table, "VALUE");
 	for (size_t i = 0; i < fold.groups.count; i++) {
 		name.len = 0;
 		fold_name(fold.groups.items[i], &name);
 		columns_text(&table, name.data, name.len);
+		if (fold.groups.items[i]->count == 1)
+			add_short(&table, &shown,
+				  catalog->values.items[fold.groups.items[i]->first]);
 		columns_end_row(&table, ROW_PLAIN);
 	}
 	TRY(buf_check(&name, err));
@@ -158,23 +217,24 @@ static int add_assets(struct buf *out, const struct catalog *catalog, unsigned l
 	return columns_print(&table, out, err);
 }
 
-int summary_print(const struct catalog *catalog, unsigned look, struct buf *out,
-		  struct ckptfs_error *err)
+int summary_print(struct engine *engine, const struct catalog *catalog, unsigned look,
+		  struct buf *out, struct ckptfs_error *err)
 {
 	add_totals(out, catalog);
 	if (catalog->tensors.count)
 		TRY(add_tensors(out, catalog, look, err));
 	if (catalog->values.count)
-		TRY(add_values(out, catalog, look, err));
+		TRY(add_values(out, engine, catalog, look, err));
 	if (catalog->assets.count)
 		TRY(add_assets(out, catalog, look, err));
 	return buf_check(out, err);
 }
 
-int view_summary(const struct catalog *catalog, struct view **out, struct ckptfs_error *err)
+int view_summary(struct engine *engine, const struct catalog *catalog, struct view **out,
+		 struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf text = { 0 };
 
-	TRY(summary_print(catalog, 0, &text, err));
+	TRY(summary_print(engine, catalog, 0, &text, err));
 	return view_text(&text, out, err);
 }

@@ -11,7 +11,8 @@ void view_free(struct view *view);
 DEFINE_CLEANUP(struct view, view_free)
 
 /* The catalog must outlive its views. None of these reads tensor data. */
-int view_summary(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
+int view_summary(struct engine *engine, const struct catalog *catalog, struct view **out,
+		 struct ckptfs_error *err);
 int view_manifest(const struct catalog *catalog, struct view **out, struct ckptfs_error *err);
 /* tensors/FQN if `box` is NULL, else chunks/FQN/BOX. */
 int view_box(const struct catalog *catalog, const struct tensor *tensor, const struct box *box,

@@ -142,7 +142,7 @@ START_TEST(a_fault_surfaces_where_it_lies)
 	for (uint64_t at = 0; at < hole; at += step)
 		assert_ok(read_range(at, step, &err));
 	assert_fails(read_range(hole, step, &err), EBADMSG, "tensor 'w'");
-	assert_ok(summary_print(catalog, 0, &text, &err));
+	assert_ok(summary_print(engine, catalog, 0, &text, &err));
 	ck_assert_ptr_nonnull(strstr(text.data, "1 tensor (1 incomplete)"));
 	ck_assert_ptr_nonnull(strstr(text.data, "4  incomplete\n"));
 	manifest_print(catalog, &text);

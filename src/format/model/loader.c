@@ -9,8 +9,7 @@
 #include "format/model/names.h"
 #include "parse/json.h"
 
-/* Leaves `text` without data if the file cannot be had, as its loader would then fail too. */
-static int read_file(const struct listing *folder, const char *name, struct buf *text,
+int loader_read_file(const struct listing *folder, const char *name, struct buf *text,
 		     struct ckptfs_error *err)
 {
 	AUTO_FREE char *path = path_join(folder->path, name);
@@ -88,7 +87,7 @@ int loader_probe(const struct listing *folder, struct string_list *members,
 	int found = 0;
 
 	if (listing_has(folder, CONFIG_NAME)) {
-		TRY(read_file(folder, CONFIG_NAME, &config, err));
+		TRY(loader_read_file(folder, CONFIG_NAME, &config, err));
 		TRY(found = hides_weights(&config, err));
 		/* Read in place of an index, it fails with what is wrong and where. */
 		if (found)
@@ -109,7 +108,7 @@ static int find_tagged(const struct listing *folder, const char *name, char **ou
 {
 	CLEANUP(buf_free) struct buf tag = { 0 };
 
-	TRY(read_file(folder, name, &tag, err));
+	TRY(loader_read_file(folder, name, &tag, err));
 	if (!tag.len)
 		return 0;
 	tag.data[strcspn(tag.data, "\r\n")] = '\0';
@@ -124,7 +123,7 @@ static int find_snapshot(const struct listing *folder, char **out, struct ckptfs
 	CLEANUP(buf_free) struct buf commit = { 0 };
 	size_t len;
 
-	TRY(read_file(folder, "refs/main", &commit, err));
+	TRY(loader_read_file(folder, "refs/main", &commit, err));
 	len = commit.len ? strspn(commit.data, "0123456789abcdef") : 0;
 	if (!len || commit.data[len + strspn(commit.data + len, " \r\n")])
 		return 0;

@@ -3,6 +3,10 @@
 
 #include "format/format.h"
 
+/* Leaves `text` without data if the file cannot be had, as its loader would then fail too. */
+int loader_read_file(const struct listing *folder, const char *name, struct buf *text,
+		     struct ckptfs_error *err);
+
 /*
  * A probe_folder for a folder with a config: its one weights file, or its index and shards. They
  * are safetensors or torch.save files, as the first member's name says.

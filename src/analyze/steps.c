@@ -1,0 +1,160 @@
+#include "analyze/steps.h"
+
+#include <math.h>
+
+#include "analyze/diff.h"
+#include "format/format.h"
+
+#define DIGITS "0123456789"
+
+void steps_free(struct steps *steps)
+{
+	for (size_t i = 0; i < steps->count; i++)
+		free(steps->items[i].path);
+	free(steps->items);
+}
+
+static int note_path(void *steps, const char *path, struct ckptfs_error *err)
+{
+	struct run_item *item = ARRAY_PUSH((struct steps *)steps);
+
+	return item && (item->path = strdup(path)) ? 0 : error_no_memory(err);
+}
+
+static bool lies_in(const char *path, const char *folder)
+{
+	return !strncmp(path, folder, strlen(folder)) && path[strlen(folder)] == '/';
+}
+
+/* Puts a final model, and then the files beside it, after the folders of steps. */
+static int order_final(const void *left, const void *right, void *root)
+{
+	const struct run_item *items[] = { left, right };
+	int turns[2];
+
+	for (int i = 0; i < 2; i++)
+		turns[i] = items[i]->is_part ? 2 : !strcmp(items[i]->path, root);
+	return COMPARE(turns[0], turns[1]) ?: COMPARE(items[0]->order, items[1]->order);
+}
+
+/* A checkpoint's folder is a run too if steps have folders in it, but not for an optimizer.pt. */
+static int take_root(const char *root, struct steps *steps, struct ckptfs_error *err)
+{
+	AUTO_FREE char *absolute = NULL;
+	bool is_step;
+
+	TRY(path_absolute(root, &absolute, err));
+	is_step = glob_matches("checkpoint-[0-9]*", basename(absolute));
+	for (size_t i = 1; i < steps->count; i++) {
+		struct run_item *item = &steps->items[i];
+		const char *inside = item->path + strlen(root);
+
+		item->order = i;
+		item->is_part = is_step || !(strchr(inside + (*inside == '/'), '/') ||
+					     path_is_folder(item->path));
+		steps->is_run |= !item->is_part;
+	}
+	qsort_r(steps->items, steps->count, sizeof(*steps->items), order_final, (void *)root);
+	return 0;
+}
+
+int steps_find(const char *path, struct steps *steps, struct ckptfs_error *err)
+{
+	TRY(format_walk(path, note_path, steps, err));
+	if (steps->count && !strcmp(steps->items[0].path, path))
+		TRY(take_root(path, steps, err));
+	else
+		steps->is_run = steps->count;
+	for (size_t i = 1, step = 0; i < steps->count; i++) {
+		steps->items[i].is_part |= lies_in(steps->items[i].path, steps->items[step].path);
+		step = steps->items[i].is_part ? step : i;
+	}
+	return 0;
+}
+
+static bool differ_only_in_numbers(const char *a, const char *b)
+{
+	for (;; a++, b++) {
+		a += strspn(a, DIGITS);
+		b += strspn(b, DIGITS);
+		if (*a != *b || !*a)
+			return *a == *b;
+	}
+}
+
+const char *steps_before(const struct steps *steps, size_t index)
+{
+	const char *last = NULL;
+
+	for (size_t i = index; i--;) {
+		const struct run_item *item = &steps->items[i];
+
+		if (item->is_part)
+			continue;
+		if (differ_only_in_numbers(item->path, steps->items[index].path))
+			return item->path;
+		last = last ?: item->path;
+	}
+	return last;
+}
+
+static bool is_weight(const struct tensor *tensor)
+{
+	return tensor->tied_to == tensor && dtypes[tensor->dtype].kind == DTYPE_FLOAT &&
+	       strncmp(tensor->name, "optim", strlen("optim")) != 0 &&
+	       !strstr(tensor->name, ".optim");
+}
+
+long double weights_norm(const struct catalog *catalog, const struct stats_list *list)
+{
+	long double squares = 0;
+	uint64_t count = 0;
+
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct stats *stats = stats_of(list, catalog->tensors.items[i]);
+		const struct moments *finite = &stats->finite;
+
+		if (!is_weight(catalog->tensors.items[i]))
+			continue;
+		if (stats->nans || stats->infs)
+			return NAN;
+		squares += finite->squares + finite->mean * finite->mean * finite->count;
+		count += finite->count;
+	}
+	return count ? sqrtl(squares) : NAN;
+}
+
+/* A final model has the names that DeepSpeed's steps have under "module.". */
+static const struct tensor *counterpart(const struct catalog *before, const struct tensor *tensor,
+					struct buf *name)
+{
+	name->len = 0;
+	buf_puts(name, "module.");
+	buf_add(name, tensor->name, tensor->name_len);
+	return catalog_tensor(before, tensor->name, tensor->name_len) ?:
+		       catalog_tensor(before, name->data ?: "", name->len);
+}
+
+int weights_distance(struct engine *engine, const struct catalog *catalog,
+		     const struct catalog *before, struct progress *progress, long double *out,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(diff_free) struct diff diff = { engine, .catalogs = { catalog, before } };
+	CLEANUP(buf_free) struct buf name = { 0 };
+
+	*out = NAN;
+	for (size_t i = 0; i < catalog->tensors.count; i++) {
+		const struct tensor *tensor = catalog->tensors.items[i];
+		struct diff_entry *entry;
+
+		if (!is_weight(tensor))
+			continue;
+		entry = ARRAY_PUSH(&diff.entries);
+		if (!entry)
+			return error_no_memory(err);
+		entry->tensors[0] = tensor;
+		entry->tensors[1] = counterpart(before, tensor, &name);
+	}
+	TRY(buf_check(&name, err));
+	return diff_measure(&diff, progress, out, err);
+}
