@@ -10,10 +10,10 @@ import itertools
 import json
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._arrays import instance_of, is_torch
 from ._plain import load_pickle
 from ._values import Opaque
 
@@ -190,11 +190,19 @@ def spell_class(node: Any) -> str:
 
 def spell_guise(array: Any) -> str:
     """What ends a tensor's nesting."""
-    if not is_torch(array):
-        return "=" + NUMPY if instance_of(array, "numpy", "ndarray") else ""
-    if instance_of(array, "torch.nn", "Parameter"):
-        return "=" + (PARAMETER if array.requires_grad else FROZEN_PARAMETER)
-    return "=" + WITH_GRAD if array.requires_grad else ""
+    plain, with_grad = guises_of(array.__class__)
+    return with_grad if with_grad and array.requires_grad else plain
+
+
+@functools.lru_cache(maxsize=64)
+def guises_of(kind: type) -> tuple[str, str]:
+    """Without a gradient and with one. By class, since isinstance() is slow for a Parameter."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and issubclass(kind, torch.nn.Parameter):
+        return "=" + FROZEN_PARAMETER, "=" + PARAMETER
+    if torch and issubclass(kind, torch.Tensor):
+        return "", "=" + WITH_GRAD
+    return "=" + NUMPY if numpy and issubclass(kind, numpy.ndarray) else "", ""
 
 
 def spell_key(node: Any, key: object) -> str:
