@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BUILD, mounted, wait_until
+from support import BUILD, CKPTFS, ROOT, mounted, wait_until
 
 # The package that `make` built, for these tests and the programs that they start.
 sys.path.insert(0, str(BUILD / "python"))
@@ -34,6 +34,17 @@ def mount(tmp_path_factory):
             return point
 
         yield make
+
+
+@pytest.fixture
+def helper(tmp_path):
+    """mount.ckptfs, for this build."""
+    text = (ROOT / "mount-helpers/mount.ckptfs.in").read_text()
+    path = tmp_path / "sbin/mount.ckptfs"
+    path.parent.mkdir()
+    path.write_text(text.replace("@bindir@", str(CKPTFS.parent)))
+    path.chmod(0o755)
+    return path
 
 
 @pytest.fixture

@@ -8,9 +8,11 @@ import mmap
 import os
 import signal
 import struct
+import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import run
 
 VIEWS = {"summary", "manifest.json", "tensors", "chunks", "values", "blobs", "npy", "stats"}
@@ -188,3 +190,14 @@ def features(fd):
 def add_empty_requests(fd, count):
     """Queues requests for no elements of tensor 0."""
     return ioctl(fd, ADD, struct.pack("QI", 0, count))[0]
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def in_namespace(script, *arguments):
+    """Runs a script that has a mount table of its own, and returns its output."""
+    command = ["unshare", "--mount", "sh", "-ec", script, "sh", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -18,6 +18,8 @@ from mount.kit import (
     children,
     filled,
     heed_signals,
+    in_namespace,
+    needs_root,
     noise,
     opened,
     read_direct,
@@ -25,9 +27,7 @@ from mount.kit import (
     save_columns,
     status,
 )
-from support import CKPTFS, ROOT, refusal, run, wait_until
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+from support import CKPTFS, refusal, run, wait_until
 
 
 @pytest.fixture
@@ -220,14 +220,6 @@ def test_a_restricted_daemon(mount, tmp_path, hardship):
     assert read_direct(point / "tensors/w") == matrix.tobytes()
 
 
-def in_namespace(script, *arguments):
-    """Runs a script that has a mount table of its own, and returns its output."""
-    command = ["unshare", "--mount", "sh", "-ec", script, "sh", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @needs_root
 def test_auto_unmount_spares_the_filesystem_below(source, point):
     script = """mount -t tmpfs none "$3"; touch "$3/below"
@@ -279,16 +271,6 @@ def test_a_user_mounts_through_fusermount(public):
     for path in public.rglob("*"):
         os.chown(path, 65534, 65534)
     assert in_namespace(AS_A_USER, public, source.parent) == f"{source.parent}\n"
-
-
-@pytest.fixture
-def helper(tmp_path):
-    text = (ROOT / "mount-helpers/mount.ckptfs.in").read_text()
-    path = tmp_path / "sbin/mount.ckptfs"
-    path.parent.mkdir()
-    path.write_text(text.replace("@bindir@", str(CKPTFS.parent)))
-    path.chmod(0o755)
-    return path
 
 
 def test_the_helpers_flags_and_exit_codes(helper, source, point):

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from formats.craft import contents, manifest
-from mount.kit import names, noise, safetensors_bytes
+from mount.kit import in_namespace, names, needs_root, noise, safetensors_bytes
 from remote.kit import MIB, WEIGHTS, put_model, reads, write_model
 from support import CASES, CORPUS, corpus_case, refusal, run, sha256, wait_until
 
@@ -126,6 +126,17 @@ def test_a_mount_follows_the_bucket_and_keeps_its_bytes(minio, s3, proxy, mount)
     time.sleep(1.01)  # for which a listing holds
     assert names(point) == {"step1", "step2"}
     wait_until(lambda: (point / "step1/tensors/w").read_bytes() == WEIGHTS[::-1].tobytes())
+
+
+@needs_root
+def test_an_fstab_line(minio, s3, helper, tmp_path):
+    put_model(minio, f"{s3}/a model")
+    (tmp_path / "p").mkdir()
+    options = f"_netdev,nofail,cache=64M,cache_dir={tmp_path}/cache"
+    (tmp_path / "fstab").write_text(f"{s3}/a\\040model {tmp_path}/p ckptfs {options} 0 0\n")
+    script = """cd "$1"; mount --bind sbin /sbin/
+        mount -a -T fstab; mount -a -T fstab; sha256sum p/tensors/w; umount p; ls p"""
+    assert in_namespace(script, tmp_path).split() == [sha256(WEIGHTS), "p/tensors/w"]
 
 
 def test_what_is_missing_or_misspelt(minio, s3):
