@@ -6,6 +6,8 @@
 #define BATCH_PIECES ((size_t)64)
 #define ROUND_PIECES ((size_t)4096) /* measured before any is merged */
 #define PIECE_ALIGN 64
+/* Batches in one block wait for each other, so threads that read from a server keep apart. */
+#define FAR_STRIDE (2 * BLOCK_SIZE_BYTES / BATCH_BYTES)
 
 _Static_assert(2 * BATCH_BYTES <= SLOT_SIZE, "both sides of a batch share a slot");
 
@@ -17,6 +19,8 @@ struct batch {
 struct round {
 	const struct scan *scan;
 	int sides;
+	unsigned width;
+	size_t stride; /* between the batches that are begun one after another */
 	ARRAY(struct piece) pieces;
 	ARRAY(struct batch) batches;
 	char *results;
@@ -95,9 +99,14 @@ static int measure_batch(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct round *round = arg;
 	struct pool *pool = round->scan->engine->pool;
-	struct slot *slot = pool_borrow(pool, -1, 2 * BATCH_BYTES);
+	size_t rows = div_up(round->batches.count, round->stride);
+	struct slot *slot;
 	int rc;
 
+	index = index % rows * round->stride + index / rows;
+	if (index >= round->batches.count)
+		return 0;
+	slot = pool_borrow(pool, -1, 2 * BATCH_BYTES);
 	if (!slot)
 		return error_no_memory(err);
 	rc = measure_in(round, &round->batches.items[index], slot_data(slot), err);
@@ -116,8 +125,8 @@ static int finish_round(struct round *round, struct ckptfs_error *err)
 	if (!round->results)
 		return error_no_memory(err);
 	/* Wider than the cores where those are few: each thread has only one read in flight. */
-	TRY(workers_for(scan->engine->workers, round->batches.count, scan->engine->settings.threads,
-			measure_batch, round, scan->progress, err));
+	TRY(workers_for(scan->engine->workers, round_up(round->batches.count, round->stride),
+			round->width, measure_batch, round, scan->progress, err));
 	for (size_t i = 0; i < round->pieces.count; i++)
 		if (scan->merge(&round->pieces.items[i], round->results + i * scan->result_size))
 			return error_no_memory(err);
@@ -281,16 +290,21 @@ static int locate_side(const struct scan *scan, const struct subject *subjects, 
 	}
 	return locate_chunks(&(struct transfer){ scan->engine, scan->catalogs[side], requests,
 						 count, .progress = scan->progress },
-			     scan->engine->settings.threads, err);
+			     engine_width(scan->engine, scan->catalogs[side]), err);
 }
 
 int scan_run(const struct scan *scan, const struct subject *subjects, size_t count,
 	     struct ckptfs_error *err)
 {
-	CLEANUP(round_free) struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1 };
+	CLEANUP(round_free)
+	struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1, .stride = 1 };
 
-	for (int side = 0; side < round.sides; side++)
+	for (int side = 0; side < round.sides; side++) {
+		round.width = MAX(round.width, engine_width(scan->engine, scan->catalogs[side]));
+		if (catalog_is_far(scan->catalogs[side]))
+			round.stride = FAR_STRIDE;
 		TRY(locate_side(scan, subjects, count, side, err));
+	}
 	for (size_t i = 0; i < count; i++)
 		TRY(add_subject(&round, &subjects[i], err));
 	return finish_round(&round, err);

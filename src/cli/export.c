@@ -10,6 +10,7 @@
 
 /* One transfer reads a batch, so a transposed or compressed chunk is passed over few times. */
 #define BATCH_SIZE (64 * MIB)
+#define FAR_BATCH_SIZE (256 * MIB)
 #define DEFAULT_CACHE (256 * MIB) /* for a transposed chunk that the page cache does not hold */
 #define WRITE_SIZE (4 * MIB)
 #define WRITERS 4
@@ -20,7 +21,8 @@ struct exporter {
 	struct view_folder folder;
 	const char *path;
 	struct audience readers; /* of the assets, and so of each file */
-	uint8_t *batches;	 /* two: one is read while the other is written */
+	uint64_t batch_size;
+	uint8_t *batches; /* two: one is read while the other is written */
 };
 
 /* Writes the batch from `begin` to `middle`, and reads that from there to `end`. */
@@ -40,7 +42,7 @@ static int round_step(void *arg, size_t index, struct ckptfs_error *err)
 	uint64_t offset = index ? round->begin + (index - 1) * round->write_size : round->middle;
 	uint64_t length = MIN(round->write_size, round->middle - offset);
 	uint64_t padded = round->output->sequential ? length : round_up(length, IO_ALIGN);
-	uint8_t *data = round->exporter->batches + offset % (2 * BATCH_SIZE);
+	uint8_t *data = round->exporter->batches + offset % (2 * round->exporter->batch_size);
 
 	if (!index)
 		return view_read_next(round->view, round->exporter->engine, data, offset,
@@ -66,9 +68,9 @@ static int write_file(const struct exporter *exporter, const struct view_file *f
 	TRY(output_open_in(&output, folder, file->name, engine->settings.io != IO_BUFFERED,
 			   exporter->readers, err));
 	TRY(output_reserve(&output, round_up(size, IO_ALIGN), err));
-	round.write_size = output.sequential ? BATCH_SIZE : WRITE_SIZE;
+	round.write_size = output.sequential ? exporter->batch_size : WRITE_SIZE;
 	for (; round.begin < size; round.begin = round.middle, round.middle = round.end) {
-		round.end = MIN(round.middle + BATCH_SIZE, size);
+		round.end = MIN(round.middle + exporter->batch_size, size);
 		TRY(workers_for(engine->workers,
 				1 + div_up(round.middle - round.begin, round.write_size),
 				1 + WRITERS, round_step, &round, progress, err));
@@ -95,12 +97,10 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 static int run_export(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = NULL;
-	AUTO_FREE uint8_t *batches = alloc_for_io(2 * BATCH_SIZE);
-	struct exporter exporter = { .path = args->operands[1], .batches = batches };
+	AUTO_FREE uint8_t *batches = NULL;
+	struct exporter exporter = { .path = args->operands[1] };
 	int rc;
 
-	if (!batches)
-		return error_no_memory(err);
 	if (!args->options->engine.cache_given)
 		args->options->engine.cache = DEFAULT_CACHE;
 	args->options->engine.cache_given = true;
@@ -108,6 +108,10 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 		TRY(ckptfs_options_set(args->options, "recipe", "auto", err));
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
+	exporter.batch_size = catalog_is_far(ckpt->catalog) ? FAR_BATCH_SIZE : BATCH_SIZE;
+	exporter.batches = batches = alloc_for_io(2 * exporter.batch_size);
+	if (!batches)
+		return error_no_memory(err);
 	exporter.source = (struct copied){ ckpt->catalog, &args->options->engine };
 	TRY(source_refuse_rank_weights(ckpt->catalog, err));
 	TRY(source_guard(&exporter.source, err));

@@ -18,7 +18,7 @@ int source_approve(void *source, struct progress *progress, struct ckptfs_error 
 
 	TRY(engine_new(copied->settings, 0, &engine, err));
 	audit.workers = engine->workers;
-	audit.width = engine->settings.threads;
+	audit.width = engine_width(engine, copied->catalog);
 	return audit_run(&audit, err);
 }
 

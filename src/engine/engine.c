@@ -9,6 +9,8 @@
 
 /* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
 #define DEFAULT_THREADS 16U
+/* A connection brings some 90 MB/s after 50 ms of waiting, so it takes many to fill a fast link. */
+#define FAR_THREADS 128U
 #define DEFAULT_BLOCK_SIZE MIB
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
@@ -26,14 +28,19 @@ static unsigned count_cpus(void)
 							 (unsigned)CPU_COUNT(&set);
 }
 
+bool catalog_is_far(const struct catalog *catalog)
+{
+	for (size_t i = 0; catalog && i < catalog->files.count; i++)
+		if (catalog->files.items[i]->role != FILE_ASSET &&
+		    catalog->files.items[i]->file.backend->is_far)
+			return true;
+	return false;
+}
+
 unsigned engine_width(const struct engine *engine, const struct catalog *catalog)
 {
-	unsigned width = engine->settings.threads;
-
-	for (size_t i = 0; i < catalog->files.count && !engine->threads_given; i++)
-		if (catalog->files.items[i]->role != FILE_ASSET)
-			width = MAX(width, catalog->files.items[i]->file.backend->width);
-	return width;
+	return !engine->threads_given && catalog_is_far(catalog) ? FAR_THREADS :
+								   engine->settings.threads;
 }
 
 uint64_t engine_available_memory(struct engine *engine)

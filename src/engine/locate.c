@@ -12,6 +12,7 @@
  * past 64 descriptors, and growing its table stalls them for 20 ms.
  */
 #define MAX_THREADS 8U
+#define MAX_FAR_THREADS 32U
 
 struct locating {
 	const struct transfer *transfer;
@@ -177,7 +178,7 @@ static int locate_all(struct locating *state, unsigned width, struct ckptfs_erro
 {
 	const struct file *file = state->refs.items->chunk->item.store->file;
 
-	width = MIN(width, MAX(MAX_THREADS, file->backend->width / 4));
+	width = MIN(width, file->backend->is_far ? MAX_FAR_THREADS : MAX_THREADS);
 	if (make_batches(state, width))
 		return error_no_memory(err);
 	return workers_for(state->transfer->engine->workers, state->batch_ends.count, width,

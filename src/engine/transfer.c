@@ -167,7 +167,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 		transfer->progress->done += asked - run.plan.bytes;
 	if (!plan_next_unit(&run.plan, &run.next))
 		return 0;
-	run.is_far = run.next.store->file->backend->width;
+	run.is_far = run.next.store->file->backend->is_far;
 	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);

@@ -93,8 +93,8 @@ static void name_tensors(const struct block *block, int code)
 	const struct transfer *transfer = block->worker->transfer;
 	struct ckptfs_error *err = block->err;
 
-	if (block->unit->store->file->backend->names_tensors || transfer->discard ||
-	    !first->name_len || !last->name_len)
+	if (block->unit->store->file->backend->is_mount || transfer->discard || !first->name_len ||
+	    !last->name_len)
 		return;
 	if (first == last)
 		error_format(err, code, "%s, while reading tensor '%s'", err->message, first->name);

@@ -184,7 +184,7 @@ static int take_all(struct index *index, struct ckptfs_error *err)
 	return take_nestings(index, err);
 }
 
-static int read_index(struct catalog *catalog, const struct catalog_file *data, struct io *io,
+static int read_index(struct catalog *catalog, struct catalog_file *data, struct io *io,
 		      struct ckptfs_error *err)
 {
 	struct source source = source_of_file(&data->file, io);
@@ -209,6 +209,8 @@ static int read_index(struct catalog *catalog, const struct catalog_file *data, 
 	TRY(source_read(&source, bytes + sizeof(first), header.body - sizeof(first), sizeof(first),
 			err));
 	catalog->mount_generation = header.generation;
+	if (header.is_far)
+		data->file.backend = &backend_far_mount;
 	index.body = header.body;
 	index.at = bytes + sizeof(header);
 	index.end = bytes + header.body;

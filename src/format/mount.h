@@ -24,11 +24,12 @@
 #include "store/store.h"
 
 #define MOUNT_DATA_NAME ".data"
-#define MOUNT_DATA_VERSION 2
+#define MOUNT_DATA_VERSION 3
 
 struct mount_header {
 	uint64_t version, generation;
-	uint64_t body; /* where it begins */
+	uint64_t body;	 /* where it begins */
+	uint64_t is_far; /* the daemon reads from a server, so it takes many readers to keep busy */
 };
 
 /* A large chunk starts on a page, so that reading it touches none of its predecessor's. */

@@ -7,9 +7,9 @@
 struct backend {
 	const char *scheme; /* NULL for local paths */
 	uint64_t gap;	    /* the largest that costs less to read than a further request does */
-	unsigned width;	    /* the threads that it takes to fill the link; 0 if the usual ones do */
+	bool is_far;	    /* each read waits for a server */
 	bool is_encoded;    /* its paths spell some characters as %XX */
-	bool names_tensors; /* its messages do already */
+	bool is_mount;	    /* whose daemon caches, counts, and names tensors in its messages */
 
 	/* Paths. `clean` shortens one in place. Without `pin`, a clean one is absolute. */
 	int (*clean)(char *path, struct ckptfs_error *err);

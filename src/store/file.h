@@ -29,6 +29,7 @@ struct file {
 
 /* A ckptfs mount's daemon caches and counts, so reading its files is a plain pread. */
 extern const struct backend backend_local, backend_mount;
+extern const struct backend backend_far_mount; /* of a URL */
 
 /* Finds the version of a regular file, and leaves it open in `io`. `file` borrows `path`. */
 int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err);

@@ -64,4 +64,5 @@ static int remove_files(const struct string_list *paths, struct ckptfs_error *er
 
 const struct backend backend_local = { DESCRIPTOR_CALLS,  .pin = pin,	.top_len = top_len,
 				       .stat = stat_path, .list = list, .remove = remove_files };
-const struct backend backend_mount = { DESCRIPTOR_CALLS, .names_tensors = true };
+const struct backend backend_mount = { DESCRIPTOR_CALLS, .is_mount = true };
+const struct backend backend_far_mount = { DESCRIPTOR_CALLS, .is_mount = true, .is_far = true };

@@ -8,7 +8,7 @@
 /* Whether the engine reads it, and no daemon has decided how already. */
 static bool is_tuned(const struct io *io)
 {
-	return io->policy.settings && io->file->backend != &backend_mount;
+	return io->policy.settings && !io->file->backend->is_mount;
 }
 
 /*
@@ -88,7 +88,7 @@ static int read_failed(const struct io *io, int code, struct ckptfs_error *err)
 {
 	struct ckptfs_ioc_result result = { 0 };
 
-	if (io->file->backend == &backend_mount && ioctl(io->fd, CKPTFS_IOC_EXPLAIN, &result) &&
+	if (io->file->backend->is_mount && ioctl(io->fd, CKPTFS_IOC_EXPLAIN, &result) &&
 	    result.message[0])
 		return error_set(err, errno, "%.*s", (int)sizeof(result.message), result.message);
 	return file_failed(io->file, code, err);

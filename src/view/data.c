@@ -121,7 +121,8 @@ int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_er
 		.view = view_new(catalog, 0),
 		.offsets = calloc(catalog->tensors.count + 1, sizeof(uint64_t)),
 	};
-	struct mount_header header = { MOUNT_DATA_VERSION, catalog->generation, 0 };
+	struct mount_header header = { MOUNT_DATA_VERSION, catalog->generation,
+				       .is_far = catalog_is_far(catalog) };
 	CLEANUP(buf_free) struct buf nestings = { 0 };
 	struct view *view = writer.view;
 

@@ -7,8 +7,10 @@
 
 #include "view/layout.h"
 
-#define MAX_WINDOWS 8
-#define MAX_SLOTS_IN_USE 96 /* by anyone; past this, no stream reads ahead */
+#define NEAR_WINDOWS 8
+#define MAX_WINDOWS 48 /* ahead of a server */
+/* A stream stops reading ahead when this many are in use beyond the two for each of its windows. */
+#define OTHER_SLOTS_IN_USE 80
 #define MAX_PARTS (2 * MAX_WINDOWS + 1)
 /* How far reads may overtake one another, and how many may pass before a gap has to be filled. */
 #define MAX_GAP (16 * MIB)
@@ -45,6 +47,7 @@ struct view_stream {
 	const struct view *view;
 	struct engine *engine;
 	enum keep keep;
+	size_t most_windows;
 	pthread_mutex_t lock;
 	struct run run;
 	struct windows windows;
@@ -168,11 +171,11 @@ static void run_add(struct run *run, uint64_t offset, uint64_t end)
  * How far to read past a run. Someone who reads from the start probably wants it all; elsewhere the
  * run may be one slice of many, so it has to be longer and is trusted less.
  */
-static uint64_t run_reach(const struct run *run)
+static uint64_t run_reach(const struct run *run, uint64_t most)
 {
 	if (run->reads_with_gap || run->bytes <= (run->begin ? SLOT_SIZE : 2 * MIB))
 		return 0;
-	return MIN(run->begin ? run->bytes / 4 : run->bytes * 4, MAX_WINDOWS * SLOT_SIZE);
+	return MIN(run->begin ? run->bytes / 4 : run->bytes * 4, most);
 }
 
 static void read_ahead(struct view_stream *stream, uint64_t reach)
@@ -181,8 +184,10 @@ static void read_ahead(struct view_stream *stream, uint64_t reach)
 	uint64_t size = view_size(stream->view), step = MIN(round_down(reach, MIB), SLOT_SIZE);
 	uint64_t offset = MAX(stream->run.end, last ? last->offset + last->length : 0);
 
-	while (offset < MIN(stream->run.end + reach, size) && stream->windows.count < MAX_WINDOWS &&
-	       pool_status(stream->engine->pool, 0).slots_in_use < MAX_SLOTS_IN_USE &&
+	while (offset < MIN(stream->run.end + reach, size) &&
+	       stream->windows.count < stream->most_windows &&
+	       pool_status(stream->engine->pool, 0).slots_in_use <
+		       OTHER_SLOTS_IN_USE + 2 * stream->most_windows &&
 	       start_window(stream, offset, MIN(step, size - offset)))
 		offset += step;
 }
@@ -197,16 +202,15 @@ static void plan_read(struct view_stream *stream, uint64_t offset, uint64_t end,
 	LOCKED(&stream->lock);
 	struct windows *windows = &stream->windows;
 	const struct run *run = &stream->run;
-	uint64_t reach;
+	uint64_t farthest = stream->most_windows * SLOT_SIZE, reach;
 	size_t kept = 0;
 
 	run_add(&stream->run, offset, end);
-	reach = run_reach(run);
+	reach = run_reach(run, farthest);
 	for (size_t i = 0; i < windows->count; i++) {
 		struct window *window = windows->items[i];
 		uint64_t window_end = window->offset + window->length;
-		bool elsewhere = window_end <= run->end ||
-				 window->offset > run->end + MAX_WINDOWS * SLOT_SIZE;
+		bool elsewhere = window_end <= run->end || window->offset > run->end + farthest;
 
 		if (window->offset < end && offset < window_end) {
 			window->lent += MIN(end, window_end) - MAX(offset, window->offset);
@@ -319,9 +323,12 @@ int view_stream_new(const struct view *view, struct engine *engine, enum keep ke
 	*out = malloc(sizeof(**out));
 	if (!*out)
 		return error_no_memory(err);
-	**out = (struct view_stream){
-		.view = view, .engine = engine, .keep = keep, .lock = PTHREAD_MUTEX_INITIALIZER
-	};
+	**out = (struct view_stream){ .view = view,
+				      .engine = engine,
+				      .keep = keep,
+				      .most_windows = catalog_is_far(view->catalog) ? MAX_WINDOWS :
+										      NEAR_WINDOWS,
+				      .lock = PTHREAD_MUTEX_INITIALIZER };
 	return 0;
 }
 

@@ -59,18 +59,14 @@ int hub_parse_page(const struct http_reply *reply, struct buf *next, struct obje
 
 /* ---- The calls of their back ends ---- */
 
-/*
- * A connection brings some 90 MB/s after 50 ms of waiting, so it takes this many to fill a fast
- * link, and a gap of this size costs a twentieth of a further request.
- */
-#define REMOTE_WIDTH 128
+/* A gap of this size costs a twentieth of a further request. */
 #define REMOTE_GAP (256 * KIB)
 /* The first request for a file brings this much: most headers, and most small files. */
 #define REMOTE_HEAD (32 * KIB)
 
 /* clang-format off */
 #define REMOTE_CALLS \
-	.gap = REMOTE_GAP, .width = REMOTE_WIDTH, .stat = remote_stat, .list = remote_list, \
+	.gap = REMOTE_GAP, .is_far = true, .stat = remote_stat, .list = remote_list, \
 	.expect_files = remote_expect_files, .find = remote_find, .recheck = remote_recheck, \
 	.open = remote_open, .read = remote_read, .peek = remote_peek, .expect = remote_expect
 /* clang-format on */
