@@ -16,6 +16,8 @@ ckptfs - show model checkpoints as files, and load them into GPU memory
 
 A _source_ is a PyTorch distributed checkpoint, a safetensors or torch.save checkpoint, or a pack,
 on a plain path or in a mount. For *mount*, *ls*, *stats* and *verify* it may also be a tree of them.
+The path may be an _s3://_, _https://_ or _hf://_ URL, and *pack* and *export* also write to _s3://_.
+_remote.md_ tells how credentials are found.
 
 *--help* explains each of a command's flags. The manual in _share/doc/ckptfs_ has examples and
 details, starting with _commands.md_ and _mount.md_.

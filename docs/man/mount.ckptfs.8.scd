@@ -13,7 +13,8 @@ mount.ckptfs - mount model checkpoints through mount(8) and fstab
 # DESCRIPTION
 
 Shows a checkpoint, or a tree of them, as files under _dir_. The mount is always *ro*, *nosuid* and
-*nodev*. _production.md_ in _share/doc/ckptfs_ covers fstab, systemd and permissions.
+*nodev*. _production.md_ in _share/doc/ckptfs_ covers fstab, systemd and permissions. The _source_ may
+be an _s3://_, _https://_ or _hf://_ URL; see _remote.md_.
 
 *-s* ignores unknown options, *-f* only checks the options, *-v* says what was mounted, *-N* mounts
 in another mount namespace (a path or a process id), and *-n* has no effect.
@@ -39,7 +40,7 @@ double quotes. The others are:
 	Unmount if the daemon dies.
 
 *nofail*
-	Succeed without mounting if _source_ does not exist. *ckptfs mount* ignores this.
+	Succeed without mounting if a local _source_ does not exist. *ckptfs mount* ignores this.
 
 *noexec* works as for any mount, and *remount* is refused. The other options that *mount*(8) takes
 for every filesystem, such as *relatime*, have no effect.
