@@ -14,8 +14,8 @@ ckptfs - show model checkpoints as files, and load them into GPU memory
 
 # DESCRIPTION
 
-A _source_ is a PyTorch distributed checkpoint, a safetensors or torch.save checkpoint, or a pack,
-on a plain path or in a mount. For *mount*, *ls*, *stats* and *verify* it may also be a tree of them.
+A _source_ is a PyTorch distributed checkpoint, a safetensors, torch.save or DeepSpeed checkpoint,
+or a pack, on a plain path or in a mount. For *mount*, *ls*, *stats* and *verify* it may also be a tree of them.
 The path may be an _s3://_, _https://_ or _hf://_ URL, and *pack* and *export* also write to _s3://_.
 _remote.md_ tells how credentials are found.
 
@@ -31,7 +31,7 @@ details, starting with _commands.md_ and _mount.md_.
 	Undo a mount, even if its daemon has died.
 
 *ls* [--json] [-a|--all] _source_
-	List a checkpoint's tensors, or a tree's checkpoints.
+	List a checkpoint's tensors and short values, and the steps of a run.
 
 *cat* _source_ _name_ [_box_]
 	Print a tensor's bytes or a value's text. A _box_ is a slice, such as 0:1024,512: or :,1of4.
@@ -40,11 +40,12 @@ details, starting with _commands.md_ and _mount.md_.
 	Load the tensors, report the time and the way taken, and free them.
 
 *stats* [--json] _source_
-	Show each tensor's range and spread, and name the chunks that hold NaN or Inf.
+	Show each tensor's range and spread, and name the chunks that hold NaN or Inf. For a run, give
+	each step a row, with the norm of its weights and their distance from the step before.
 
 *diff* [--json] [--atol _x_] [--rtol _x_] _a_ _b_
-	Compare two checkpoints by value. --select-a, --exclude-a and --strip-a apply to _a_ alone,
-	and --select-b, --exclude-b and --strip-b to _b_.
+	Compare two checkpoints by value, and total the elements that differ. --select-a, --exclude-a and
+	--strip-a apply to _a_ alone, and --select-b, --exclude-b and --strip-b to _b_.
 
 *export* _source_ _dir_
 	Write a Hugging Face model folder. This and *pack* tell standard error which of the
@@ -54,8 +55,8 @@ details, starting with _commands.md_ and _mount.md_.
 	Write a checksummed pack.
 
 *verify* _source_
-	Check structure, coverage, checksums and numbered sets of files. Say what could not be checked,
-	and what was skipped.
+	Check structure, coverage, checksums, numbered sets of files, and that a Trainer's step can be
+	resumed. Say what could not be checked, and what was skipped.
 
 *warm* _path_, *evict* _path_, *status* [--json] _path_
 	Fill, empty or describe a mount's cache or, on a plain path, the page cache.

@@ -24,7 +24,8 @@ these calls for you, and also serves host memory and the allocators that CUDA ca
 ## On a checkpoint's directory
 
 *CKPTFS_IOC_ADD*, *CKPTFS_IOC_RUN*
-	Collect requests for slices of any tensors, then run them as one plan.
+	Collect requests for slices of any tensors, then run them as one plan. With
+	*CKPTFS_IOC_EVERY_OTHER*(_d_), a slice takes every other index of dimension _d_.
 
 *CKPTFS_IOC_WARM*, *CKPTFS_IOC_EVICT*
 	Hold the checkpoint in the daemon's cache, or drop it.
