@@ -44,8 +44,8 @@ details, starting with _commands.md_ and _mount.md_.
 	each step a row, with the norm of its weights and their distance from the step before.
 
 *diff* [--json] [--atol _x_] [--rtol _x_] _a_ _b_
-	Compare two checkpoints by value, and total the elements that differ. --select-a, --exclude-a and
-	--strip-a apply to _a_ alone, and --select-b, --exclude-b and --strip-b to _b_.
+	Compare two checkpoints by value, and total the elements that differ. --select-a, --exclude-a
+	and --strip-a apply to _a_ alone, and --select-b, --exclude-b and --strip-b to _b_.
 
 *export* _source_ _dir_
 	Write a Hugging Face model folder. This and *pack* tell standard error which of the
