@@ -39,7 +39,17 @@ NEEDED = {
     b'"configuration_files": ["config.4.0.json"]}',
     "config.4.0.json": b"{}",
     "tokenizer_config.json": dumps({"auto_map": {"AutoTokenizer": ["org/repo--tok.Tok", None]}}),
-    "tok.py": b"VOCAB_FILES_NAMES = {'vocab_file': \"words.tiktoken\"}\n",
+    "tok.py": b"""MERGES = 'pairs.bin'\r
+KEYS = 'keys.json'
+FILES: dict[str, str] = {
+    'vocab_file': "words.tiktoken",  # not 'keys.json'
+    'merges_file': MERGES,
+}
+class Tok:
+    vocab_files_names = FILES
+    secret = open("keys.json")
+""",
+    "pairs.bin": b"a b\n",
     "words.tiktoken": b"a 1\n",
     "pipe.py": b"",
     "net.py": b"import train\r\nif x:\r\n    from .layers import A\r\nfrom .ops.fast import f\r\n",
@@ -61,6 +71,7 @@ NEEDED = {
 }
 STRAYS = [
     "secrets.py",
+    "keys.json",
     "train.py",
     "s3_config.json",
     "README.md",

@@ -8,12 +8,16 @@
 #include "parse/json.h"
 
 #define BLANK " \t\f"
+/* These keep the search for a tokenizer's files linear. */
+#define MAX_TABLE 4096
+#define MAX_NAMES 256
 
 struct finder {
 	const char *name;
 	reference_fn found;
 	void *arg;
-	int rc; /* of `found` */
+	int rc;	   /* of `found` */
+	int names; /* that were looked up or followed in a Python file */
 };
 
 PRINTF_LIKE(3, 4)
@@ -133,33 +137,62 @@ static int scan_import(struct finder *finder, const char *line, const char **end
 	return at ? report_names(finder, module, at, end) : 0;
 }
 
-/* A model's own tokenizer or processor names its data in its code, as in VOCAB_FILES_NAMES. */
-static int scan_quoted(struct finder *finder, const char *at)
+static int scan_assignment(struct finder *finder, const char *text, const char *name, size_t len,
+			   int depth);
+
+/* Reports the strings of an expression. With `depth`, also those of the constants in it. */
+static int scan_value(struct finder *finder, const char *text, const char *at, int depth)
 {
-	static const char *const suffixes[] = { ".bpe", ".codes",    ".jinja", ".json", ".model",
-						".spm", ".tiktoken", ".txt",   ".vocab" };
+	const char *end = at + strnlen(at, MAX_TABLE);
 
-	while ((at = strpbrk(at, "\"'"))) {
-		char quote = *at++, name[NAME_MAX + 1];
-		size_t len = name_length(at, ".-/");
+	for (int open = 0; at < end && (open > 0 || !strchr("\r\n", *at));) {
+		size_t len = name_length(at, "");
 
-		if (at[len] != quote || *at == '.' || len > NAME_MAX)
-			continue;
-		snprintf(name, sizeof(name), "%.*s", (int)len, at);
-		for (size_t i = 0; i < COUNT_OF(suffixes); i++)
-			if (has_suffix(name, suffixes[i]) && !format_is_description(name))
+		if (*at == '"' || *at == '\'') {
+			char name[NAME_MAX + 1];
+
+			len = strcspn(at + 1, *at == '"' ? "\"\n" : "'\n");
+			snprintf(name, sizeof(name), "%.*s", (int)len, at + 1);
+			if (len <= NAME_MAX && *name != '.' && !format_is_description(name))
 				TRY(report(finder, REFERENCE_FILE, "%s", name));
+			len += 2;
+		} else if (*at == '#') {
+			len = strcspn(at, "\r\n");
+		} else if (len && depth && finder->names++ < MAX_NAMES) {
+			TRY(scan_assignment(finder, text, at, len, depth - 1));
+		}
+		open += !!strchr("{[(", *at) - !!strchr("}])", *at);
+		at += MIN(MAX(len, 1), (size_t)(end - at));
+	}
+	return 0;
+}
+
+/* Follows the lines that begin with `name =` or `name: type =`. */
+static int scan_assignment(struct finder *finder, const char *text, const char *name, size_t len,
+			   int depth)
+{
+	for (const char *at = text; *at; at += strcspn(at, "\r\n")) {
+		at += strspn(at, BLANK "\r\n");
+		if (name_length(at, "") != len || strncmp(at, name, len) != 0)
+			continue;
+		at += len + strspn(at + len, BLANK);
+		at += *at == ':' ? strcspn(at, "=\r\n") : 0;
+		if (*at == '=' && finder->names++ < MAX_NAMES)
+			TRY(scan_value(finder, text, at + 1, depth));
 	}
 	return 0;
 }
 
 static int scan_python(struct finder *finder, const char *text)
 {
+	/* The table of the files that transformers gives to a model's own tokenizer. */
+	static const char table[] = "vocab_files_names";
+
 	for (const char *at = text; *at; at += strspn(at, "\r\n")) {
 		TRY(scan_import(finder, at, &at));
 		at += strcspn(at, "\r\n");
 	}
-	return scan_quoted(finder, text);
+	return scan_assignment(finder, text, table, strlen(table), 2);
 }
 
 bool may_have_references(const char *name)
@@ -183,7 +216,7 @@ bool may_have_references(const char *name)
 int references_find(const char *name, struct buf *text, reference_fn found, void *arg,
 		    struct ckptfs_error *fault)
 {
-	struct finder finder = { basename(name), found, arg, 0 };
+	struct finder finder = { .name = basename(name), .found = found, .arg = arg };
 
 	if (has_suffix(name, ".py"))
 		return scan_python(&finder, text->data + bom_length(text->data));
