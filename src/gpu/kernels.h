@@ -42,7 +42,7 @@ struct gpu_delivery {
 
 struct gpu_source {
 	uint64_t from;	 /* `size` bytes on the device */
-	uint64_t to;	 /* pinned: gets the coded frame, or else the bytes as they are */
+	uint64_t to;	 /* pinned or on it: gets the coded frame, or else the bytes as they are */
 	uint64_t length; /* pinned: a uint32_t that gets what rank_encode() would return */
 	uint32_t size;
 	struct rank_format format;

@@ -19,6 +19,7 @@ python_modules = \
 	src/python/ckptfs/_load_into.py \
 	src/python/ckptfs/_modules.py \
 	src/python/ckptfs/_overlap.py \
+	src/python/ckptfs/_peers.py \
 	src/python/ckptfs/_plain.py \
 	src/python/ckptfs/_plugins.py \
 	src/python/ckptfs/_pretrained.py \
@@ -27,9 +28,15 @@ python_modules = \
 	src/python/ckptfs/_replay.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_saved_pretrained.py \
+	src/python/ckptfs/_saver.py \
 	src/python/ckptfs/_sglang.py \
 	src/python/ckptfs/_shards.py \
+	src/python/ckptfs/_shares.py \
 	src/python/ckptfs/_source.py \
+	src/python/ckptfs/_spool.py \
+	src/python/ckptfs/_stager.py \
+	src/python/ckptfs/_steady.py \
+	src/python/ckptfs/_steps.py \
 	src/python/ckptfs/_stored.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_transformers.py \
@@ -37,6 +44,7 @@ python_modules = \
 	src/python/ckptfs/_vllm.py \
 	src/python/ckptfs/_watch.py \
 	src/python/ckptfs/_writes.py \
+	src/python/ckptfs/_writing.py \
 	src/python/ckptfs/_zero.py \
 	src/python/ckptfs/dcp.py \
 	src/python/ckptfs/deferred.py \
@@ -57,6 +65,8 @@ src_python__core_la_SOURCES = \
 	src/python/core/mode.c \
 	src/python/core/module.c \
 	src/python/core/regions.c \
+	src/python/core/saving.c \
+	src/python/core/steps.c \
 	src/python/core/views.c \
 	src/python/core/write.c
 src_python__core_la_CPPFLAGS = $(AM_CPPFLAGS) $(PYTHON_CFLAGS:-I%=-isystem %)

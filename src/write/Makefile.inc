@@ -1,5 +1,7 @@
 libcore_la_SOURCES += \
 	src/write/batches.c \
+	src/write/capture.c \
+	src/write/capture.h \
 	src/write/commit.c \
 	src/write/encoder.c \
 	src/write/encoder.h \
@@ -9,6 +11,11 @@ libcore_la_SOURCES += \
 	src/write/temporary.h \
 	src/write/safetensors.c \
 	src/write/safetensors.h \
+	src/write/snapshot.c \
+	src/write/snapshot.h \
+	src/write/staging.c \
+	src/write/staging.h \
+	src/write/start.c \
 	src/write/writer.c \
 	src/write/writer.h
 

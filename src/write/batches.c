@@ -6,11 +6,9 @@
 #include "engine/transfer.h"
 #include "gpu/kernels.h"
 #include "write/encoder.h"
-#include "write/writer.h"
+#include "write/snapshot.h"
 
 #define MAX_WRITERS 32 /* bounds the memory */
-/* The rest of the slot takes the lengths of the frames that a GPU encodes. */
-#define BATCH_SIZE BLOCK_SIZE_BYTES
 
 struct run {
 	const struct ckptfs_writer *writer;
@@ -34,12 +32,13 @@ struct batch {
 	uint8_t *data;
 	uint64_t bytes, stored; /* of the pieces, and in the file */
 	ARRAY(struct request) requests;
+	const struct catalog *catalog; /* of the requests */
 	struct gpu *gpu;
 	struct gpu_queue *queue;
 	bool gpu_encodes;
 	struct gpu_encoding encoding; /* of the `waiting` frames, not yet queued */
 	unsigned waiting;
-	uint64_t ranked; /* a bit for each frame that a GPU encodes */
+	uint64_t ranked; /* a bit for each frame that a GPU or a snapshot has coded */
 	struct encoder encoder;
 };
 
@@ -53,8 +52,7 @@ static void batch_free(struct batch *batch)
 	encoder_free(&batch->encoder);
 }
 
-/* The first piece that ends after `offset`. */
-static const struct piece *piece_after(const struct ckptfs_writer *writer, uint64_t offset)
+const struct piece *writer_piece_after(const struct ckptfs_writer *writer, uint64_t offset)
 {
 	size_t low = 0, high = writer->pieces.count;
 
@@ -100,6 +98,7 @@ static int aim(struct batch *batch, struct gpu *gpu, struct ckptfs_error *err)
 	return gpu_queue_take(gpu, &batch->queue, err);
 }
 
+/* The rest of the slot takes the lengths of the frames that arrive coded. */
 static uint32_t *ranked_length(const struct batch *batch, uint64_t at)
 {
 	return (uint32_t *)(batch->data + BATCH_SIZE) + at / FRAME_SIZE;
@@ -136,6 +135,18 @@ static int download(struct batch *batch, const struct piece *piece, uint64_t at,
 	return copy_down(batch, stop, from + (stop - at), at + length - stop, err);
 }
 
+static int read_requests(struct batch *batch, struct ckptfs_error *err)
+{
+	const struct transfer transfer = { .engine = batch->run->engine,
+					   .catalog = batch->catalog,
+					   .requests = batch->requests.items,
+					   .count = batch->requests.count,
+					   .width = 1 };
+
+	batch->requests.count = 0;
+	return transfer.count ? transfer_run(&transfer, err) : 0;
+}
+
 /* Copies the batch's share of a piece, or queues that. */
 static int fetch(struct batch *batch, const struct piece *piece, uint8_t *to, uint64_t length,
 		 struct ckptfs_error *err)
@@ -151,21 +162,26 @@ static int fetch(struct batch *batch, const struct piece *piece, uint8_t *to, ui
 		memcpy(to, (const uint8_t *)origin->data + skip, length);
 		return 0;
 	}
+	if (origin->catalog != batch->catalog)
+		TRY(read_requests(batch, err));
+	batch->catalog = origin->catalog;
 	request = ARRAY_PUSH(&batch->requests);
 	if (!request)
 		return error_no_memory(err);
-	*request = (struct request){ .tensor = origin->tensor,
-				     .start = origin->start,
-				     .size = origin->size,
-				     .skip = skip,
-				     .length = length,
-				     .address = (uintptr_t)to };
+	*request =
+		(struct request){ .tensor = origin->tensor,
+				  .start = origin->start,
+				  .size = origin->size,
+				  .dtype = piece->dtype == origin->tensor->dtype ? 0 : piece->dtype,
+				  .skip = skip,
+				  .length = length,
+				  .address = (uintptr_t)to };
 	return 0;
 }
 
-static int fill(struct batch *batch, struct ckptfs_error *err)
+/* If a snapshot has `given` what lay in memory, with the gaps, only catalogs are left to read. */
+static int fetch_pieces(struct batch *batch, bool given, struct ckptfs_error *err)
 {
-	struct transfer transfer = { .engine = batch->run->engine, .width = 1 };
 	uint64_t filled = 0;
 
 	for (const struct piece *piece = batch->first;
@@ -173,26 +189,55 @@ static int fill(struct batch *batch, struct ckptfs_error *err)
 		uint64_t at = MAX(piece->offset, batch->begin) - batch->begin;
 		uint64_t length = overlap(piece, batch->begin, batch->size);
 
-		memset(batch->data + filled, 0, at - filled);
-		TRY(fetch(batch, piece, batch->data + at, length, err));
-		if (piece->origin.tensor)
-			transfer.catalog = piece->origin.catalog;
+		if (!given)
+			memset(batch->data + filled, 0, at - filled);
+		if (!given || piece->origin.tensor)
+			TRY(fetch(batch, piece, batch->data + at, length, err));
 		filled = at + length;
 		batch->bytes += length;
 	}
-	memset(batch->data + filled, 0, batch->size - filled);
-	transfer.requests = batch->requests.items;
-	transfer.count = batch->requests.count;
-	if (transfer.count)
-		TRY(transfer_run(&transfer, err));
+	if (!given)
+		memset(batch->data + filled, 0, batch->size - filled);
+	TRY(read_requests(batch, err));
 	return finish_downloads(batch, err);
+}
+
+static void lay_frames(struct batch *batch, const struct frame *frames)
+{
+	for (uint64_t at = 0; at < batch->size; at += FRAME_SIZE) {
+		const struct frame *frame = &frames[at / FRAME_SIZE];
+
+		if (frame->coded && batch->run->writer->compress) {
+			memcpy(batch->data + at, frame->data, frame->length);
+			*ranked_length(batch, at) = frame->length;
+			batch->ranked |= 1ULL << at / FRAME_SIZE;
+		} else if (frame->data) {
+			frame_decode(frame, batch->data + at);
+		} else {
+			memset(batch->data + at, 0, FRAME_SIZE);
+		}
+	}
+}
+
+static int fill(struct batch *batch, struct ckptfs_error *err)
+{
+	struct snapshot *snapshot = batch->run->writer->snapshot;
+	size_t index = batch->begin / BATCH_SIZE;
+	const struct frame *frames = snapshot ? snapshot_take(snapshot, index) : NULL;
+
+	if (frames)
+		lay_frames(batch, frames);
+	TRY(fetch_pieces(batch, frames, err));
+	if (snapshot)
+		snapshot_done(snapshot, index);
+	return 0;
 }
 
 /* In a compressed pack, each frame begins with a piece and has only pieces of its dtype. */
 static struct draft draft_frame(const struct batch *batch, uint64_t at, uint32_t size)
 {
 	uint64_t begin = batch->begin + at, end = begin;
-	const struct piece *piece = piece_after(batch->run->writer, begin);
+	const struct piece *piece = writer_piece_after(batch->run->writer, begin);
 	struct draft draft = { .data = batch->data + at, .size = size, .dtype = piece->dtype };
 
 	for (; piece < batch->stop && piece->offset < begin + size; piece++)
@@ -300,7 +345,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 
 	TRY(progress_check(run->progress, err));
 	batch.size = MIN(BATCH_SIZE, writer->header.data_size - batch.begin);
-	batch.first = piece_after(writer, batch.begin);
+	batch.first = writer_piece_after(writer, batch.begin);
 	batch.stop = writer->pieces.items + writer->pieces.count;
 	batch.slot = pool_borrow(run->engine->pool, -1, batch.size);
 	if (!batch.slot)
@@ -322,7 +367,6 @@ static int step(void *arg, size_t index, struct ckptfs_error *err)
 	return rc;
 }
 
-/* Finds the device of each piece that lies on one, and waits for the work queued there. */
 static int find_gpus(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err)
 {
 	struct gpu_allocation awaited = { 0 };
@@ -347,10 +391,19 @@ static int compare_pieces(const void *left, const void *right)
 	return COMPARE(((const struct piece *)left)->offset, ((const struct piece *)right)->offset);
 }
 
+int writer_find_sources(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err)
+{
+	if (writer->pieces.count)
+		qsort(writer->pieces.items, writer->pieces.count, sizeof(struct piece),
+		      compare_pieces);
+	return error_prefix(err, find_gpus(writer, gpus, err), "%s", writer->file.path);
+}
+
 int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
 			struct progress *progress, struct ckptfs_error *err)
 {
-	CLEANUP(engine_freep) struct engine *engine = NULL;
+	CLEANUP(engine_freep) struct engine *own = NULL;
+	struct engine *engine;
 	struct run run = { .writer = writer,
 			   .progress = progress,
 			   .frames = frames,
@@ -360,14 +413,12 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 			   .end = frames ? IO_ALIGN : 0 };
 	int rc;
 
-	if (writer->pieces.count)
-		qsort(writer->pieces.items, writer->pieces.count, sizeof(struct piece),
-		      compare_pieces);
-	TRY(engine_new(&writer->settings, 0, &engine, err));
-	run.engine = engine;
+	if (!writer->snapshot)
+		TRY(engine_new(&writer->settings, 0, &own, err));
+	run.engine = engine = own ?: snapshot_engine(writer->snapshot);
 	gate_init(&run.gate, MIN(engine->settings.threads, MAX_WRITERS), NULL);
 	engine_hold_gpus(engine);
-	rc = error_prefix(err, find_gpus(writer, engine->gpus, err), "%s", writer->file.path);
+	rc = own ? writer_find_sources(writer, engine->gpus, err) : 0;
 	/* It gets no `progress`: a batch that was handed out must take its turn or give up. */
 	if (rc == 0)
 		rc = workers_for(engine->workers, div_up(writer->header.data_size, BATCH_SIZE),

@@ -44,7 +44,9 @@ static int folder_open(struct folder *folder, const char *path, int lock, struct
 		folder->fd = open(absolute, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 		if (folder->fd < 0)
 			return error_set(err, errno, "%s: %m", path);
-		(void)TEMP_FAILURE_RETRY(flock(folder->fd, lock));
+		/* An unfinished folder has only one save, whose maker holds its lock. */
+		if (!format_is_temporary(basename(absolute)))
+			(void)TEMP_FAILURE_RETRY(flock(folder->fd, lock));
 	}
 	if (!format_survey(path, &survey, NULL) && survey.format &&
 	    !strcmp(survey.format->name, "dcp"))

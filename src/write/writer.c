@@ -4,6 +4,7 @@
 #include "catalog/nesting.h"
 #include "format/model/assets.h"
 #include "format/pack/entries.h"
+#include "write/snapshot.h"
 
 #define SMALL_ALIGN 16 /* the largest cell */
 
@@ -19,6 +20,13 @@ static int check_open(const struct ckptfs_writer *writer, struct ckptfs_error *e
 {
 	if (writer->finished)
 		return error_set(err, EINVAL, "%s: the writer has finished", writer->file.path);
+	return 0;
+}
+
+int writer_close(struct ckptfs_writer *writer, struct ckptfs_error *err)
+{
+	TRY(check_open(writer, err));
+	writer->finished = true;
 	return 0;
 }
 
@@ -63,7 +71,7 @@ static int share_piece(struct ckptfs_writer *writer, const struct origin *origin
 {
 	const struct tensor *tensor = origin->tensor;
 	uint64_t identity[] = { (uintptr_t)(tensor ? tensor->tied_to : origin->data),
-				origin->memory, size };
+				origin->memory, origin->steady, size, tensor ? dtype : 0 };
 	CLEANUP(buf_free) struct buf key = { 0 };
 	struct arena *arena = &writer->contents->arena;
 	uint64_t *known;
@@ -101,8 +109,8 @@ static int add_chunk(struct ckptfs_writer *writer, struct tensor *tensor, const 
 	TRY(catalog_add_chunk(writer->contents, tensor, start, size, &item, &chunk, err));
 	if (!chunk)
 		return 0;
-	origin.start = chunk->start;
-	origin.size = chunk->size;
+	origin.start = origin.start ?: chunk->start;
+	origin.size = origin.size ?: chunk->size;
 	if (!origin.tensor && !origin.data)
 		rc = tensor_error(err, EINVAL, writer->file.path, tensor, "its data is NULL");
 	else
@@ -114,10 +122,9 @@ static int add_chunk(struct ckptfs_writer *writer, struct tensor *tensor, const 
 	return rc;
 }
 
-int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_source *source,
-			     struct ckptfs_error *err)
+int writer_add_source(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+		      struct origin origin, struct ckptfs_error *err)
 {
-	const struct origin origin = { .data = source->data, .memory = source->memory };
 	struct tensor *tensor;
 
 	TRY(check_open(writer, err));
@@ -129,6 +136,24 @@ int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_s
 		return tensor_error(err, EINVAL, writer->file.path, tensor,
 				    "it needs both start and size or neither, and a known memory");
 	return add_chunk(writer, tensor, source->start, source->size, origin, err);
+}
+
+int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+			     struct ckptfs_error *err)
+{
+	const struct origin origin = { .data = source->data, .memory = source->memory };
+
+	return writer_add_source(writer, source, origin, err);
+}
+
+int ckptfs_writer_add_steady(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+			     struct ckptfs_error *err)
+{
+	const struct origin origin = { .data = source->data,
+				       .memory = source->memory,
+				       .steady = true };
+
+	return writer_add_source(writer, source, origin, err);
 }
 
 static int copy_nesting(struct ckptfs_writer *writer, const char *nesting, const char **out,
@@ -352,7 +377,7 @@ static int write_end(struct ckptfs_writer *writer, struct buf *index, struct ckp
 		&writer->out, index->data, index->len, header->index_offset, err);
 }
 
-static int write_pack(void *arg, struct progress *progress, struct ckptfs_error *err)
+int writer_write_pack(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
 	struct ckptfs_writer *writer = arg;
 	struct pack_header *header = &writer->header;
@@ -384,14 +409,16 @@ static int write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progress, void *arg,
 			 struct ckptfs_error *err)
 {
-	struct task task = { .run = write_pack, .arg = writer };
-	int rc;
+	int rc = 0;
 
-	TRY(check_open(writer, err));
-	writer->finished = true;
-	rc = task_start(&task, err);
+	if (!writer->running) {
+		TRY(writer_close(writer, err));
+		writer->task = (struct task){ .run = writer_write_pack, .arg = writer };
+		rc = task_start(&writer->task, err);
+	}
 	if (rc == 0)
-		rc = task_wait(&task, progress, arg, err);
+		rc = task_wait(&writer->task, progress, arg, err);
+	writer->running = false;
 	output_close(&writer->out);
 	return rc;
 }
@@ -406,6 +433,10 @@ void ckptfs_writer_free(struct ckptfs_writer *writer)
 {
 	if (!writer)
 		return;
+	writer->task.progress.cancelled = true;
+	if (writer->running)
+		task_wait(&writer->task, NULL, NULL, NULL);
+	snapshot_free(writer->snapshot);
 	output_close(&writer->out);
 	catalog_free(writer->contents);
 	catalog_free(writer->asset_files);

@@ -10,6 +10,10 @@
 #include "store/audience.h"
 #include "write/output.h"
 
+/* What one thread fills, codes and writes at a time. */
+#define BATCH_SIZE BLOCK_SIZE_BYTES
+#define BATCH_FRAMES (BATCH_SIZE / FRAME_SIZE)
+
 /* A box of a catalog's tensor or, without a catalog, bytes in memory. Unused fields are zero. */
 struct origin {
 	const struct catalog *catalog;
@@ -17,6 +21,7 @@ struct origin {
 	const int64_t *start, *size;
 	const void *data;
 	enum ckptfs_memory memory;
+	bool steady; /* as for ckptfs_writer_add_steady() */
 };
 
 struct piece {
@@ -52,6 +57,9 @@ struct ckptfs_writer {
 	int (*approve)(void *arg, struct progress *progress, struct ckptfs_error *err);
 	void *approve_arg;
 	struct caller_streams streams;
+	struct task task;
+	bool running;		   /* the task is yet to be waited for */
+	struct snapshot *snapshot; /* of a writer that was started */
 };
 
 DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
@@ -68,12 +76,24 @@ int writer_declare(struct ckptfs_writer *writer, const struct tensor *tensor,
 		   struct ckptfs_error *err);
 int writer_add_box(struct ckptfs_writer *writer, const struct catalog *catalog,
 		   const struct tensor *tensor, const struct box *box, struct ckptfs_error *err);
+/* ckptfs_writer_add_tensor() from any origin. A box is cast to the source's dtype. */
+int writer_add_source(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+		      struct origin origin, struct ckptfs_error *err);
 int writer_add_values_and_assets(struct ckptfs_writer *writer, const struct catalog *catalog,
 				 struct ckptfs_error *err);
 
 /* Refuses overlaps; holes if the tensors must be `whole`; repeats unless they are `replicas`. */
 int writer_check_tensors(struct catalog *contents, bool whole, bool replicas,
 			 struct ckptfs_error *err);
+
+/* Ends the adding; -EINVAL if it has ended before. */
+int writer_close(struct ckptfs_writer *writer, struct ckptfs_error *err);
+/* Puts the pieces in order, finds their devices, and waits for the work queued there. */
+int writer_find_sources(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err);
+/* The first piece that ends after `offset`, once they are in order. */
+const struct piece *writer_piece_after(const struct ckptfs_writer *writer, uint64_t offset);
+/* A task's work: all from the header to the name. */
+int writer_write_pack(void *writer, struct progress *progress, struct ckptfs_error *err);
 
 /*
  * Fills, encodes and writes every frame, in order if the output needs that.

@@ -56,4 +56,6 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/test_kernels_double.py \
 	tests/gpu/test_programs.py \
 	tests/gpu/test_sharing.py \
+	tests/gpu/test_snapshots.py \
+	tests/gpu/test_snapshots_double.py \
 	tests/gpu/test_stress.py

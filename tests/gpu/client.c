@@ -40,6 +40,7 @@ static struct {
 static struct ckptfs *ckpt;
 static struct ckptfs_load *loads[16];
 static struct ckptfs_writer *writer;
+static struct ckptfs_staging *staging;
 static struct ckptfs_error error; /* its message is also a successful command's answer */
 static char *rest;
 
@@ -245,6 +246,7 @@ static int do_close(void)
 			ckptfs_load_free(TAKE(loads[i]));
 	if (writer)
 		ckptfs_writer_free(TAKE(writer));
+	ckptfs_staging_free(TAKE(staging));
 	if (ckpt)
 		ckptfs_close(TAKE(ckpt));
 	return 0;
@@ -361,7 +363,7 @@ static int do_writer(void)
 	return ckptfs_writer_new(path, (unsigned)number(), NULL, &writer, &error);
 }
 
-static int do_source(void)
+static int add_source(__typeof__(ckptfs_writer_add_tensor) *add)
 {
 	int64_t shape[CKPTFS_MAX_DIMS];
 	char text[4096];
@@ -370,7 +372,35 @@ static int do_source(void)
 	source.data = place(&source.memory);
 	source.dtype = ckptfs_dtype_parse(word());
 	source.shape = list(shape, &source.ndim);
-	return ckptfs_writer_add_tensor(writer, &source, &error);
+	return add(writer, &source, &error);
+}
+
+static int do_source(void)
+{
+	return add_source(ckptfs_writer_add_tensor);
+}
+
+static int do_steady(void)
+{
+	return add_source(ckptfs_writer_add_steady);
+}
+
+static int do_staging(void)
+{
+	return ckptfs_staging_new((uint64_t)number(), NULL, &staging, &error);
+}
+
+static int do_start_writer(void)
+{
+	return ckptfs_writer_start(writer, staging, &error);
+}
+
+/* Answers with the staging's size. */
+static int do_wait_copied(void)
+{
+	TRY(ckptfs_writer_wait_copied(writer, (unsigned)number(), NULL, NULL, &error));
+	snprintf(error.message, sizeof(error.message), "%" PRIu64, ckptfs_staging_size(staging));
+	return 0;
 }
 
 static int do_writer_after_stream(void)
@@ -398,13 +428,15 @@ static int dispatch(const char *verb)
 		const char *verb;
 		int (*run)(void);
 	} verbs[] = {
-		VERB(alloc),	   VERB(free),	 VERB(put),
-		VERB(queue),	   VERB(get),	 VERB(export),
-		VERB(free_memory), VERB(open),	 VERB(close),
-		VERB(new),	   VERB(add),	 VERB(after_stream),
-		VERB(start),	   VERB(cancel), VERB(expect_more),
-		VERB(wait),	   VERB(run),	 VERB(writer),
-		VERB(source),	   VERB(finish), VERB(writer_after_stream),
+		VERB(alloc),	   VERB(free),	  VERB(put),
+		VERB(queue),	   VERB(get),	  VERB(export),
+		VERB(free_memory), VERB(open),	  VERB(close),
+		VERB(new),	   VERB(add),	  VERB(after_stream),
+		VERB(start),	   VERB(cancel),  VERB(expect_more),
+		VERB(wait),	   VERB(run),	  VERB(writer),
+		VERB(source),	   VERB(finish),  VERB(writer_after_stream),
+		VERB(steady),	   VERB(staging), VERB(start_writer),
+		VERB(wait_copied),
 	};
 
 	for (size_t i = 0; i < COUNT_OF(verbs); i++)

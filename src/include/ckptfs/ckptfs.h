@@ -262,7 +262,7 @@ struct ckptfs_source {
 	int ndim;
 	const int64_t *shape;	     /* of the global tensor */
 	const int64_t *start, *size; /* of this chunk; both NULL for the whole tensor */
-	const void *data;	     /* row-major without gaps; read by ckptfs_writer_finish() */
+	const void *data;	     /* row-major without gaps; read once writing begins */
 	enum ckptfs_memory memory;
 };
 
@@ -286,12 +286,46 @@ int ckptfs_writer_add_value(struct ckptfs_writer *writer, const char *name, size
 /* As ckptfs_load_after_stream(), for the devices that hold sources. */
 int ckptfs_writer_after_stream(struct ckptfs_writer *writer, int device, void *stream,
 			       struct ckptfs_error *err);
+
 /*
- * Waits for the work queued on each source's device, then writes, syncs and names the pack. After
- * a failure the name holds what it held before or, if only the folder's sync failed, the new pack.
+ * Host memory for snapshots, in which floats lie coded. It grows up to `limit` bytes, but leaves an
+ * eighth of the machine's memory free, and is used again by later writers. It also keeps threads,
+ * by the engine's settings in `options`, and 32 MiB on each GPU. Free its writers first.
+ */
+struct ckptfs_staging;
+
+int ckptfs_staging_new(uint64_t limit, const struct ckptfs_options *options,
+		       struct ckptfs_staging **out, struct ckptfs_error *err);
+uint64_t ckptfs_staging_size(struct ckptfs_staging *staging);
+void ckptfs_staging_free(struct ckptfs_staging *staging);
+
+/* Adds a chunk that is copied after all others, since it will stay as it is for longer. */
+int ckptfs_writer_add_steady(struct ckptfs_writer *writer, const struct ckptfs_source *source,
+			     struct ckptfs_error *err);
+/*
+ * Optional: waits for the work queued on each source's device, and returns while threads copy the
+ * sources into `staging` and write them. What finds no room there is read when the output takes it.
+ */
+int ckptfs_writer_start(struct ckptfs_writer *writer, struct ckptfs_staging *staging,
+			struct ckptfs_error *err);
+
+#define CKPTFS_WAIT_UNSTEADY 1U /* not for the steady sources */
+
+/*
+ * Waits until a started writer no longer reads its sources, so that they may change. That is also
+ * so after a failure, which ckptfs_writer_finish() reports. `progress` can cancel only the wait.
+ * Any thread may call this until the writer is freed.
+ */
+int ckptfs_writer_wait_copied(struct ckptfs_writer *writer, unsigned flags,
+			      ckptfs_progress_fn progress, void *arg, struct ckptfs_error *err);
+/*
+ * Waits for the work queued on each source's device, then writes, syncs and names the pack; for a
+ * started writer, it waits until that is done. After a failure the name holds what it held before
+ * or, if only the folder's sync failed, the new pack.
  */
 int ckptfs_writer_finish(struct ckptfs_writer *writer, ckptfs_progress_fn progress, void *arg,
 			 struct ckptfs_error *err);
+/* Cancels a started writer, and waits for it. */
 void ckptfs_writer_free(struct ckptfs_writer *writer);
 /*
  * Makes parts 0 to `parts` - 1 of a save the folder's checkpoint, then deletes the one that it

@@ -10,6 +10,7 @@ from ._load import Filling, fill, load
 from ._load_into import LoadResult, load_into
 from ._pretrained import from_pretrained
 from ._save import save
+from ._saver import Saver
 from ._stream import Stream, stream
 from ._values import Opaque
 
@@ -24,6 +25,7 @@ __all__ = [
     "LoadResult",
     "Opaque",
     "Report",
+    "Saver",
     "Stream",
     "fill",
     "from_pretrained",

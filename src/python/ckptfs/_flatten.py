@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._arrays import is_array, is_stateful, is_torch
+from ._checkpoint import LazyTensor
 from ._keys import spell_class, spell_guise, spell_key, spell_versions
 from ._shards import is_sharded
 
@@ -22,6 +23,10 @@ def is_plain_or_named_tuple(node: object) -> bool:
     return type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_make"))
 
 
+def is_tensor(item: object) -> bool:
+    return is_array(item) or isinstance(item, LazyTensor)
+
+
 def has_entries(node: Any, dicts_count: bool, depth: int) -> bool:
     """Whether it holds a tensor or, if `dicts_count`, is a dict or reaches one through lists."""
     if isinstance(node, Mapping):
@@ -33,7 +38,10 @@ def has_entries(node: Any, dicts_count: bool, depth: int) -> bool:
     check_depth(depth)
     dicts_count = dicts_count and isinstance(node, list)
     return any(
-        is_array(it) or is_stateful(it) or is_sharded(it) or has_entries(it, dicts_count, depth + 1)
+        is_tensor(it)
+        or is_stateful(it)
+        or is_sharded(it)
+        or has_entries(it, dicts_count, depth + 1)
         for it in node
         if type(it) not in SCALARS
     )
@@ -70,10 +78,10 @@ class Flattener:
             nesting = above + step + "+" * text.count(".") if depth else step
             is_leaf = type(item) in SCALARS or is_torch(item)
             state = item if is_leaf else self.state_of(item)
-            is_tensor, before = type(state) not in SCALARS and is_array(state), self.tensors
-            if passed and (is_tensor or (not is_leaf and has_entries(state, False, depth + 1))):
+            is_dense, before = type(state) not in SCALARS and is_tensor(state), self.tensors
+            if passed and (is_dense or (not is_leaf and has_entries(state, False, depth + 1))):
                 nesting += f"#{passed}"
-            if is_tensor:
+            if is_dense:
                 self.tensors += 1
                 yield prefix + text, nesting + spell_guise(state), state
             elif not is_leaf and has_entries(state, True, depth + 1) and len(state):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 from . import _core
@@ -16,16 +17,17 @@ from ._arrays import (
     in_values,
     instance_of,
     interface_of,
-    is_array,
     is_dtensor,
     is_torch,
     memory_of,
 )
 from ._batch import current_stream, wait_for_pinned
-from ._flatten import Flattener
+from ._flatten import Flattener, is_tensor
 from ._shards import is_sharded
 from ._source import URL
-from ._values import Kind, stored_forms
+from ._spool import Entry, Spool, StoredBox, cast, scratch_folder, settle
+from ._values import Kind
+from ._writing import Writing
 from ._zero import refuse_partitioned
 
 
@@ -34,7 +36,7 @@ class Pack:
 
     def __init__(self, compress: bool, options: Mapping[str, Any]) -> None:
         self._compress, self._options = compress, encode_options(options, WriteOptions)
-        self._tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool]] = []
+        self._tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool, bool]] = []
         self._values: list[tuple[bytes, str, int, str | None, bytes | None]] = []
         self.versions = ""  # as spell_versions() gives them
         self._copies: dict[object, Any] = {}
@@ -51,8 +53,12 @@ class Pack:
         shape: Dims | None = None,
         start: Dims | None = None,
         borrowed: bool = False,
+        steady: bool = False,
     ) -> None:
-        """A tensor, or one chunk of a tensor of that shape. A `borrowed` one is copied at once."""
+        """A tensor, or one chunk of a tensor of that shape. A `borrowed` one is copied at once.
+
+        A `steady` one stays as it is until Writing.wait_copied() has waited for those too.
+        """
         dtype, size = dtype_code(array.dtype), tuple(array.shape)
         if not dtype:
             raise TypeError(f"tensor {name!r}: a pack cannot hold {array.dtype}")
@@ -77,8 +83,18 @@ class Pack:
         shape = size if shape is None else in_values(tuple(shape), dtype)
         start = (0,) * len(size) if start is None else in_values(tuple(start), dtype)
         self._tensors.append(
-            (encode(name), nesting, dtype, shape, start, size, owner, address, cuda)
+            (encode(name), nesting, dtype, shape, start, size, owner, address, cuda, steady)
         )
+
+    def add_stored(self, name: str, nesting: str, box: StoredBox) -> None:
+        whole = box.shape, (0,) * len(box.shape), box.shape
+        self._tensors.append((encode(name), nesting, box.dtype, *whole, box.place, 0, False, False))
+
+    def declare(self, name: str, nesting: str, dtype: Any, shape: Dims) -> None:
+        """Gives a tensor its place in the list. A scalar has no empty chunk to do that with."""
+        if shape and (code := dtype_code(dtype)):
+            empty = in_values(tuple(shape), code), (0,) * len(shape), (0,) * len(shape)
+            self._tensors.append((encode(name), nesting, code, *empty, None, 0, False, False))
 
     def _dense_tensor(self, name: str, tensor: Any, borrowed: bool) -> Any:
         import torch
@@ -121,11 +137,12 @@ class Pack:
         save_id: int = 0,
         part: int = 0,
         safetensors: bool = False,
-    ) -> None:
+        staging: _core.Staging | None = None,
+    ) -> Any:
         if self._torch_sources:
             wait_for_pinned(self._torch_sources)
         devices = self._devices if self._streams_known else ()
-        _core.write_pack(
+        return _core.write_pack(
             os.fsencode(path),
             save_id,
             part,
@@ -137,7 +154,14 @@ class Pack:
             encode(self.versions),
             [(device, current_stream(device).cuda_stream) for device in devices],
             as_callback(progress),
+            staging,
         )
+
+    def start(self, folder: Path, staging: _core.Staging, save_id: int, part: int) -> Writing:
+        """Begins to write a part. Of its tensors, the result keeps all that is needed."""
+        writing = Writing(self.write(folder, None, save_id, part, staging=staging), self._tensors)
+        self._copies, self._torch_sources = {}, []
+        return writing
 
 
 def freed(name: str) -> ValueError:
@@ -154,28 +178,55 @@ def make_folder(path: Path) -> None:
         os.makedirs(path, exist_ok=True)
 
 
-def collect(state: Any, pack: Pack, safetensors: bool = False) -> None:
-    """Adds every entry of a module, an optimizer or a nested state dict."""
-    flattener, names = Flattener(), set()
-    state = flattener.state_of(state)
-    if not isinstance(state, Mapping | list):
+def named_entries(state: Any, flattener: Flattener) -> Iterator[Entry]:
+    """Every entry of a module, an optimizer, a nested state dict, or an iterator of pairs."""
+    if isinstance(state, Iterator | ItemsView):
+        entries = (it for key, item in state for it in flattener.entries({key: item}))
+    elif isinstance(state := flattener.state_of(state), Mapping | list):
+        entries = (it for it in flattener.entries(state))
+    else:
         raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
-    for name, nesting, item in flattener.entries(state):
+    names = set()
+    for entry in entries:
         # The writer would take the second for a replica of the first.
-        if name in names:
-            raise ValueError(f"two entries are both named {name!r} once flattened")
-        names.add(name)
-        if is_sharded(item):
-            raise TypeError(f"tensor {name!r} is one rank's shard: save it with ckptfs.dcp.Writer")
-        if safetensors and (nesting.partition("=")[0] != "s" or not is_array(item)):
-            raise ValueError(
-                f"{name!r}: safetensors holds only a flat dict from strings to tensors; "
-                "give the file another name to write a pack"
-            )
-        if is_array(item):
-            pack.add_tensor(name, nesting, item)
+        if entry[0] in names:
+            raise ValueError(f"two entries are both named {entry[0]!r} once flattened")
+        names.add(entry[0])
+        yield entry
+
+
+def check_entry(entry: Entry, safetensors: bool) -> Entry:
+    name, nesting, item = entry
+    if is_sharded(item):
+        raise TypeError(
+            f"tensor {name!r} is one rank's shard: save it with ckptfs.Saver or ckptfs.dcp.Writer"
+        )
+    if safetensors and (nesting.partition("=")[0] != "s" or not is_tensor(item)):
+        raise ValueError(
+            f"{name!r}: safetensors holds only a flat dict from strings to tensors; "
+            "give the file another name to write a pack"
+        )
+    return entry
+
+
+def collect(
+    state: Any, pack: Pack, path: str, dtype: Any, safetensors: bool, stack: contextlib.ExitStack
+) -> None:
+    """`stack` removes what had to be spooled."""
+    flattener, is_passing = Flattener(), isinstance(state, Iterator)
+    entries = settle(
+        (check_entry(it, safetensors) for it in named_entries(state, flattener)),
+        # NumPy has no BF16, so the library casts its arrays as it reads them back.
+        lambda array: is_passing or (dtype is not None and not is_torch(array)),
+        lambda: Spool(scratch_folder(path, stack), lambda: Pack(False, {"io": "buffered"})),
+    )
+    for name, nesting, item in entries if dtype is None else cast(entries, dtype):
+        if isinstance(item, StoredBox):
+            pack.add_stored(name, nesting, item)
+        elif isinstance(item, tuple):
+            pack.add_value(name, nesting, *item)
         else:
-            pack.add_value(name, nesting, *stored_forms(name, item))
+            pack.add_tensor(name, nesting, item)
     pack.check_empty(flattener.objects)
     pack.versions = "".join(flattener.versions)
 
@@ -185,10 +236,14 @@ def save(
     path: Path,
     *,
     compress: bool = False,
+    dtype: Any = None,
     progress: Progress = None,
     **options: Unpack[WriteOptions],
 ) -> None:
     """Writes a module, an optimizer or a nested state dict as a pack, with tied tensors once.
+
+    Tensors may be lazy ones, and `state` may be an iterator of (name, tensor), so that neither
+    need fit in memory. `dtype` casts floating-point tensors, as it does in a load.
 
     A name that ends in .safetensors gets that format instead. Missing folders are made. Whatever
     had that path is replaced only when the file is complete and synced.
@@ -198,7 +253,10 @@ def save(
     if safetensors and (compress or options.get("assets")):
         raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
     pack = Pack(compress, options)
-    collect(state, pack, safetensors)
-    if folder := os.path.dirname(path):
-        make_folder(folder)
-    pack.write(path, progress, safetensors=safetensors)
+    if dtype is not None:
+        cast([], dtype)  # refuses a wrong one before an iterator is used up
+    with contextlib.ExitStack() as stack:
+        collect(state, pack, path, dtype, safetensors, stack)
+        if folder := os.path.dirname(path):
+            make_folder(folder)
+        pack.write(path, progress, safetensors=safetensors)

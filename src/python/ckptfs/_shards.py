@@ -113,7 +113,8 @@ def local_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...],
         yield (), target
 
 
-def dtensor_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...], Any]]:
+def dtensor_parts(target: Any) -> Iterator[tuple[Dims, Any]]:
+    """Where each local box of a DTensor begins in the whole, and its memory."""
     coordinate = target.device_mesh.get_coordinate()
     if coordinate is None:
         return
@@ -122,15 +123,20 @@ def dtensor_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...
     expected = tuple(sum(map(len, runs)) for runs in held)
     if local.shape != expected and (local.numel() or all(expected)):
         raise ValueError(f"{target.placements} give a shard of {expected}, not {local.shape}")
-    if holds_zeros(target, coordinate):
-        batch.add_zeros(local)
-        return
-    dtype = dtype_code(local.dtype)
     placed = [zip(runs, itertools.accumulate(map(len, runs)), strict=True) for runs in held]
     for box in itertools.product(*placed):
-        starts = in_values(tuple(run.start for run, _ in box), dtype)
-        stops = in_values(tuple(run.stop for run, _ in box), dtype)
         # A tensor subclass need not support slicing.
         whole = all(len(runs) == 1 for runs in held)
         piece = local if whole else local[tuple(slice(end - len(run), end) for run, end in box)]
-        yield tuple(map(slice, starts, stops)), piece
+        yield tuple(run.start for run, _ in box), piece
+
+
+def dtensor_pieces(target: Any, batch: Batch) -> Iterator[tuple[tuple[slice, ...], Any]]:
+    parts, coordinate = [*dtensor_parts(target)], target.device_mesh.get_coordinate()
+    if coordinate is not None and holds_zeros(target, coordinate):
+        batch.add_zeros(local_tensor(target))
+        return
+    for start, part in parts:
+        stop = tuple(at + n for at, n in zip(start, part.shape, strict=True))
+        dtype = dtype_code(part.dtype)
+        yield tuple(map(slice, in_values(start, dtype), in_values(stop, dtype))), part

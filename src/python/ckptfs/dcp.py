@@ -39,6 +39,7 @@ from ._checkpoint import Checkpoint, misfit
 from ._keys import spell_dcp_path, steps_of
 from ._plain import is_rewritten
 from ._save import Pack, make_folder
+from ._stager import Stager
 from ._values import SMALL_PICKLE, Kind, Opaque, read_value, to_blob
 
 __all__ = ["Reader", "Writer"]
@@ -230,10 +231,11 @@ def _read_blob(
     return to_blob(value)
 
 
-class Writer(StorageWriter):
+class Writer(Stager, StorageWriter):
     """Writes a folder with one pack per rank for dcp.save and dcp.async_save.
 
     The folder's previous checkpoint stands until every rank has written and synced its pack.
+    Under async_save it copies the state as a Saver does, into at most `staging` bytes.
     """
 
     def __init__(
@@ -241,10 +243,11 @@ class Writer(StorageWriter):
         path: Path,
         *,
         compress: bool = False,
+        staging: int | str | None = None,
         progress: Progress = None,
         **options: Unpack[WriteOptions],
     ) -> None:
-        encode_options(options, WriteOptions)
+        super().__init__(staging, options)
         self.path, self._compress, self._progress, self._options = path, compress, progress, options
         self._save_id = 0
 
@@ -281,6 +284,7 @@ class Writer(StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         _forget_cached_plans(planner)
+        handover = self._take_handover()
         pack, results = Pack(self._compress, self._options), []
         paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
         for item in plan.items:
@@ -300,7 +304,10 @@ class Writer(StorageWriter):
                 size = data.nbytes
             results.append(WriteResult(item.index, size, None))
         pack.check_empty()
-        pack.write(self.path, self._progress, *plan.storage_data)
+        if handover:
+            self._write_staged(pack, handover, self.path, *plan.storage_data).finish(self._progress)
+        else:
+            pack.write(self.path, self._progress, *plan.storage_data)
         return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:

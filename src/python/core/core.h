@@ -16,7 +16,7 @@
 #define CHECKPOINT_CAPSULE "ckptfs.checkpoint"
 
 extern PyMethodDef checkpoint_functions[], key_functions[], load_functions[], write_functions[];
-extern PyMethodDef regions_functions[], views_functions[];
+extern PyMethodDef regions_functions[], saving_functions[], step_functions[], views_functions[];
 extern PyType_Spec mapping_spec, mode_spec;
 
 DEFINE_CLEANUP(PyObject, Py_DecRef)
@@ -35,6 +35,9 @@ DEFINE_CLEANUP(PyObject, Py_DecRef)
 PyObject *raise_error(const struct ckptfs_error *err);
 /* None, or NULL with an exception. */
 PyObject *none_or_error(int rc, const struct ckptfs_error *err);
+
+/* Takes the writer over and starts it. Returns its capsule, which keeps `needs` alive. */
+PyObject *start_writing(struct ckptfs_writer **writer, PyObject *staging, PyObject *needs);
 
 /* Names are bytes to the library. Those that are not UTF-8 survive as surrogates. */
 PyObject *name_to_str(const char *name, size_t len);

@@ -140,6 +140,8 @@ PyMODINIT_FUNC PyInit__core(void)
 	    PyModule_AddFunctions(module, key_functions) < 0 ||
 	    PyModule_AddFunctions(module, load_functions) < 0 ||
 	    PyModule_AddFunctions(module, regions_functions) < 0 ||
+	    PyModule_AddFunctions(module, saving_functions) < 0 ||
+	    PyModule_AddFunctions(module, step_functions) < 0 ||
 	    PyModule_AddFunctions(module, views_functions) < 0 ||
 	    PyModule_AddFunctions(module, write_functions) < 0 ||
 	    PyModule_AddStringConstant(module, "VERSION", ckptfs_version()) < 0)

@@ -1,5 +1,6 @@
 /* Writing packs. */
 #include "catalog/nesting.h"
+#include "client/checkpoint.h"
 #include "core.h"
 #include "write/safetensors.h"
 
@@ -7,6 +8,26 @@ static int keep_nesting(struct ckptfs_writer *writer, const char *text, const ch
 			struct ckptfs_error *err)
 {
 	return catalog_keep_nesting(writer->contents, text, strlen(text), out, err);
+}
+
+/* The box of a lazy tensor: its checkpoint, index, start and size. False with an exception. */
+static bool find_box(struct ckptfs_writer *writer, PyObject *box, struct origin *origin)
+{
+	struct arena *arena = &writer->contents->arena;
+	struct ckptfs_error err;
+	struct dims start, size;
+	struct ckptfs *ckpt;
+	Py_ssize_t index;
+
+	if (!PyArg_ParseTuple(box, "O&nO&O&", to_checkpoint, &ckpt, &index, to_dims, &start,
+			      to_dims, &size))
+		return false;
+	if (checkpoint_tensor(ckpt, (size_t)index, &origin->tensor, &err) < 0)
+		return raise_error(&err);
+	origin->catalog = ckpt->catalog;
+	origin->start = arena_copy(arena, start.room, start.count * sizeof(int64_t));
+	origin->size = arena_copy(arena, size.room, size.count * sizeof(int64_t));
+	return (origin->start && origin->size) || PyErr_NoMemory();
 }
 
 static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
@@ -18,10 +39,17 @@ static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
 	Py_ssize_t name_len;
 	const char *name, *nesting;
 	PyObject *owner;
-	int dtype, cuda;
+	struct origin origin;
+	int dtype, cuda, steady;
 
-	if (!PyArg_ParseTuple(entry, "y#siO&O&O&OKp", &name, &name_len, &nesting, &dtype, to_dims,
-			      &shape, to_dims, &start, to_dims, &size, &owner, &address, &cuda))
+	if (!PyArg_ParseTuple(entry, "y#siO&O&O&OKpp", &name, &name_len, &nesting, &dtype, to_dims,
+			      &shape, to_dims, &start, to_dims, &size, &owner, &address, &cuda,
+			      &steady))
+		return;
+	origin = (struct origin){ .data = as_pointer(address),
+				  .memory = cuda ? CKPTFS_MEMORY_CUDA : CKPTFS_MEMORY_HOST,
+				  .steady = steady };
+	if (PyTuple_Check(owner) && !find_box(writer, owner, &origin))
 		return;
 	source = (struct ckptfs_source){
 		.name = name,
@@ -31,12 +59,10 @@ static void add_tensor(struct ckptfs_writer *writer, PyObject *entry)
 		.shape = shape.terms,
 		.start = start.terms,
 		.size = size.terms,
-		.data = (const void *)(uintptr_t)address,
-		.memory = cuda ? CKPTFS_MEMORY_CUDA : CKPTFS_MEMORY_HOST,
 	};
 	if (start.count != shape.count || size.count != shape.count)
 		PyErr_Format(PyExc_ValueError, "tensor '%s': the chunk does not fit it", name);
-	else if (ckptfs_writer_add_tensor(writer, &source, &err) < 0 ||
+	else if (writer_add_source(writer, &source, origin, &err) < 0 ||
 		 keep_nesting(writer, nesting,
 			      &catalog_tensor(writer->contents, name, source.name_len)->nesting,
 			      &err) < 0)
@@ -80,7 +106,7 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	CLEANUP(ckptfs_options_freep) struct ckptfs_options *options = NULL;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
-	PyObject *tensors, *values, *streams, *progress;
+	PyObject *tensors, *values, *streams, *progress, *staging;
 	unsigned long long save_id;
 	struct ckptfs_error err;
 	unsigned flags, part;
@@ -88,10 +114,10 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 	Py_ssize_t versions_len;
 	int compress, safetensors;
 
-	if (!PyArg_ParseTuple(args, "yKIppO&O!O!y#O!O", &path, &save_id, &part, &compress,
+	if (!PyArg_ParseTuple(args, "yKIppO&O!O!y#O!OO", &path, &save_id, &part, &compress,
 			      &safetensors, to_options, &options, &PyList_Type, &tensors,
 			      &PyList_Type, &values, &versions, &versions_len, &PyList_Type,
-			      &streams, &progress))
+			      &streams, &progress, &staging))
 		return NULL;
 	flags = compress ? CKPTFS_WRITE_COMPRESS : 0;
 	if (WITHOUT_GIL(save_id ? ckptfs_writer_new_part(path, save_id, part, flags, options,
@@ -109,6 +135,8 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 		add_stream(writer, PyList_GetItem(streams, i));
 	if (PyErr_Occurred())
 		return NULL;
+	if (staging != Py_None)
+		return start_writing(&writer, staging, args);
 	return none_or_error(
 		WITHOUT_GIL((safetensors ? writer_finish_safetensors : ckptfs_writer_finish)(
 			writer, report_progress, progress, &err)),

@@ -141,7 +141,8 @@ static void encode(const struct work *work, int use, bool run)
 	for (unsigned f = 0; f < launch->frames; f++) {
 		const struct gpu_source *source = &launch->encoding.frames[f];
 		uint8_t *from = reach(launch, source->from, source->size, FRAME_ALIGN, false, use);
-		uint8_t *to = reach(launch, source->to, source->size, FRAME_ALIGN, true, use);
+		uint8_t *to = reach(launch, source->to, source->size, FRAME_ALIGN,
+				    !is_device_address(source->to), use);
 		word32 *length = (word32 *)reach(launch, source->length, 4, 4, true, use);
 
 		if (!run)

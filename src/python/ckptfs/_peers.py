@@ -1,0 +1,74 @@
+"""The ranks that save together."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import errno
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_made: collections.Counter[str] = collections.Counter()  # by the name of the process group
+
+
+class Peers:
+    """They meet over connections of their own, so never between the training's collectives.
+
+    Those outlive destroy_process_group(), and break as soon as a rank dies.
+    """
+
+    def __init__(self, group: Any, timeout: float) -> None:
+        dist: Any = sys.modules.get("torch.distributed")
+        if group is None and dist and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD
+        if group not in (None, False) and not (dist and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(f"group: {group!r} is not a process group that this rank is in")
+        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self._group, self._timeout = group, datetime.timedelta(seconds=timeout)
+        self._link: Any = None
+
+    def _connect(self) -> Any:
+        dist, name = sys.modules["torch.distributed"], self._group.group_name
+        _made[name] += 1
+        store = dist.PrefixStore(f"ckptfs/{_made[name]}", self._group.get_group_store())
+        return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+
+    def _gather(self, data: bytes) -> list[bytearray]:
+        """All are equally long."""
+        torch = sys.modules["torch"]
+        buffers = [bytearray(data) for _ in range(self.size + 1)]
+        own, *every = (torch.frombuffer(it, dtype=torch.uint8) for it in buffers)
+        self._link.allgather([every], [own]).wait()
+        return buffers[1:]
+
+    def _exchange(self, pickled: bytes) -> list[bytearray]:
+        longest = max(map(int.from_bytes, self._gather(len(pickled).to_bytes(8))))
+        return self._gather(pickled.ljust(longest, b"\0"))
+
+    def agree(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the work fails on one, this raises on all."""
+        if self.size == 1:
+            return [work()]
+        from ._group import Failure
+
+        failure: BaseException | None = None
+        try:
+            own = pickle.dumps(work())
+        except BaseException as error:
+            failure, own = error, pickle.dumps(Failure.of(error))
+        try:
+            self._link = self._link or self._connect()
+            said = [*map(pickle.loads, self._exchange(own))]
+        except RuntimeError as error:
+            text = f"a rank has died, or has not come to the save in time: {error}"
+            raise failure or OSError(errno.ECONNABORTED, text) from error
+        if failure:
+            raise failure
+        for rank, it in enumerate(said):
+            if isinstance(it, Failure):
+                raise it.error(rank)
+        return said
