@@ -7,8 +7,8 @@
 
 void io_close(struct io *io)
 {
-	if (io->file && io->file->backend->close)
-		io->file->backend->close(io);
+	if (io->file && io->backend->close)
+		io->backend->close(io);
 	io->file = NULL;
 	io->unchecked = false;
 	io->cached_end = io->peeked_end = 0;
@@ -39,6 +39,7 @@ int io_open(struct io *io, const struct file *file, struct ckptfs_error *err)
 		TRY(io_check(io, err));
 	io_close(io);
 	io->file = file;
+	io->backend = file->backend;
 	rc = file->backend->open(io, err);
 	if (rc < 0)
 		io->file = NULL;

@@ -50,7 +50,8 @@ struct io {
 	const struct file *file; /* the open one */
 	bool direct;		 /* what it reads cold stays out of the page cache */
 	/* private */
-	bool unchecked; /* io_read() has read since the last io_check() */
+	const struct backend *backend; /* the file's, which may be gone by the time of io_close() */
+	bool unchecked;		       /* io_read() has read since the last io_check() */
 	uint8_t *scratch;
 	ARRAY(struct span) queue; /* cold reads not yet made */
 	struct residency residency;

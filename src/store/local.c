@@ -30,6 +30,7 @@ void local_adopt(struct io *io, const struct file *file, int fd)
 	const struct engine_settings *settings = io->policy.settings;
 
 	io->file = file;
+	io->backend = file->backend;
 	io->fd = fd;
 	io->fd_direct = io->cufile_tried = false;
 	if (is_tuned(io) && (settings->io == IO_AUTO || settings->io == IO_BUFFERED))
