@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "base/memory.h"
 #include "engine/readers.h"
@@ -10,7 +11,8 @@
 /* These fill a PCIe 5 link from the page cache, and keep a disk's queue full on few cores too. */
 #define DEFAULT_THREADS 16U
 /* A connection brings some 90 MB/s after 50 ms of waiting, so it takes many to fill a fast link. */
-#define FAR_THREADS 128U
+#define FAR_THREADS 192U
+#define FAR_THREAD_FILES 8 /* a socket, libcurl's own descriptors, and those of `cache_dir` */
 #define DEFAULT_BLOCK_SIZE MIB
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
@@ -37,10 +39,17 @@ bool catalog_is_far(const struct catalog *catalog)
 	return false;
 }
 
-unsigned engine_width(const struct engine *engine, const struct catalog *catalog)
+unsigned engine_width(struct engine *engine, const struct catalog *catalog)
 {
-	return !engine->threads_given && catalog_is_far(catalog) ? FAR_THREADS :
-								   engine->settings.threads;
+	struct rlimit files = { .rlim_cur = RLIM_INFINITY };
+	uint64_t fitting;
+
+	if (engine->threads_given || !catalog_is_far(catalog))
+		return engine->settings.threads;
+	getrlimit(RLIMIT_NOFILE, &files);
+	fitting = MIN(files.rlim_cur / FAR_THREAD_FILES,
+		      engine_available_memory(engine) / 4 / SLOT_SIZE);
+	return (unsigned)MAX(MIN(fitting, FAR_THREADS), DEFAULT_THREADS);
 }
 
 uint64_t engine_available_memory(struct engine *engine)

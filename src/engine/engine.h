@@ -40,7 +40,7 @@ DEFINE_CLEANUP(struct engine, engine_free)
 /* Whether its tensors lie on a server, so that each read waits long and many must overlap. */
 bool catalog_is_far(const struct catalog *catalog);
 /* How many threads should read that catalog's files. */
-unsigned engine_width(const struct engine *engine, const struct catalog *catalog);
+unsigned engine_width(struct engine *engine, const struct catalog *catalog);
 /* As of the first call, or of the last engine_tend(). */
 uint64_t engine_available_memory(struct engine *engine);
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Rows R1 to R6: a bucket with 50 ms to the first byte and 90 MB/s a connection, beside the peers.
+"""A bucket with 50 ms to the first byte and 90 MB/s a connection, beside the peers.
 
 Each run is a fresh process, which allocates its destinations before the clock starts and checks
 them afterwards. Give --dir a tmpfs, so that no disk is measured.
@@ -202,22 +202,24 @@ class Rows:
 
     def llama(self):
         judge, url = self.bench.judge, f"{BUCKET}/safetensors"
-        ours, runs = self.time("R1", "ckptfs", load, by_ckptfs, url, self.model, 1)
-        judge("R1", "memory", max(run.peak_bytes for run in runs) / MIB, at_most=1024, unit="MiB")
-        share = 100 * self.bare("R1", "GET") / ours
-        judge("R1", "speed beside a bare download", share, at_least=90, unit="%")
-        usual = self.load("R1", "Run:ai", by_runai, "safetensors")
+        ours, runs = self.time("bucket", "ckptfs", load, by_ckptfs, url, self.model, 1)
+        judge(
+            "bucket", "memory", max(run.peak_bytes for run in runs) / MIB, at_most=1024, unit="MiB"
+        )
+        share = 100 * self.bare("bucket", "GET") / ours
+        judge("bucket", "speed beside a bare download", share, at_least=90, unit="%")
+        usual = self.load("bucket", "Run:ai", by_runai, "safetensors")
         tuned = functools.partial(by_runai, concurrency=32)
-        best = min(usual, self.load("R1", "Run:ai, concurrency 32", tuned, "safetensors"))
-        judge("R1", "speed beside Run:ai's defaults", usual / ours, at_least=2)
-        judge("R1", "speed beside Run:ai's best", best / ours, at_least=1)
-        pack = self.load("R2", "ckptfs, compressed pack", by_ckptfs, "whole.pack")
-        judge("R2", "speed beside Run:ai's best", best / pack, at_least=1.45)
-        tiled = self.load("R2", "ckptfs, TP4 of a tiled pack", by_ckptfs, "tiled.pack", 4)
-        judge("R2", "TP4's speed beside Run:ai's best", best / tiled, at_least=4)
+        best = min(usual, self.load("bucket", "Run:ai, concurrency 32", tuned, "safetensors"))
+        judge("bucket", "speed beside Run:ai's defaults", usual / ours, at_least=2)
+        judge("bucket", "speed beside Run:ai's best", best / ours, at_least=1)
+        pack = self.load("bucket-pack", "ckptfs, compressed pack", by_ckptfs, "whole.pack")
+        judge("bucket-pack", "speed beside Run:ai's best", best / pack, at_least=1.45)
+        tiled = self.load("bucket-pack", "ckptfs, TP4 of a tiled pack", by_ckptfs, "tiled.pack", 4)
+        judge("bucket-pack", "TP4's speed beside Run:ai's best", best / tiled, at_least=4)
 
     def dcp(self):
-        for row, ways, target in ("R3", 1, 2), ("R4", 4, 3):
+        for row, ways, target in ("bucket-dcp", 1, 2), ("bucket-1of4", 4, 3):
             ours, theirs = (
                 self.load(row, f"{who}, DCP, 1 of {ways}", loader, "dcp", ways, loaded_dim=0)
                 for who, loader in (
@@ -229,13 +231,13 @@ class Rows:
 
     def ls(self):
         command = [CKPTFS, "ls", f"{BUCKET}/shards"]
-        seconds, _ = self.time("R5", "ckptfs ls, 100 shards", common.run_timed, command)
-        self.bench.judge("R5", "time", seconds / DELAY, at_most=6, unit="round trips")
+        seconds, _ = self.time("bucket-ls", "ckptfs ls, 100 shards", common.run_timed, command)
+        self.bench.judge("bucket-ls", "time", seconds / DELAY, at_most=6, unit="round trips")
 
     def saving(self):
-        ours, _ = self.time("R6", "ckptfs.save", save, "saved.pack", self.model)
-        share = 100 * self.bare("R6", "PUT") / ours
-        self.bench.judge("R6", "speed beside a bare upload", share, at_least=90, unit="%")
+        ours, _ = self.time("bucket-save", "ckptfs.save", save, "saved.pack", self.model)
+        share = 100 * self.bare("bucket-save", "PUT") / ours
+        self.bench.judge("bucket-save", "speed beside a bare upload", share, at_least=90, unit="%")
 
 
 def compare(rows):

@@ -2,13 +2,15 @@
 
 #include "base/memory.h"
 
-#define MEMORY (512 * MIB)
+#define MOST_MEMORY GIB
+#define MEMORY_SHARE 8	 /* of what is available */
 #define LEAST_SENDERS 16 /* however large the parts are */
 #define POLL (50 * NS_PER_MS)
 
 void senders_init(struct senders *senders)
 {
 	sem_init(&senders->ended, 0, 0);
+	senders->memory = MIN(memory_status().available / MEMORY_SHARE, MOST_MEMORY);
 }
 
 static int send_request(struct sender *sender, struct ckptfs_error *err)
@@ -80,7 +82,8 @@ int senders_take(struct senders *senders, size_t size, struct sender **out,
 {
 	struct sender *sender = senders->all;
 
-	TRY(wait_until(senders, MIN(MAX(MEMORY / size, LEAST_SENDERS), MAX_SENDERS) - 1, err));
+	TRY(wait_until(senders, MIN(MAX(senders->memory / size, LEAST_SENDERS), MAX_SENDERS) - 1,
+		       err));
 	while (sender->is_started)
 		sender++;
 	if (sender->capacity < size) {

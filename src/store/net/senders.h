@@ -4,7 +4,7 @@
 #include "base/progress.h"
 #include "store/net/http.h"
 
-#define MAX_SENDERS 64
+#define MAX_SENDERS 128
 
 struct sender {
 	uint8_t *data;
@@ -25,6 +25,7 @@ struct senders {
 	struct sender all[MAX_SENDERS];
 	struct progress stop;
 	sem_t ended;
+	uint64_t memory;
 };
 
 void senders_init(struct senders *senders);

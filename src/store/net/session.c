@@ -14,9 +14,22 @@ static struct session *idle;
 static atomic_uint taken;
 static pid_t owner;
 
+/*
+ * Each doubling of a process's table of descriptors stalls whoever needs it for some 20 ms. So it
+ * grows once, while the first answer is awaited.
+ */
+static void *grow_descriptor_table(void *arg)
+{
+	AUTO_CLOSE int any = open("/", O_PATH | O_CLOEXEC);
+	AUTO_CLOSE int high = fcntl(any, F_DUPFD_CLOEXEC, 4 * MAX_CONNECTIONS - 1);
+
+	return arg;
+}
+
 struct session *session_take(void)
 {
 	struct session *session;
+	pthread_t thread;
 
 	LOCKED(memo_lock());
 	/* Those inherited through fork are the parent's: even closing them would write to them. */
@@ -24,6 +37,8 @@ struct session *session_take(void)
 		owner = getpid();
 		idle = NULL;
 		taken = 0;
+		if (thread_start(&thread, grow_descriptor_table, NULL) == 0)
+			pthread_detach(thread);
 	}
 	session = idle ?: calloc(1, sizeof(*session));
 	if (session && !session->multi && !(session->multi = lib.curl_multi_init()))
