@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import ctypes
 import io
+import queue
 import random
 import threading
 
@@ -251,6 +252,28 @@ def test_an_older_thread_that_loads_ends_the_deferring(stored):
             target[12:].copy_(a)
             seen = pool.submit(target.clone).result()
     assert torch.equal(seen, torch.cat([tensors["a0"][:6], tensors["b0"][:6], tensors["a0"]]))
+
+
+@pytest.mark.parametrize("way", ["submit", "queue", "event"])
+def test_an_older_thread_that_is_woken_finds_the_values(stored, way):
+    checkpoint, tensors = stored
+    target, inbox, event = torch.zeros(12, 8), queue.Queue(), threading.Event()
+    sleep, wake = {
+        "submit": (int, None),
+        "queue": (inbox.get, lambda: inbox.put(0)),
+        "event": (event.wait, event.set),
+    }[way]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(sleep)
+        seen = pool.submit(bytes_at, target)
+        with Recorder() as recorder:
+            target.copy_(recorder.tensor(checkpoint["a0"]))
+            assert not recorder.report.bytes
+            if wake:
+                wake()
+            else:
+                seen = pool.submit(bytes_at, target)
+            assert seen.result() == bytes_at(tensors["a0"])
 
 
 def test_a_thread_that_outlives_the_recording_is_left_as_it_was():

@@ -9,6 +9,7 @@ to learn, for one, which layers are quantized.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import gc
 import json
@@ -26,7 +27,8 @@ from ._checkpoint import Checkpoint
 from .deferred import Deferred, Recorder
 
 NOTE = "ckptfs-source.json"
-PROCESS = "process_weights_after_loading"
+# Engines run these in the midst of loading, with kernels that PyTorch may not show.
+PROCESSING = ("process_weights_after_loading", "post_load_weights")
 
 
 class Local(threading.local):
@@ -79,9 +81,15 @@ def model_stand_in(name: str, revision: str | None, options: Options) -> str:
     return folder
 
 
-def later_stand_in(name: str, revision: str | None, options: Options) -> str:
-    """The same for a source that turns up in a running engine, such as the next step of a run."""
-    return stand_in(name, revision, without_assets(options) if _source.is_native(name) else options)
+def redirected(source: Any, options: Options) -> Any:
+    """A loader's `Source` with its stand-in. It may be new, such as the next step of a run."""
+    name = source.model_or_path
+    native = _source.is_native(name)
+    name = stand_in(name, source.revision, without_assets(options) if native else options)
+    source = dataclasses.replace(source, model_or_path=name)
+    if is_stand_in(name) and hasattr(source, "is_unused_weight"):
+        source.is_unused_weight = None  # with it, an engine opens each file to see if it is needed
+    return source
 
 
 def without_assets(options: Options) -> Options:
@@ -136,11 +144,9 @@ def recording(model: torch.nn.Module) -> Iterator[Recorder]:
         if local.recorder is not None:
             return load_weights(*args, **kwargs)
         with contextlib.ExitStack() as stack:
-            # Online quantization runs in the midst of loading, with kernels of every kind.
-            methods = {id(it): it for it in quantization_methods(model)}
-            for method in methods.values():
-                paused = recorder.paused()(getattr(method, PROCESS))
-                stack.enter_context(replaced(method, PROCESS, paused))
+            for owner, name in processing(model):
+                paused = recorder.paused()(getattr(owner, name))
+                stack.enter_context(replaced(owner, name, paused))
             # One collection over all that an engine has imported takes as long as a load.
             if not gc.get_freeze_count():
                 gc.freeze()
@@ -155,11 +161,12 @@ def recording(model: torch.nn.Module) -> Iterator[Recorder]:
         yield recorder
 
 
-def quantization_methods(model: torch.nn.Module) -> Iterator[object]:
-    for module in model.modules():
-        method = getattr(module, "quant_method", None)
-        if hasattr(method, PROCESS) and hasattr(method, "__dict__"):
-            yield method
+def processing(model: torch.nn.Module) -> list[tuple[object, str]]:
+    """The modules and quantization methods that have such a function, each with its name."""
+    modules = list(model.modules())
+    methods = [getattr(module, "quant_method", None) for module in modules]
+    owners = {id(it): it for it in (*modules, *methods) if hasattr(it, "__dict__")}.values()
+    return [(it, name) for it in owners for name in PROCESSING if hasattr(type(it), name)]
 
 
 def read_kept(model: torch.nn.Module, recorder: Recorder) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import json
 import logging
@@ -59,9 +58,9 @@ def hook_loader(options: Options) -> None:
         return _engine.weights(hf_weights_files, options)
 
     def iterate(original: Callable[..., Any], self: Any, source: Any, **kwargs: Any) -> Any:
-        name = _engine.later_stand_in(source.model_or_path, source.revision, options)
+        source = _engine.redirected(source, options)
         with hooked(dict.fromkeys(ITERATORS, weights)):
-            return original(self, dataclasses.replace(source, model_or_path=name), **kwargs)
+            return original(self, source, **kwargs)
 
     def load(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         with _engine.recording(model) as recorder:

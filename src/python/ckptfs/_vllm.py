@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -63,10 +62,7 @@ class Loader(default.DefaultModelLoader):  # type: ignore[misc]
         super().__init__(config)
 
     def _get_weights_iterator(self, source: Any) -> Any:
-        name = _engine.later_stand_in(source.model_or_path, source.revision, self._options)
-        source = dataclasses.replace(source, model_or_path=name)
-        if _engine.is_stand_in(name) and hasattr(source, "is_unused_weight"):
-            source.is_unused_weight = None  # with it, vLLM opens each file to see if it may skip it
+        source = _engine.redirected(source, self._options)
         with hooked(dict.fromkeys((SAFETENSORS, PICKLES), self._iterate)):
             return super()._get_weights_iterator(source)
 

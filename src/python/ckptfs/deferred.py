@@ -21,6 +21,7 @@ from ._arrays import HUGE_PAGE, as_torch, plain_types
 from ._batch import Report
 from ._checkpoint import Checkpoint, LazyTensor
 from ._deferred import Cell, Deferred, Session, aten, local, make, unobserved
+from ._hooks import hooked
 from ._queue import MAX_DIMS, Queue, Stored, View, over, whole_view
 
 __all__ = ["Deferred", "Recorder"]
@@ -33,6 +34,8 @@ COPY, SET_ITEM = Tensor.copy_, Tensor.__setitem__
 ENDINGS = {COPY: aten.copy_.default} | dict.fromkeys(
     (Tensor.to, Tensor.cuda, Tensor.type_as), aten._to_copy.default
 )
+# By these a thread wakes another: queues, events, semaphores and futures all use a condition.
+HANDOVERS = ("threading:Condition.notify()", "concurrent.futures:ThreadPoolExecutor.submit()")
 
 
 @functools.lru_cache(4096)
@@ -49,7 +52,8 @@ class Recorder:
 
     Loads run in the background. A PyTorch call that could touch a target waits for them, and so
     does leaving the block. Outside the block, a deferred tensor is read whenever it is copied.
-    Threads that start inside the block wait likewise, unless `follow_threads` is false.
+    Unless `follow_threads` is false, threads that start inside the block wait likewise, and the
+    loads finish before any thread is handed work.
     """
 
     def __init__(self, *, follow_threads: bool = True) -> None:
@@ -161,6 +165,7 @@ class Recorder:
             raise RuntimeError("a thread may be inside one Recorder, and a Recorder on one thread")
         if self._follow_threads:
             self._stack.enter_context(_watch.following_threads())
+            self._stack.enter_context(hooked(dict.fromkeys(HANDOVERS, self._hand_over)))
         self._mode = _core.Mode(_watch.BLIND, self._call)
         self._stack.enter_context(_watch.watching(self._queue, self._mode))
         self._session.thread, local.recording = threading.get_ident(), True
@@ -178,6 +183,13 @@ class Recorder:
                 self._queue.wait(more_follow=False)
             else:
                 self._queue.cancel()
+
+    def _hand_over(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The thread that is woken may be older than the block, and so not watched."""
+        # Raising here could leave it asleep for ever. Leaving the block raises the failure again.
+        with contextlib.suppress(OSError), unobserved():
+            self._queue.wait()
+        return original(*args, **kwargs)
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """Gets each call of the recording thread that may touch values."""
