@@ -19,18 +19,20 @@ DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 SHARD = 2 << 30
 
 
-def configs(tiny, moe_layers):
-    """Llama-3-8B, and some layers of Qwen3-30B-A3B."""
+def configs(args):
+    """Some layers of Llama-3-8B, and of Qwen3-30B-A3B."""
+    tiny = args.tiny
     llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     llama |= {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-    llama |= {"num_hidden_layers": 2 if tiny else 32, "num_key_value_heads": 8}
+    llama |= {"num_hidden_layers": args.llama_layers, "num_key_value_heads": 8}
     moe = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
     moe |= {"hidden_size": 2048, "moe_intermediate_size": 768, "vocab_size": 151936}
-    moe |= {"num_hidden_layers": moe_layers, "num_key_value_heads": 4, "num_experts": 128}
+    moe |= {"num_hidden_layers": args.moe_layers, "num_key_value_heads": 4, "num_experts": 128}
     both = {"dtype": "bfloat16", "num_attention_heads": 32, "head_dim": 128}
     return {
         name: both | {k: v // 8 if tiny and k.endswith("_size") else v for k, v in own.items()}
         for name, own in (("llama", llama), ("moe", moe))
+        if own["num_hidden_layers"]
     }
 
 
@@ -87,6 +89,7 @@ def write(folder, configs):
 def options(description, rows=()):
     parser = common.common_options(description)
     parser.add_argument("rows", nargs="*", default=rows, help=" ".join(rows))
+    parser.add_argument("--llama-layers", type=int, default=32)
     parser.add_argument("--moe-layers", type=int, default=8)
     parser.add_argument("--models", type=Path, help="a folder that llms.py has filled")
     return parser.parse_args()
@@ -100,8 +103,13 @@ def benchmark(args):
         folder = (args.models or Path(name)).resolve()
         if not args.models:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                pool.submit(write, folder, configs(args.tiny, args.moe_layers)).result()
+                pool.submit(write, folder, configs(args)).result()
         yield common.Bench(args, folder)
+
+
+def require_cold(run, source, ways=1):
+    """Pages that a loader has left mapped stay in the page cache, so cold rows come first."""
+    assert run.disk_bytes > 0.95 * common.size_of(source) / ways, f"{source} was not cold"
 
 
 def synchronize():
@@ -132,4 +140,4 @@ def gpu_peak(figures):
 
 if __name__ == "__main__":
     given = options(__doc__)
-    write(given.models, configs(given.tiny, given.moe_layers))
+    write(given.models, configs(given))

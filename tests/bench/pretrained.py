@@ -5,6 +5,7 @@ A first load of each kind measures peak memory, and the median of the next ones 
 Every parameter of every load is compared with that of transformers' first load.
 """
 
+import contextlib
 import functools
 import gc
 
@@ -17,28 +18,31 @@ from transformers import AutoModelForCausalLM
 
 import ckptfs  # isort: skip (common finds the build)
 
-ROWS = ["llama-warm", "moe-warm", "llama-cold", "moe-cold"]
+ROWS = ["llama-cold", "moe-cold", "llama-warm", "moe-warm"]
 TARGETS = {"llama-warm": 6, "moe-warm": 4}
 
 
-def timed(load, expected):
+def timed(load, expected, figures=None):
+    """The first load of all fills `expected`. With `figures`, it notes the GPU's peak there."""
+
     def complete():
         model = load(device_map=DEVICE)
         llms.synchronize()
         return model
 
-    run = common.call_timed(complete)
+    gc.collect()
+    torch.cuda.empty_cache()
+    with contextlib.nullcontext() if figures is None else llms.gpu_peak(figures):
+        run = common.call_timed(complete)
     got = {name: it.view(torch.int16) for name, it in run.output.state_dict().items()}
+    run.output = None
     if not expected:
-        expected.update({name: it.clone() for name, it in got.items()})
+        expected.update({name: it if it.is_cuda else it.clone() for name, it in got.items()})
+        return run
     assert got.keys() == expected.keys()
     for name, tensor in expected.items():
         assert torch.equal(got[name], tensor), name
         got[name].zero_()  # the next load may be given this memory
-    run.output = None
-    del got
-    gc.collect()
-    torch.cuda.empty_cache()
     return run
 
 
@@ -59,10 +63,11 @@ def measure(bench, row):
     for who, path, load in contenders(bench.folder / name):
         figures = {}
         (common.make_warm if cache == "warm" else common.make_cold)(path)
-        with llms.gpu_peak(figures if expected else {}):  # the first also keeps `expected`
-            runs = [first := timed(load, expected)]
+        runs = [first := timed(load, expected, figures)]
         if cache == "warm":
             runs = [timed(load, expected) for _ in range(bench.repeat)]
+        else:
+            llms.require_cold(first, path)
         figures |= {"peak_bytes": first.peak_bytes, "first": first.seconds}
         seconds[who] = bench.record(row, who, runs, **figures)
     theirs = seconds.pop("transformers")

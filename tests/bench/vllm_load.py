@@ -23,8 +23,9 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLI
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", VLLM_LOGGING_LEVEL="ERROR")
 
 SLOW = 1.5  # a load that takes more seconds is not repeated
-ROWS = [f"{it}-{cache}" for cache in ("warm", "cold") for it in ("llama", "moe", "tp4")]
+ROWS = [f"{it}-{cache}" for cache in ("cold", "warm") for it in ("llama", "moe", "tp4")]
 ROWS.append("wake-warm")
+WAYS = {"tp4": 4}
 PACK = "ckptfs, compressed pack"
 
 # Each load format with the settings that suit a warm or a cold page cache.
@@ -111,6 +112,8 @@ class Contest:
         llms.synchronize()
         with watching:
             run = common.call_timed(lambda: load(self.model, self.model_config, who, source))
+        if self.row.endswith("cold"):
+            llms.require_cold(run, source, WAYS.get(self.row[:-5], 1))
         self.expected = self.expected or [it.clone() for it in parameters]
         assert all(map(torch.equal, self.expected, parameters)), f"{who} is wrong"
         return run
@@ -137,7 +140,7 @@ def measure(bench, row):
 
             allocator = CuMemAllocator.get_instance()
         with allocator.use_memory_pool("weights") if allocator else contextlib.nullcontext():
-            model, model_config = stack.enter_context(built(folder, 4 if name == "tp4" else 1))
+            model, model_config = stack.enter_context(built(folder, WAYS.get(name, 1)))
         contest = Contest(bench, row, model, model_config, allocator)
         theirs, ours = [contest.time("auto", folder)], {"ckptfs": contest.time("ckptfs", folder)}
         if name != "moe":
