@@ -1,10 +1,13 @@
-"""Writes tiny models with random weights, as save_pretrained lays them out: models.py FOLDER"""
+"""Tiny models with random weights, as save_pretrained lays them out."""
 
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
+
+RECIPES = Path(__file__).parent.parent / "recipes/fixtures"
+ZERO3 = Path(__file__).parent.parent / "deepspeed/fixtures/trainer-z3-w2"
+TITAN = ["titan02-qwen3-moe", "titan05-llama", "titan05-qwen3-moe", "titan05-qwen3-tied"]
 
 TOKENS = {"vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 DENSE = TOKENS | {
@@ -15,7 +18,7 @@ DENSE = TOKENS | {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
-ROUTED = DENSE | {"head_dim": 64, "num_experts_per_tok": 2}
+ROUTED = DENSE | {"head_dim": 128, "num_experts_per_tok": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 LATENT = DENSE | {
     "rope_parameters": YARN | {"rope_theta": 1e4, "beta_fast": 32.0, "beta_slow": 1.0},
@@ -41,16 +44,18 @@ HYBRID = ROUTED | {
     "linear_num_value_heads": 4,
 }
 STATE = TOKENS | {"hidden_size": 256, "num_hidden_layers": 2, "state_size": 16}
-CLIP = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-CLIP |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+SPEECH = TOKENS | {"d_model": 128, "decoder_start_token_id": 3, "max_source_positions": 64}
+for side in "encoder", "decoder":
+    SPEECH |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 256}
+VISION = {"depth": 2, "embed_dim": 128, "num_heads": 2, "hidden_size": 256, "in_chans": 3}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
 
 # The class in transformers, and its config.
 PLAIN = {
     "qwen3-moe": ("Qwen3MoeForCausalLM", ROUTED | {"moe_intermediate_size": 256, "num_experts": 8}),
-    "llama": ("LlamaForCausalLM", DENSE),
+    "llama": ("LlamaForCausalLM", DENSE | {"head_dim": 128}),
     "qwen2-tied": ("Qwen2ForCausalLM", DENSE | {"tie_word_embeddings": True}),
-    "gemma2": ("Gemma2ForCausalLM", DENSE | {"head_dim": 64}),
+    "gemma2": ("Gemma2ForCausalLM", DENSE | {"head_dim": 64, "hidden_act": "gelu_pytorch_tanh"}),
     "phi3": ("Phi3ForCausalLM", DENSE),
     "gpt2": ("GPT2LMHeadModel", TOKENS | {"n_embd": 256, "n_layer": 2, "n_head": 4}),
     "neox": ("GPTNeoXForCausalLM", DENSE),
@@ -59,22 +64,15 @@ PLAIN = {
     "gpt-oss": ("GptOssForCausalLM", ROUTED | {"num_local_experts": 4}),
     "granite-moe": ("GraniteMoeForCausalLM", ROUTED | {"num_local_experts": 4}),
     "deepseek-v3": ("DeepseekV3ForCausalLM", LATENT),
-    "mamba": ("MambaForCausalLM", STATE),
     "mamba2": ("Mamba2ForCausalLM", STATE | {"num_heads": 8, "head_dim": 64, "n_groups": 2}),
     "qwen3-next": ("Qwen3NextForCausalLM", HYBRID),
-    "llava": (
-        "LlavaForConditionalGeneration",
-        {
-            "text_config": DENSE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
-            "vision_config": CLIP | {"model_type": "clip_vision_model"},
-            "image_token_index": 5,
-        },
-    ),
+    "whisper": ("WhisperForConditionalGeneration", SPEECH),
+    "bert": ("BertModel", DENSE | {"position_embedding_type": "absolute"}),
     "qwen2-vl": (
         "Qwen2VLForConditionalGeneration",
         {
             "text_config": DENSE | {"rope_parameters": MROPE},
-            "vision_config": {"depth": 2, "embed_dim": 128, "num_heads": 2, "hidden_size": 256},
+            "vision_config": VISION,
         },
     ),
 }
@@ -112,6 +110,21 @@ def quantize(scheme, weight):
     return coded | {"weight_scale_inv": torch.rand(-(-rows // 128), -(-columns // 128))}
 
 
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_dcp(model, folder):
+    """Saves a model as a trainer would, with its config and tokenizer beside the weights."""
+    import torch.distributed.checkpoint
+    from safetensors.torch import load_file
+
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(model / "model.safetensors")
+    torch.distributed.checkpoint.save(tensors, checkpoint_id=folder, no_dist=True)
+
+
 def write(folder):
     import torch
     import transformers
@@ -127,6 +140,7 @@ def write(folder):
     torch.manual_seed(0)
     for name, (kind, config) in PLAIN.items():
         save(name, kind, config)
+    configure(folder / "qwen3-next", full_attention_interval=4)  # as published; SGLang needs it
     save("llama-later", *PLAIN["llama"], max_shard_size="1MB")
     for name in QUANTIZED:
         base, scheme = name.split("+")
@@ -138,13 +152,24 @@ def write(folder):
             else:
                 tensors[key] = tensor
         save_file(tensors, path / "model.safetensors", {"format": "pt"})
-        config = json.loads((path / "config.json").read_text())
-        config["quantization_config"] = SCHEMES[scheme]
-        (path / "config.json").write_text(json.dumps(config))
+        configure(path, quantization_config=SCHEMES[scheme])
     path = shutil.copytree(folder / "llama", folder / "llama-bin")
     torch.save(load_file(path / "model.safetensors"), path / "pytorch_model.bin")
     (path / "model.safetensors").unlink()
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    as_dcp(folder / "llama", folder / "llama-dcp")
+    # The config says that the head is tied, but there is one of its own.
+    path = shutil.copytree(folder / "llama", folder / "llama-mistied")
+    configure(path, tie_word_embeddings=True)
+    # Without an index, engines load every file, and the last of a name stands.
+    path = shutil.copytree(folder / "llama", folder / "llama-patched")
+    save_file({"model.norm.weight": torch.rand(256)}, path / "patch.safetensors")
+    # Real steps, beside the folders that the trainer's own converter makes of them.
+    for name in TITAN:
+        (folder / f"{name}-step").symlink_to(RECIPES / name / "step-1")
+        (folder / f"{name}-assets").symlink_to(RECIPES / name / "assets")
+        path = shutil.copytree(RECIPES / name / "assets", folder / name)
+        shutil.copy(RECIPES / name / "expected.safetensors", path / "model.safetensors")
+    (folder / "zero3-step").symlink_to(step := ZERO3 / "run/checkpoint-2")
+    (path := folder / "zero3").mkdir()
+    shutil.copy(step / "config.json", path)
+    shutil.copy(ZERO3 / "expected.safetensors", path / "model.safetensors")

@@ -6,6 +6,7 @@ os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", VLLM_CPU_CI
 
 import torch
 import vllm._cpu_ops
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
@@ -22,6 +23,27 @@ type(current_platform).get_device_communicator_cls = classmethod(
 registry._run_in_subprocess = lambda function: function()  # or each model imports vLLM anew
 
 
-def allow_fp8_layers():
-    torch.cpu._is_amx_tile_supported = lambda: True
-    vllm._cpu_ops._supports_cpu_fp8_w8a16 = True
+def quantize(output, values, scale, *_):
+    output.copy_((values.float() / scale).clamp(-448, 448))
+
+
+def quantize_and_scale(output, values, scale):
+    quantize(output, values, scale.copy_(values.abs().max().float() / 448))
+
+
+torch.ops._C.static_scaled_fp8_quant = quantize
+torch.ops._C.dynamic_scaled_fp8_quant = quantize_and_scale
+# These would reorder a weight for a kernel. The rest of the processing is vLLM's own.
+torch.ops._C.prepack_moe_weight = lambda weight, output, _: output.copy_(weight)
+torch.ops._C.convert_weight_packed = torch.clone
+cpu_moe.CPUUnquantizedExperts.output_alignment = 1  # the trainers' models are tiny
+vllm._cpu_ops._supports_cpu_fp8_w8a16 = True
+
+
+def use_amx(supported):
+    """FP8 layers can be made only with AMX, and with it others call kernels to repack weights."""
+    torch.cpu._is_amx_tile_supported = lambda: supported
+
+
+use_amx(False)
+torch.cpu._is_avx512_bf16_supported = lambda: False

@@ -1,0 +1,70 @@
+"""The real SGLang, on a CPU: with --load-format ckptfs it must hold and say the same."""
+
+import pytest
+from engines import kit, models
+from engines.kit import case
+
+# SGLang has no such model, or cannot build it without its kernels.
+LEFT_OUT = ("neox", "mamba2")
+MODELS = [name for name in (*models.PLAIN, *models.QUANTIZED) if name not in LEFT_OUT]
+TP2 = {"tp_size": 2}
+
+SOURCES = {
+    "shards": case("llama-later"),
+    "torch.save": case("llama-bin"),
+    "DCP": case("llama", "llama-dcp"),
+    "pack": case("llama", "llama.pack"),
+    "options": case("llama") | {"ours": {"model_loader_extra_config": '{"io": "direct"}'}},
+}
+RELOAD = case("llama", reload="llama-later") | {"ours": {"reload": "llama-later.pack"}}
+SPLITS = {
+    "experts": case("qwen3-moe", "qwen3-moe.pack", ep_size=2, **TP2),
+    "stages": case("llama", pp_size=2),
+}
+
+
+@pytest.fixture(scope="module")
+def results(zoo):
+    plan = [
+        (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | {"reload": RELOAD}),
+        (2, {f"{name} 2": case(name, **TP2) for name in MODELS}),
+        *((2, {name: split}) for name, split in SPLITS.items()),
+    ]
+    return kit.compare("sglang_compare.py", plan, zoo)
+
+
+@pytest.mark.parametrize("ways", [1, 2])
+@pytest.mark.parametrize("name", MODELS)
+def test_architectures(results, zoo, name, ways):
+    ranks = results[f"{name} {ways}"]
+    kit.assert_same(ranks, ["loaded", "processed"][: 1 + ("+" not in name)])
+    for rank in ranks:
+        loaded, eager = kit.share(rank, zoo / name)
+        assert loaded < 1 / ways + 0.15 and eager < 0.01
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_sources(results, name):
+    kit.assert_same(results[name], ["loaded", "processed"])
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_each_rank_loads_its_own_half(results, zoo, name):
+    kit.assert_same(results[name], ["loaded"])
+    for rank in results[name]:
+        assert 0.4 < kit.share(rank, zoo / SPLITS[name]["source"])[0] < 0.6
+
+
+def test_reloading(results):
+    kit.assert_same(results["reload"], ["loaded", "processed", "reloaded"])
+    ours = results["reload"][0]["ours"]
+    assert ours["reloaded"] != ours["processed"]
+
+
+def test_generated_tokens(smol, monkeypatch):
+    hub, step, pack = smol
+    expected = kit.answers("sglang_generate.py", "auto", hub)
+    assert "Paris" in expected[0]
+    assert kit.answers("sglang_generate.py", "ckptfs", pack, hub) == expected * 2
+    monkeypatch.setenv("CKPTFS", "1")
+    assert kit.answers("sglang_generate.py", "auto", step) == expected
