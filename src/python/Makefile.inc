@@ -50,7 +50,7 @@ python_modules = \
 	src/python/ckptfs/deferred.py \
 	src/python/ckptfs/py.typed
 
-EXTRA_DIST += $(python_modules) pyproject.toml setup.py MANIFEST.in tests/python \
+EXTRA_DIST += $(python_modules) pyproject.toml setup.py MANIFEST.in tests/python tests/engines \
 	examples/fused_load.py examples/resume.py
 
 # Leaves the package in the build folder, for PYTHONPATH=BUILD/python. pip installs it (setup.py).
