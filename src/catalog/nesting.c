@@ -61,6 +61,52 @@ bool nesting_splits_first_dot(const char *nesting, const char *name)
 	return parts > dots;
 }
 
+static int64_t place_of(const char *text, size_t len)
+{
+	int64_t place = 0;
+
+	for (size_t i = 0; i < len; i++) {
+		if (len > 18 || text[i] < '0' || text[i] > '9' || (i && !place))
+			return -1;
+		place = 10 * place + (text[i] - '0');
+	}
+	return len ? place : -1;
+}
+
+size_t nesting_split(const char *nesting, const char *name, size_t len,
+		     struct nesting_key keys[MAX_NESTING_KEYS])
+{
+	size_t count = 0, first;
+
+	/* At first, `len` counts a key's parts, and `place` says whether it is one. */
+	for (; nesting && *nesting && !strchr("=@", *nesting); nesting++) {
+		if (*nesting == '(' || *nesting == '{')
+			nesting += strcspn(nesting, ")}") - 1;
+		else if (*nesting == '+' && count)
+			keys[count - 1].len++;
+		else if (strchr("sikplt", *nesting) && count == MAX_NESTING_KEYS)
+			return 0;
+		else if (strchr("sikplt", *nesting))
+			keys[count++] = (struct nesting_key){ NULL, 1, !!strchr("lt", *nesting) };
+	}
+	for (first = count; first--;) {
+		struct nesting_key *key = &keys[first];
+		const char *dot = first ? name + len : NULL;
+
+		for (size_t i = 0; dot && i < key->len; i++)
+			dot = memrchr(name, '.', (size_t)(dot - name));
+		key->text = dot ? dot + 1 : name;
+		key->len = (size_t)(name + len - key->text);
+		key->place = key->place ? place_of(key->text, key->len) : -1;
+		if (!dot) {
+			memmove(keys, key, (count - first) * sizeof(*keys));
+			return count - first;
+		}
+		len = (size_t)(dot - name);
+	}
+	return 0;
+}
+
 int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
 			 struct ckptfs_error *err)
 {

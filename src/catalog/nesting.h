@@ -44,6 +44,18 @@ void nesting_add_guise(struct buf *nesting, enum guise guise);
 /* Whether the name's first dot ends a key, and is not part of one. `nesting` may be NULL. */
 bool nesting_splits_first_dot(const char *nesting, const char *name);
 
+#define MAX_NESTING_KEYS 128
+
+struct nesting_key {
+	const char *text; /* its part of the name */
+	size_t len;
+	int64_t place; /* in a list or tuple, or -1 */
+};
+
+/* Cuts a name into its keys, outermost first, and counts them: 0 if unknown or too many. */
+size_t nesting_split(const char *nesting, const char *name, size_t len,
+		     struct nesting_key keys[MAX_NESTING_KEYS]);
+
 /* Gives the catalog's own copy. */
 int catalog_keep_nesting(struct catalog *catalog, const char *text, size_t len, const char **out,
 			 struct ckptfs_error *err);

@@ -1,11 +1,11 @@
-/* ckptfs export: writes the safetensors/ view to a folder. */
+/* ckptfs export: writes the safetensors/ view, or one in DCP's format, to a folder. */
 #include "base/memory.h"
 #include "cli/assets.h"
 #include "cli/cli.h"
 #include "cli/source.h"
 #include "client/checkpoint.h"
 #include "format/model/assets.h"
-#include "view/view.h"
+#include "view/dcp.h"
 #include "write/output.h"
 
 /* One transfer reads a batch, so a transposed or compressed chunk is passed over few times. */
@@ -98,13 +98,19 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 {
 	CLEANUP(ckptfs_closep) struct ckptfs *ckpt = NULL;
 	AUTO_FREE uint8_t *batches = NULL;
+	CLEANUP(arena_free) struct arena arena = { 0 };
 	struct exporter exporter = { .path = args->operands[1] };
+	const char *format = args_flag(args, "format") ?: "safetensors";
+	bool as_dcp = !strcmp(format, "dcp");
 	int rc;
 
+	if (!as_dcp && strcmp(format, "safetensors") != 0)
+		return error_set(err, EINVAL, "--format: '%s' is neither safetensors nor dcp",
+				 format);
 	if (!args->options->engine.cache_given)
 		args->options->engine.cache = DEFAULT_CACHE;
 	args->options->engine.cache_given = true;
-	if (!args->options->recipe)
+	if (!args->options->recipe && !as_dcp)
 		TRY(ckptfs_options_set(args->options, "recipe", "auto", err));
 	TRY(ckptfs_open(args->operands[0], args->options, &ckpt, err));
 	TRY(checkpoint_engine(ckpt, &exporter.engine, err));
@@ -115,9 +121,12 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	exporter.source = (struct copied){ ckpt->catalog, &args->options->engine };
 	TRY(source_refuse_rank_weights(ckpt->catalog, err));
 	TRY(source_guard(&exporter.source, err));
-	TRY(view_safetensors(ckpt->catalog, &ckpt->catalog->tensors, &exporter.folder, err));
+	rc = as_dcp ? view_dcp(exporter.engine, ckpt->catalog, &arena, &exporter.folder, err) :
+		      view_safetensors(ckpt->catalog, &ckpt->catalog->tensors, &exporter.folder,
+				       err);
 	exporter.readers = assets_audience(ckpt->catalog);
-	rc = cli_run_task("exporting", write_folder, &exporter, err);
+	if (rc == 0)
+		rc = cli_run_task("exporting", write_folder, &exporter, err);
 	view_folder_free(&exporter.folder);
 	TRY(rc);
 	if (ckpt->catalog->recipe)
@@ -130,11 +139,15 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 const struct command command_export = {
 	.name = "export",
 	.operands = "SOURCE DIR",
-	.summary = "write a checkpoint as a Hugging Face model folder",
-	.details = "Writes safetensors shards, their index, and the model's config and tokenizer.\n"
-		   "DIR must be new or empty, and appears only when it is complete.",
+	.summary = "write a checkpoint as a Hugging Face model folder, or for dcp.load",
+	.details =
+		"Writes safetensors shards, their index, and the model's config and tokenizer.\n"
+		"With --format dcp it writes every tensor and value, and takes no recipe unasked.\n"
+		"DIR must be new or empty, and appears only when it is complete.",
 	.min_operands = 2,
 	.max_operands = 2,
 	.takes = TAKES_OPTIONS,
+	.flags = (const struct flag[]){ { "format", 0, "NAME", "safetensors (the default) or dcp" },
+					{ 0 } },
 	.run = run_export,
 };

@@ -29,6 +29,7 @@ int source_refuse_rank_weights(const struct catalog *catalog, struct ckptfs_erro
 		size_t len = shared_name_len(tensor->name, tensor->name_len);
 
 		if (len < tensor->name_len && tensor->ndim &&
+		    !catalog_tensor(catalog, tensor->name, len) &&
 		    dtypes[tensor->stored].kind >= DTYPE_FLOAT)
 			return error_set(
 				err, ENOTSUP,

@@ -2,6 +2,8 @@ libcore_la_SOURCES += \
 	src/view/columns.c \
 	src/view/columns.h \
 	src/view/data.c \
+	src/view/dcp.c \
+	src/view/dcp.h \
 	src/view/fold.c \
 	src/view/fold.h \
 	src/view/layout.h \

@@ -1,5 +1,7 @@
 libcore_la_SOURCES += \
 	src/format/dcp/dcp.c \
+	src/format/dcp/draft.c \
+	src/format/dcp/draft.h \
 	src/format/dcp/item.c \
 	src/format/dcp/item.h \
 	src/format/dcp/metadata.c \

@@ -5,6 +5,8 @@ libcore_la_SOURCES += \
 	src/format/torch/blob.h \
 	src/format/torch/dtensor.c \
 	src/format/torch/dtensor.h \
+	src/format/torch/emit.c \
+	src/format/torch/emit.h \
 	src/format/torch/entries.c \
 	src/format/torch/entries.h \
 	src/format/torch/file.c \

@@ -1,44 +1,13 @@
 /* Where it has the choice, it writes only the opcodes that torch.load takes with weights_only. */
 #include "format/torch/blob.h"
 
-#include <endian.h>
-#include <libdeflate.h>
-
-#include "parse/pickle_opcodes.h"
+#include "format/torch/emit.h"
 
 #define MAX_BLOB_DEPTH 1000 /* Python's own pickler stops sooner */
 
 /* The folder in the zip, by which these blobs are told from PyTorch's, in Python too. */
 #define FOLDER "ckptfs/"
 #define FIRST_NAME_AT 30
-
-static void put_number(struct buf *out, uint64_t number, size_t size)
-{
-	buf_add(out, &(uint64_t){ htole64(number) }, size);
-}
-
-/* An opcode, and an operand of `size` bytes. */
-static void put(struct blob_writer *w, enum opcode opcode, uint64_t operand, size_t size)
-{
-	put_number(&w->out, opcode, 1);
-	put_number(&w->out, operand, size);
-}
-
-static void put_op(struct blob_writer *w, enum opcode opcode)
-{
-	put(w, opcode, 0, 0);
-}
-
-static void put_counted(struct blob_writer *w, enum opcode opcode, const void *data, size_t len)
-{
-	put(w, opcode, len, opcode == OP_LONG1 ? 1 : 4);
-	buf_add(&w->out, data, len);
-}
-
-static void put_global(struct blob_writer *w, const char *module, const char *name)
-{
-	buf_printf(&w->out, "%c%s\n%s\n", OP_GLOBAL, module, name);
-}
 
 /* Protocol 2 spells bytes as the UTF-8 of their Latin-1 reading. */
 static void put_bytes(struct blob_writer *w, const uint8_t *bytes, size_t len)
@@ -48,17 +17,17 @@ static void put_bytes(struct blob_writer *w, const uint8_t *bytes, size_t len)
 
 	for (size_t i = 0; i < len; i++)
 		spelled += bytes[i] >> 7;
-	put_global(w, "_codecs", "encode");
-	put(w, OP_BINUNICODE, spelled, 4);
+	emit_global(&w->out, "_codecs", "encode");
+	emit(&w->out, OP_BINUNICODE, spelled, 4);
 	to = (uint8_t *)buf_extend(&w->out, spelled);
 	for (size_t i = 0; to && i < len; i++) {
 		if (bytes[i] >> 7)
 			*to++ = 0xc0 | bytes[i] >> 6;
 		*to++ = bytes[i] >> 7 ? bytes[i] & 0xbf : bytes[i];
 	}
-	put_counted(w, OP_BINUNICODE, "latin1", strlen("latin1"));
-	put_op(w, OP_TUPLE2);
-	put_op(w, OP_REDUCE);
+	emit_counted(&w->out, OP_BINUNICODE, "latin1", strlen("latin1"));
+	emit_op(&w->out, OP_TUPLE2);
+	emit_op(&w->out, OP_REDUCE);
 }
 
 static bool is_remembered(const struct blob_writer *w, pickle_ref ref)
@@ -68,19 +37,19 @@ static bool is_remembered(const struct blob_writer *w, pickle_ref ref)
 
 static void recall(struct blob_writer *w, pickle_ref ref)
 {
-	put(w, OP_LONG_BINGET, w->entries[ref / 2] - w->earlier_entries, 4);
+	emit(&w->out, OP_LONG_BINGET, w->entries[ref / 2] - w->earlier_entries, 4);
 }
 
 /* For what was just made. False if a cycle through its parts made it first: that one counts. */
 static bool remember(struct blob_writer *w, pickle_ref ref)
 {
 	if (is_remembered(w, ref)) {
-		put_op(w, OP_POP);
+		emit_op(&w->out, OP_POP);
 		recall(w, ref);
 		return false;
 	}
 	w->entries[ref / 2] = ++w->entry_count;
-	put(w, OP_LONG_BINPUT, w->entry_count - w->earlier_entries, 4);
+	emit(&w->out, OP_LONG_BINPUT, w->entry_count - w->earlier_entries, 4);
 	return true;
 }
 
@@ -91,10 +60,10 @@ static int write_items(struct blob_writer *w, pickle_ref ref, enum opcode closin
 	struct pickle_items items =
 		(closing == OP_SETITEMS ? pickle_pairs : pickle_items)(w->pickle, ref);
 
-	put_op(w, OP_MARK);
+	emit_op(&w->out, OP_MARK);
 	for (size_t i = 0; i < items.count; i++)
 		TRY(write_value(w, items.at[i], depth + 1));
-	put_op(w, closing);
+	emit_op(&w->out, closing);
 	return 0;
 }
 
@@ -125,7 +94,7 @@ static int write_call(struct blob_writer *w, pickle_ref object, int depth)
 	} else {
 		TRY(write_value(w, parts[PICKLE_ARGS], depth + 1));
 	}
-	put_op(w, opcode);
+	emit_op(&w->out, opcode);
 	return 0;
 }
 
@@ -140,7 +109,7 @@ static int write_object(struct blob_writer *w, pickle_ref ref, pickle_ref object
 	TRY(write_content(w, parts[PICKLE_CONTENT], depth));
 	if (parts[PICKLE_STATE]) {
 		TRY(write_value(w, parts[PICKLE_STATE], depth + 1));
-		put_op(w, OP_BUILD);
+		emit_op(&w->out, OP_BUILD);
 	}
 	return 0;
 }
@@ -150,11 +119,11 @@ static int write_tuple(struct blob_writer *w, pickle_ref ref, const char *module
 		       int depth)
 {
 	if (module)
-		put_global(w, module, name);
+		emit_global(&w->out, module, name);
 	TRY(write_items(w, ref, OP_TUPLE, depth));
 	if (module) {
-		put_op(w, OP_TUPLE1);
-		put_op(w, OP_REDUCE);
+		emit_op(&w->out, OP_TUPLE1);
+		emit_op(&w->out, OP_REDUCE);
 	}
 	return 0;
 }
@@ -167,7 +136,7 @@ static int write_global(struct blob_writer *w, pickle_ref ref)
 	if (strlen(joined) >= MAX_GLOBAL_PART ||
 	    strnlen(module, MAX_GLOBAL_PART) >= strlen(joined) || strchr(joined, '\n'))
 		return error_set(w->err, ENOTSUP, "a class in it has a malformed name");
-	put_global(w, module, joined + strlen(module) + 1);
+	emit_global(&w->out, module, joined + strlen(module) + 1);
 	return 0;
 }
 
@@ -180,10 +149,10 @@ static int write_finished(struct blob_writer *w, pickle_ref ref, int depth)
 
 	switch (pickle_type(w->pickle, ref)) {
 	case PICKLE_BIG_INT:
-		put_counted(w, count <= UINT8_MAX ? OP_LONG1 : OP_LONG4, body, count);
+		emit_counted(&w->out, count <= UINT8_MAX ? OP_LONG1 : OP_LONG4, body, count);
 		return 0;
 	case PICKLE_STRING:
-		put_counted(w, OP_BINUNICODE, body, count);
+		emit_counted(&w->out, OP_BINUNICODE, body, count);
 		return 0;
 	case PICKLE_BYTES:
 		put_bytes(w, body, count);
@@ -204,19 +173,17 @@ static bool put_simple(struct blob_writer *w, pickle_ref ref)
 {
 	enum pickle_type type = pickle_type(w->pickle, ref);
 	int64_t bits;
+	double real;
 
 	if (pickle_int(w->pickle, ref, &bits)) {
-		if (bits == (int32_t)bits)
-			put(w, OP_BININT, (uint64_t)bits, 4);
-		else
-			put_counted(w, OP_LONG1, &(uint64_t){ htole64((uint64_t)bits) }, 8);
+		emit_int(&w->out, bits);
 	} else if (type == PICKLE_FLOAT) {
-		memcpy(&bits, pickle_body(w->pickle, ref), sizeof(bits));
-		put(w, OP_BINFLOAT, __builtin_bswap64((uint64_t)bits), 8);
+		memcpy(&real, pickle_body(w->pickle, ref), sizeof(real));
+		emit_float(&w->out, real);
 	} else if (type == PICKLE_BOOL) {
-		put_op(w, pickle_is_true(w->pickle, ref) ? OP_NEWTRUE : OP_NEWFALSE);
+		emit_op(&w->out, pickle_is_true(w->pickle, ref) ? OP_NEWTRUE : OP_NEWFALSE);
 	} else if (type <= PICKLE_NONE) {
-		put_op(w, OP_NONE);
+		emit_op(&w->out, OP_NONE);
 	}
 	return type <= PICKLE_FLOAT;
 }
@@ -239,7 +206,7 @@ static int write_value(struct blob_writer *w, pickle_ref ref, int depth)
 	if (object)
 		return write_object(w, ref, object, depth);
 	if (type == PICKLE_LIST || type == PICKLE_DICT) {
-		put_op(w, type == PICKLE_LIST ? OP_EMPTY_LIST : OP_EMPTY_DICT);
+		emit_op(&w->out, type == PICKLE_LIST ? OP_EMPTY_LIST : OP_EMPTY_DICT);
 		remember(w, ref);
 		return write_content(w, ref, depth);
 	}
@@ -248,46 +215,15 @@ static int write_value(struct blob_writer *w, pickle_ref ref, int depth)
 	return 0;
 }
 
-/* Appends a stored member to a zip, and its record to the zip's directory. */
-static void add_member(struct buf *zip, struct buf *directory, const char *name, const char *data,
-		       size_t len)
-{
-	uint32_t crc = libdeflate_crc32(0, data, len);
-	size_t offset = zip->len;
-
-	buf_puts(zip, "PK\3\4");
-	buf_add(directory, "PK\1\2\0\0", 6);
-	for (int i = 0; i < 2; i++) {
-		struct buf *out = i ? directory : zip;
-
-		buf_add(out, (char[10]){ 0 }, 10); /* version, flags, method and time */
-		put_number(out, crc, 4);
-		put_number(out, len, 4);
-		put_number(out, len, 4);
-		put_number(out, strlen(name), 4); /* and no extra field */
-	}
-	buf_add(directory, (char[10]){ 0 }, 10); /* comment, disk and attributes */
-	put_number(directory, offset, 4);
-	buf_puts(directory, name);
-	buf_puts(zip, name);
-	buf_add(zip, data, len);
-}
-
 int blob_of_pickle(const char *pickle, size_t len, struct buf *zip, struct ckptfs_error *err)
 {
-	CLEANUP(buf_free) struct buf directory = { 0 };
-	size_t offset;
+	struct zip_draft draft = { 0 };
 
 	if (len > MAX_PICKLE_SIZE)
 		return error_set(err, EFBIG, "its pickle is past the limit of 2 GiB");
-	add_member(zip, &directory, FOLDER "data.pkl", pickle, len);
-	add_member(zip, &directory, FOLDER "version", "3\n", 2);
-	TRY(buf_check(&directory, err));
-	offset = zip->len;
-	buf_add(zip, directory.data, directory.len);
-	buf_add(zip, "PK\5\6\0\0\0\0\2\0\2\0", 12); /* one disk, two members */
-	put_number(zip, directory.len, 4);
-	put_number(zip, offset, 6); /* and no comment */
+	zip_emit_member(&draft, zip, FOLDER "data.pkl", pickle, len);
+	zip_emit_member(&draft, zip, FOLDER "version", "3\n", 2);
+	zip_emit_end(&draft, zip);
 	return buf_check(zip, err);
 }
 
@@ -301,9 +237,9 @@ static int write_pickle(struct blob_writer *w, int (*write)(struct blob_writer *
 	w->earlier_entries = w->entry_count;
 	w->out.len = w->paid = 0;
 	/* The protocol decides how the names of classes are looked up. */
-	put(w, OP_PROTO, MAX(w->pickle->protocol, 2), 1);
+	emit(&w->out, OP_PROTO, MAX(w->pickle->protocol, 2), 1);
 	TRY(write(w, ref, 0));
-	put_op(w, OP_STOP);
+	emit_op(&w->out, OP_STOP);
 	TRY(allowance_spend(&w->allowance, w->out.len - w->paid, w->err));
 	return buf_check(&w->out, w->err);
 }
