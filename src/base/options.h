@@ -32,6 +32,9 @@ struct ckptfs_options {
 	enum ckptfs_dtype dtype;
 	char *assets; /* an absolute path, a URL as it was given, or NULL */
 	struct engine_settings engine;
+	/* No key sets these. */
+	bool defers_base;  /* a delta's base is opened only once it is read */
+	bool only_tensors; /* it is opened as a base, whose other contents do not matter */
 };
 
 DEFINE_CLEANUP(struct ckptfs_options, ckptfs_options_free)

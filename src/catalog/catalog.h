@@ -120,6 +120,7 @@ struct catalog_file {
 		FILE_DATA,     /* holds tensors that another file describes */
 		FILE_METADATA, /* describes them, or is the whole checkpoint */
 		FILE_ASSET,
+		FILE_BASE, /* belongs to a checkpoint that this delta stands on */
 	} role;
 };
 
@@ -127,6 +128,8 @@ struct catalog_file {
 struct file_guard {
 	int (*check)(void *arg, const char *path, const struct file *file,
 		     struct ckptfs_error *err);
+	/* Likewise a checkpoint that a file names, before anything asks whether it exists. */
+	int (*enter)(void *arg, const char *path, struct ckptfs_error *err);
 	void *arg;
 };
 
@@ -135,7 +138,7 @@ struct file_guard {
 
 struct catalog {
 	const char *path;   /* absolute */
-	const char *format; /* "dcp", "safetensors", "torch" or "pack" */
+	const char *format; /* "dcp", "safetensors", "torch", "deepspeed" or "pack" */
 	/* The same for the same files, unchanged; never 0, and below 2^53 so that JSON holds it. */
 	uint64_t generation;
 	const char *recipe; /* the one that made its tensors, or NULL */

@@ -67,6 +67,8 @@ static int write_pack(const struct args *args, struct catalog *catalog, const st
 	TRY(source_guard(&source, err));
 	TRY(writer_new_for(args->operands[1], flags, &settings, assets_audience(catalog), &writer,
 			   err));
+	if (args_flag(args, "base"))
+		TRY(ckptfs_writer_set_base(writer, args_flag(args, "base"), err));
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		TRY(writer_declare(writer, catalog->tensors.items[i], err));
 	/* Each rank's tiles lie together, so that it reads one long range. */
@@ -121,11 +123,14 @@ const struct command command_pack = {
 	.details =
 		"Writes the tensors, values and assets of SOURCE as a pack. FILE appears only when\n"
 		"it is complete and synced. With --ways and --split, tensors are tiled for the\n"
-		"ranks that will read them; any other split still loads.",
+		"ranks that will read them; any other split still loads. With --base, FILE is a\n"
+		"delta: it is compressed, stores only what differs, and needs BASE to be read.",
 	.min_operands = 2,
 	.max_operands = 2,
 	.takes = TAKES_OPTIONS,
 	.flags = (const struct flag[]){ { "compress", 0, NULL, "compress losslessly" },
+					{ "base", 0, "BASE",
+					  "store only the differences from this checkpoint" },
 					SPLIT_FLAGS,
 					{ 0 } },
 	.run = run,

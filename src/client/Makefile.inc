@@ -8,4 +8,5 @@ libcore_la_SOURCES += \
 	src/client/link.h \
 	src/client/load.c \
 	src/client/load.h \
+	src/client/marks.c \
 	src/client/route.c

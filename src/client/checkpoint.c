@@ -13,6 +13,11 @@ struct process_engine {
 	struct engine *engine;
 };
 
+void ckptfs_options_defer_base(struct ckptfs_options *options)
+{
+	options->defers_base = true;
+}
+
 int ckptfs_open(const char *path, const struct ckptfs_options *options, struct ckptfs **out,
 		struct ckptfs_error *err)
 {

@@ -111,6 +111,22 @@ void ckptfs_load_expect_more(struct ckptfs_load *load)
 	load->expect_more = true;
 }
 
+int ckptfs_load_mark(struct ckptfs_load *load, struct ckptfs_marks *marks, struct ckptfs_error *err)
+{
+	TRY(refuse_if_started(load, err));
+	load->marks = marks;
+	load->follows = false;
+	return 0;
+}
+
+int ckptfs_load_since(struct ckptfs_load *load, struct ckptfs_marks *marks,
+		      struct ckptfs_error *err)
+{
+	TRY(ckptfs_load_mark(load, marks, err));
+	load->follows = true;
+	return 0;
+}
+
 static void write_report(struct ckptfs_load *load, uint64_t started)
 {
 	static const char *const words[] = {
@@ -122,6 +138,7 @@ static void write_report(struct ckptfs_load *load, uint64_t started)
 		"through libcufile",
 		"decoded on the GPU",
 		"decoded on the CPU as the GPU could not load the kernel",
+		"updated in place",
 	};
 	struct ckptfs_load_report *report = &load->report;
 	size_t len = 0;
@@ -151,9 +168,13 @@ static int run(void *arg, struct progress *progress, struct ckptfs_error *err)
 	int rc;
 
 	(void)progress;
-	engine_hold_gpus(load->engine);
-	rc = load_route(load, err);
-	engine_release_gpus(load->engine, false);
+	if (load->marks) {
+		rc = load_marked(load, err);
+	} else {
+		engine_hold_gpus(load->engine);
+		rc = load_prepare(load, err) ?: load_fill(load, err);
+		engine_release_gpus(load->engine, false);
+	}
 	write_report(load, started);
 	return rc;
 }

@@ -11,7 +11,7 @@ struct target {
 	enum ckptfs_memory memory;
 	/* Set anew for each run. */
 	struct gpu_allocation allocation;
-	enum ckptfs_way way; /* LOCAL, IPC or BOUNCE */
+	enum ckptfs_way way; /* LOCAL, IPC, BOUNCE or UPDATED */
 };
 
 struct ckptfs_load {
@@ -21,7 +21,10 @@ struct ckptfs_load {
 	struct arena arena; /* for their boxes and strides */
 	struct caller_streams streams;
 	bool expect_more;
-	pid_t started_in; /* the process that runs it; 0 once it was waited for */
+	struct ckptfs_marks *marks; /* that it leaves, or NULL */
+	bool follows;		    /* it goes on from them too */
+	bool only_checks;	    /* and stops before its first write */
+	pid_t started_in;	    /* the process that runs it; 0 once it was waited for */
 	struct task task;
 	struct tally tally;
 	struct ckptfs_error fallback;
@@ -29,8 +32,14 @@ struct ckptfs_load {
 	char way[256];
 };
 
-/* Fills every target. The caller holds the engine's GPUs. */
-int load_route(struct ckptfs_load *load, struct ckptfs_error *err);
+/*
+ * The first finds each target's device and way, and waits for the caller's work. The second fills
+ * the targets that are not updated. The caller holds the engine's GPUs.
+ */
+int load_prepare(struct ckptfs_load *load, struct ckptfs_error *err);
+int load_fill(struct ckptfs_load *load, struct ckptfs_error *err);
+/* Runs a load that has marks. */
+int load_marked(struct ckptfs_load *load, struct ckptfs_error *err);
 /* The set of the targets' ways. */
 unsigned load_ways(const struct ckptfs_load *load);
 

@@ -62,7 +62,7 @@ static int check_coverage(const struct catalog *catalog, const struct request *r
 	return plan_build(&plan, catalog, request, 1, err);
 }
 
-static int prepare(struct ckptfs_load *load, struct ckptfs_error *err)
+int load_prepare(struct ckptfs_load *load, struct ckptfs_error *err)
 {
 	struct gpu_allocation last = { 0 };
 
@@ -171,9 +171,8 @@ static int load_locally(struct ckptfs_load *load, struct ckptfs_error *err)
 	return transfer_run(&transfer, err);
 }
 
-int load_route(struct ckptfs_load *load, struct ckptfs_error *err)
+int load_fill(struct ckptfs_load *load, struct ckptfs_error *err)
 {
-	TRY(prepare(load, err));
 	TRY(load_by_daemon(load, err));
 	return load_ways(load) & CKPTFS_WAY_LOCAL ? load_locally(load, err) : 0;
 }

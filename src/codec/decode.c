@@ -3,6 +3,7 @@
  * the answers to the asks of the one before.
  */
 #include "codec/avx2.h"
+#include "codec/differ.h"
 #include "codec/rank.h"
 
 #define MAX_EXTRA_BITS 4
@@ -67,8 +68,7 @@ static const uint8_t *expand(const uint8_t *codes, uint32_t count, const uint8_t
 		for (size_t i = 0; i < 4; i++, four >>= 2) {
 			uint32_t asks = (four & 3) == 3;
 
-			/* NOLINTNEXTLINE(clang-analyzer-core.Undefined*): the mask drops what is
-			 * unset */
+			/* NOLINTNEXTLINE(clang-analyzer-core.Undefined*): masked if unset */
 			out[at + i] = (uint8_t)(known[four & 3] | (*answers & -asks));
 			answers += asks;
 		}
@@ -141,8 +141,9 @@ void frame_decode(const struct frame *frame, uint8_t *data)
 {
 	if (frame->coded) {
 		rank_decode(frame->data, data, FRAME_SIZE);
-		return;
+	} else {
+		memcpy(data, frame->data, frame->length);
+		memset(data + frame->length, 0, FRAME_SIZE - frame->length);
 	}
-	memcpy(data, frame->data, frame->length);
-	memset(data + frame->length, 0, FRAME_SIZE - frame->length);
+	changes_apply(frame->changes, frame->changes_length, data);
 }

@@ -2,14 +2,22 @@
 #pragma once
 
 #include "base/dtype.h"
-#include "codec/frame.h"
+#include "codec/changes.h"
 
 /* FRAME_SIZE bytes of a store: a sound coded frame, or its first `length` bytes before zeros. */
 struct frame {
 	const uint8_t *data;
 	uint32_t length;
 	bool coded;
+	/* In a delta: sound frames of changes of one width, to be added to that. */
+	uint32_t changes_length;
+	const uint8_t *changes;
 };
+
+static inline uint32_t frame_changes_width(const struct frame *frame)
+{
+	return ((const struct changes_head *)frame->changes)->width;
+}
 
 struct rank_format rank_format_of(enum ckptfs_dtype dtype);
 

@@ -1,10 +1,14 @@
 libcore_la_SOURCES += \
 	src/engine/block.c \
 	src/engine/block.h \
+	src/engine/chain.c \
+	src/engine/chain.h \
 	src/engine/coded.c \
 	src/engine/coded.h \
 	src/engine/engine.c \
 	src/engine/engine.h \
+	src/engine/fingerprint.c \
+	src/engine/fingerprint.h \
 	src/engine/ipc.c \
 	src/engine/locate.c \
 	src/engine/locate.h \
@@ -22,6 +26,8 @@ libcore_la_SOURCES += \
 	src/engine/transfer.h \
 	src/engine/unit.c \
 	src/engine/unit.h \
+	src/engine/update.c \
+	src/engine/update.h \
 	src/engine/upload.c \
 	src/engine/upload.h \
 	src/engine/warm.c \

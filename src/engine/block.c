@@ -1,5 +1,6 @@
 #include "engine/block.h"
 
+#include "engine/chain.h"
 #include "sink/host.h"
 
 #define SCATTER_MIN_ROW 512
@@ -94,6 +95,9 @@ static int decode(struct block *block, struct pages *pages, const struct pages *
 	for (uint64_t begin, end = 0; pages_next_run(pages, &begin, &end);)
 		spans[count++] = (struct span){ block->base + begin, end - begin,
 						slot_data(block->slot) + begin };
+	if (store->codec->has_base)
+		return chain_decode(block->worker->transfer, block->worker->io, store, spans, count,
+				    block->err);
 	return store_read(store, block->worker->io, spans, count, block->err);
 }
 

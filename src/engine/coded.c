@@ -1,5 +1,6 @@
 #include "engine/coded.h"
 
+#include "engine/chain.h"
 #include "engine/recode.h"
 #include "sink/host.h"
 
@@ -186,6 +187,59 @@ static bool goes_to_kernel(const struct block *block)
 	return false;
 }
 
+/* Carries as many of a delta's frames as the room holds, and takes them out of the set. */
+static int carry_traced(struct carrier *carrier, uint64_t *left, uint8_t *room, uint64_t size)
+{
+	struct block *block = carrier->block;
+	const struct pack *pack = block->unit->store->state;
+	struct frame fetched[SLOT_FRAMES], *next = fetched;
+	struct trace traces[SLOT_FRAMES];
+	unsigned count = 0;
+	uint64_t set;
+
+	FOR_EACH_FRAME(f, *left)
+	{
+		TRY(chain_trace(pack, block->base / FRAME_SIZE + f, 0, &traces[count], block->err));
+		if (trace_room(&traces[count]) > size)
+			break;
+		size -= trace_room(&traces[count++]);
+	}
+	set = take_frames(left, count);
+	TRY(chain_fetch(block->worker->transfer, block->worker->io, pack, traces, count, room,
+			fetched, block->err));
+	FOR_EACH_FRAME(f, set)
+	carrier->frames[f] = *next++;
+	TRY(deliver(carrier, carrier->frames, set));
+	return uploader_flush(carrier->uploader, block->err);
+}
+
+/* A delta's changes reach the sink beside the frames under them. 0 if the room is not pinned. */
+static int carry_chain(struct block *block)
+{
+	struct carrier carrier = carrier_of(block);
+	struct uploader *uploader = carrier.uploader;
+	bool in_lanes = block->gpu && !uploader->one_lane;
+
+	if (!goes_to_kernel(block) && !goes_to_host(block))
+		return 0;
+	for (uint64_t left = carrier.wanted; left;) {
+		uint8_t *room;
+		int ready;
+
+		if (in_lanes) {
+			ready = uploader_take_lane(uploader, block->gpu, &room, block->err);
+		} else {
+			TRY(borrow_slot(block, LANE_SIZE));
+			room = slot_data(block->slot);
+			ready = !block->gpu || uploader_pin_block(uploader, block->gpu);
+		}
+		if (ready <= 0)
+			return ready ?: uploader_flush(uploader, block->err);
+		TRY(carry_traced(&carrier, &left, room, in_lanes ? LANE_SIZE : SLOT_SIZE));
+	}
+	return 1;
+}
+
 int coded_is_in_page_cache(struct block *block)
 {
 	const struct store *store = block->unit->store;
@@ -200,18 +254,22 @@ int coded_try_store(struct block *block)
 {
 	const struct transfer *transfer = block->worker->transfer;
 	const struct store *store = block->unit->store;
+	bool may_keep = transfer->keep && transfer->engine->settings.cache;
 	struct carrier carrier;
 	int is_cached, rc;
 
-	if (!store->codec || !store->codec->frames || transfer->discard ||
+	if (!store->codec || transfer->discard ||
 	    pool_has_block(transfer->engine->pool, &block->id))
+		return 0;
+	if (store->codec->has_base && !may_keep && !transfer->catalog->refuses_overflow)
+		return block_checked(block, carry_chain(block));
+	if (!store->codec->frames)
 		return 0;
 	carrier = carrier_of(block);
 	is_cached = coded_is_in_page_cache(block);
 	TRY(is_cached);
 	/* What the cache would keep must go through it. */
-	if (transfer->keep && transfer->engine->settings.cache &&
-	    (!is_cached || block_gives_little(block, &block->pages)))
+	if (may_keep && (!is_cached || block_gives_little(block, &block->pages)))
 		return 0;
 	if (goes_to_kernel(block))
 		rc = is_cached ? carry_in_lanes(&carrier) : carry_at_once(&carrier);

@@ -49,7 +49,8 @@ static void add_frame(struct recoding *recoding, size_t f)
 		const uint8_t *data = gather(recoding, f, room);
 		uint32_t length = format.width ? rank_encode(format, data, FRAME_SIZE, to) : 0;
 
-		frame = (struct frame){ length ? to : data, length ?: FRAME_SIZE, length != 0 };
+		frame = (struct frame){ length ? to : data, length ?: FRAME_SIZE,
+					.coded = length != 0 };
 	} else if (pages_in_frame(&recoding->old_pages, f)) {
 		frame = recoded_frames(recoding->old)[f];
 	} else {

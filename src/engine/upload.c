@@ -262,10 +262,11 @@ static int launch_copy(struct uploader *uploader, const struct request *request,
 	uint64_t last = copy->from + copy_source_span(copy);
 
 	for (uint64_t at = round_down(copy->from, FRAME_SIZE); at <= last; at += FRAME_SIZE)
-		TRY(copy_clip(
-			copy, at, at + FRAME_SIZE, launch_part,
-			&(struct raw_frame){
-				uploader, request, { as_pointer(at), FRAME_SIZE, false }, err }));
+		TRY(copy_clip(copy, at, at + FRAME_SIZE, launch_part,
+			      &(struct raw_frame){ uploader,
+						   request,
+						   { as_pointer(at), FRAME_SIZE, .coded = false },
+						   err }));
 	return 0;
 }
 

@@ -7,6 +7,7 @@
 #include "format/model/assets.h"
 #include "format/model/config.h"
 #include "format/model/loader.h"
+#include "format/pack/delta.h"
 #include "format/reader.h"
 
 /* In order of precedence. */
@@ -228,9 +229,13 @@ static int finish(struct catalog *catalog, const struct format *format,
 		  const struct listing *folder, const struct ckptfs_options *options,
 		  struct ckptfs_error *err)
 {
+	if (!options || !options->defers_base)
+		TRY(delta_open_chain(catalog, err));
 	/* The files were recorded one by one; this shows that they all stood at one moment. */
 	if (format != &format_mount)
 		TRY(catalog_check(catalog, err));
+	if (options && options->only_tensors)
+		return catalog_seal(catalog, NULL, err);
 	TRY(add_assets(catalog, format, folder, options, err));
 	TRY(config_follow_dtype(catalog, options, err));
 	TRY(catalog_seal(catalog, options, err));

@@ -1,5 +1,6 @@
 #include "fs/snapshot.h"
 
+#include <stdio.h>
 #include <xxhash.h>
 
 #include "format/folder.h"
@@ -126,10 +127,32 @@ static int find_weights(struct snapshot *snapshot, const struct ckptfs_options *
 	return rc == -ENOMEM ? error_no_memory(err) : 0;
 }
 
+/* Whether a base exists, and what is wrong with it, is for those alone who could look there. */
+static int admit_base(void *arg, const char *path, struct ckptfs_error *err)
+{
+	struct guard *guard = arg, base = { guard->rules, path, AUDIENCE_ALL };
+	char nearest[PATH_MAX];
+	int rc;
+
+	if (admit_file(guard, path, NULL, err) < 0)
+		return -ELOOP;
+	if (!guard->rules->shared)
+		return 0;
+	snprintf(nearest, sizeof(nearest), "%s", path);
+	while ((rc = admit(guard, nearest, NULL, err)) == -ENOENT && path_to_parent(nearest))
+		continue;
+	if (rc < 0)
+		guard->audience = AUDIENCE_ROOT;
+	TRY(rc);
+	rc = strcmp(nearest, path) ? 0 : admit_members(&base, err);
+	guard->audience = audience_meet(base.audience, guard->audience);
+	return rc;
+}
+
 static int read_catalog(struct snapshot *snapshot, struct guard *guard,
 			const struct ckptfs_options *options, struct ckptfs_error *err)
 {
-	struct file_guard hook = { admit_file, guard };
+	struct file_guard hook = { admit_file, admit_base, guard };
 	struct catalog *catalog;
 
 	TRY(admit_members(guard, err));
@@ -242,8 +265,8 @@ bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rule
 
 	if (!assets && (format_of(catalog) == &format_pack || format_of(catalog) == &format_mount))
 		return true;
-	if (catalog_new(catalog->path, &(struct file_guard){ admit_file, &guard }, &now, NULL) <
-		    0 ||
+	if (catalog_new(catalog->path, &(struct file_guard){ admit_file, NULL, &guard }, &now,
+			NULL) < 0 ||
 	    (is_folder && listing_read(&own, catalog->path, NULL) < 0) ||
 	    (assets ? assets_add_from(now, catalog, assets, NULL) :
 		      assets_add_nearby(now, catalog, is_folder ? &own : NULL, NULL)) < 0 ||

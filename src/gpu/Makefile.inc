@@ -23,8 +23,8 @@ src/gpu/image.c: src/gpu/kernels.fatbin
 	$(AM_V_GEN){ echo '#include <stdint.h>' && echo 'const uint64_t kernel_image[] = {' && \
 		od -An -v -tu8 $< | sed 's/[0-9][0-9]*/&U,/g' && echo '0 };'; } >$@.new && mv $@.new $@
 
-src/gpu/kernels.fatbin: src/gpu/kernels.cu src/gpu/kernels.h src/codec/frame.h src/base/floats.h \
-		src/base/portable.h
+src/gpu/kernels.fatbin: src/gpu/kernels.cu src/gpu/kernels.h src/codec/changes.h src/codec/frame.h \
+		src/base/floats.h src/base/portable.h
 if HAVE_NVCC
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && $(NVCC) $(NVCC_FLAGS) -I$(srcdir)/src -fatbin -o $@ $<
 else

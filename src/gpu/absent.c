@@ -37,6 +37,8 @@ int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction, const 
 bool gpu_has_kernels(struct gpu *gpu) { abort(); }
 int gpu_queue_deliver(struct gpu_queue *queue, const struct gpu_delivery *delivery, unsigned frames, struct ckptfs_error *err) { abort(); }
 int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encoding, unsigned frames, struct ckptfs_error *err) { abort(); }
+int gpu_queue_update(struct gpu_queue *queue, const struct gpu_delivery *deliveries, unsigned count, struct ckptfs_error *err) { abort(); }
+int gpu_queue_fingerprint(struct gpu_queue *queue, struct gpu_region *regions, unsigned count, struct ckptfs_error *err) { abort(); }
 int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
 int gpu_queue_wait(struct gpu_queue *queue, struct ckptfs_error *err) { abort(); }
 int cufile_open(struct gpu *gpu, int fd, struct cufile **out, struct ckptfs_error *err) { abort(); }

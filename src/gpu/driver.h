@@ -97,7 +97,7 @@ struct gpu {
 	_Atomic unsigned kernel_turn;
 	_Atomic enum { KERNELS_UNTRIED, KERNELS_LOADED, KERNELS_ABSENT } kernels;
 	CUmodule module;
-	CUfunction deliver, encode;
+	CUfunction deliver, encode, update, fingerprint;
 	SLIST_ENTRY(gpu) link;
 };
 

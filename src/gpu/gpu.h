@@ -104,6 +104,7 @@ int gpu_queue_copy(struct gpu_queue *queue, enum gpu_direction direction,
 
 struct gpu_delivery;
 struct gpu_encoding;
+struct gpu_region;
 
 /* Loads the kernels at the first call. False if the build, the driver or the device lacks them. */
 bool gpu_has_kernels(struct gpu *gpu);
@@ -112,6 +113,11 @@ int gpu_queue_deliver(struct gpu_queue *queue, const struct gpu_delivery *delive
 		      struct ckptfs_error *err);
 int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encoding, unsigned frames,
 		     struct ckptfs_error *err);
+/* These take arrays in pinned memory, which the kernel uses until it has been waited for. */
+int gpu_queue_update(struct gpu_queue *queue, const struct gpu_delivery *deliveries, unsigned count,
+		     struct ckptfs_error *err);
+int gpu_queue_fingerprint(struct gpu_queue *queue, struct gpu_region *regions, unsigned count,
+			  struct ckptfs_error *err);
 
 /* Starts the copies held back. A later wait need not outlast what others queue after this. */
 int gpu_queue_flush(struct gpu_queue *queue, struct ckptfs_error *err);

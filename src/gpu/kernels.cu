@@ -1,6 +1,6 @@
 /*
  * The kernels read and write pinned memory themselves, so they need no memory on the device. Each
- * block keeps its frame in FRAME_SIZE bytes of shared memory, coded or not.
+ * block keeps its frame in FRAME_SIZE bytes of shared memory, coded or not, and changes after it.
  */
 #include "gpu/kernels.h"
 
@@ -17,17 +17,23 @@ PORTABLE uint8_t *shared_frame(void)
 	return (uint8_t *)vectors;
 }
 
+/* The sum over this lane and those before it. */
+PORTABLE uint32_t sum_in_warp(uint32_t sum)
+{
+	for (uint32_t step = 1; step < WARP; step *= 2) {
+		uint32_t below = __shfl_up_sync(ALL_LANES, sum, step);
+
+		sum += threadIdx.x % WARP >= step ? below : 0;
+	}
+	return sum;
+}
+
 /* The sum over the threads before this one. Each call of a kernel has its own `round`. */
 PORTABLE uint32_t sum_before(uint32_t mine, int round)
 {
 	__shared__ uint32_t warps[RANK_ROUNDS][WARP];
-	uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, sum = mine;
+	uint32_t lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, sum = sum_in_warp(mine);
 
-	for (uint32_t step = 1; step < WARP; step *= 2) {
-		uint32_t below = __shfl_up_sync(ALL_LANES, sum, step);
-
-		sum += lane >= step ? below : 0;
-	}
 	if (lane == WARP - 1)
 		warps[round][warp] = sum;
 	__syncthreads();
@@ -88,6 +94,66 @@ template <uint32_t width> PORTABLE void decode_frame(void)
 	replace_frame(run);
 }
 
+/* The sum over the lanes before this one, to which `*carry` is added. It gets that over all. */
+PORTABLE uint32_t lanes_before(uint32_t mine, uint32_t *carry)
+{
+	uint32_t sum = sum_in_warp(mine) + *carry;
+
+	*carry = __shfl_sync(ALL_LANES, sum, WARP - 1);
+	return sum - mine;
+}
+
+/* A warp applies one frame of changes, with a lane for each word of marks. */
+PORTABLE void apply_changes(const uint8_t *changes, const struct changes_layout *layout)
+{
+	const uint32_t width = ((const struct changes_head *)changes)->width;
+	struct changes_place passed = { 0, 0, 0 };
+
+	for (uint32_t first = 0; first < layout->mark_words; first += WARP) {
+		uint32_t word = first + threadIdx.x % WARP;
+		uint32_t count =
+			word < layout->mark_words ? count_ones(changes_marks(changes, word)) : 0;
+		struct changes_place place = { lanes_before(count, &passed.at), 0, 0 },
+				     mine = place;
+
+		changes_skip(changes, layout, &mine, count);
+		place.narrow = lanes_before(mine.narrow, &passed.narrow);
+		place.wide = lanes_before(mine.wide, &passed.wide);
+		if (count)
+			changes_apply_word(changes, layout, word, &place, width, shared_frame());
+	}
+}
+
+/* Adds the changes to the frame, as many at a time as fit beside it, and returns their width. */
+PORTABLE uint32_t add_changes(uint64_t from, uint32_t length)
+{
+	const uint8_t *window = shared_frame() + FRAME_SIZE;
+	uint32_t width = 0;
+
+	while (length) {
+		uint32_t size = min(length, CHANGES_MAX), at = 0;
+
+		for (uint32_t i = threadIdx.x; i < size / sizeof(uint4); i += KERNEL_THREADS)
+			vectors[FRAME_SIZE / sizeof(uint4) + i] = ((const uint4 *)from)[i];
+		__syncthreads();
+		width = ((const struct changes_head *)window)->width;
+		for (uint32_t turn = 0; at < size; turn++) {
+			const struct changes_layout layout =
+				changes_layout_of((const struct changes_head *)(window + at));
+
+			if (at + layout.length > size)
+				break;
+			if (turn % (KERNEL_THREADS / WARP) == threadIdx.x / WARP)
+				apply_changes(window + at, &layout);
+			at += layout.length;
+		}
+		from += at;
+		length -= at;
+		__syncthreads();
+	}
+	return width;
+}
+
 extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
 	deliver(const __grid_constant__ struct gpu_delivery delivery)
 {
@@ -104,12 +170,72 @@ extern "C" __global__ void __launch_bounds__(KERNEL_THREADS)
 		else
 			decode_frame<4>();
 	}
+	add_changes(frame->changes, frame->changes_length);
 	for (uint32_t i = frame->first_move; i < frame->end_move; i++) {
 		const struct gpu_move move = delivery.moves[i];
 
 		for (uint32_t cell = threadIdx.x; cell < move_cells(&move); cell += KERNEL_THREADS)
 			move_cell(&move, cell, shared_frame(), (uint8_t *)move.to);
 	}
+}
+
+/* Copies a small struct from pinned memory, so that it crosses the link once. */
+PORTABLE void fetch_words(void *to, const void *from, uint32_t size)
+{
+	if (threadIdx.x < size / sizeof(word64))
+		((word64 *)to)[threadIdx.x] = ((const word64 *)from)[threadIdx.x];
+}
+
+/* It mostly waits for the link, so a second block at a time is worth more than registers. */
+#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+#define UPDATE_BLOCKS 2
+#else
+#define UPDATE_BLOCKS 1
+#endif
+
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS, UPDATE_BLOCKS)
+	update(const struct gpu_delivery *deliveries)
+{
+	const struct gpu_delivery *delivery = &deliveries[blockIdx.x / KERNEL_FRAMES];
+	__shared__ struct gpu_move moves[KERNEL_MOVES];
+	__shared__ struct gpu_frame frame;
+	uint32_t count, width;
+
+	fetch_words(&frame, &delivery->frames[blockIdx.x % KERNEL_FRAMES], sizeof(frame));
+	for (uint32_t i = 0; i < RUN_VECTORS; i++)
+		vectors[i * KERNEL_THREADS + threadIdx.x] = uint4();
+	__syncthreads();
+	count = frame.end_move - frame.first_move;
+	fetch_words(moves, &delivery->moves[frame.first_move], count * sizeof(*moves));
+	width = add_changes(frame.changes, frame.changes_length);
+	for (const struct gpu_move *move = moves; move < moves + count; move++)
+		for (uint32_t cell = threadIdx.x; cell < move_cells(move); cell += KERNEL_THREADS)
+			move_add(move, cell, shared_frame(), (uint8_t *)move->to, width);
+}
+
+extern "C" __global__ void __launch_bounds__(KERNEL_THREADS) fingerprint(struct gpu_region *regions)
+{
+	__shared__ struct gpu_region shared;
+	__shared__ unsigned long long total;
+	unsigned long long sum = 0;
+
+	fetch_words(&shared, &regions[blockIdx.x], sizeof(shared));
+	if (threadIdx.x == 0)
+		total = 0;
+	__syncthreads();
+
+	const struct gpu_region region = shared;
+
+#pragma unroll 4
+	for (uint32_t cell = threadIdx.x; cell < region.rows * region.cells; cell += KERNEL_THREADS)
+		sum += region_term(&region, (const uint8_t *)region.address, cell);
+	for (uint32_t step = WARP / 2; step; step /= 2)
+		sum += __shfl_down_sync(ALL_LANES, sum, step);
+	if (threadIdx.x % WARP == 0)
+		atomicAdd(&total, sum);
+	__syncthreads();
+	if (threadIdx.x == 0)
+		regions[blockIdx.x].sum = total;
 }
 
 /* Fills in the head's symbols, and the spelling of each top byte. */

@@ -5,14 +5,16 @@
 #pragma once
 
 #include "base/floats.h"
-#include "codec/frame.h"
+#include "codec/changes.h"
 
 #define KERNEL_THREADS (FRAME_SIZE / RANK_RUN)
 /* These keep a launch's arguments within 4 KiB. */
 #define KERNEL_FRAMES 32
-#define KERNEL_MOVES 58
+#define KERNEL_MOVES 54
 #define KERNEL_SOURCES 64
 #define MOVE_DIMS 3
+/* Each block of a kernel has this much shared memory: for a frame, and then for its changes. */
+#define KERNEL_SHARED (FRAME_SIZE + CHANGES_MAX)
 
 /* The dtypes between which a move can cast. */
 enum move_type { MOVE_OTHER, MOVE_F32, MOVE_F16, MOVE_BF16 };
@@ -29,12 +31,17 @@ struct gpu_move {
 
 struct gpu_frame {
 	uint64_t data;	       /* in pinned memory */
+	uint64_t changes;      /* likewise, and sound */
 	uint32_t skip, length; /* the bytes to fetch; a raw frame is zero after them */
-	uint16_t first_move, end_move;
+	uint32_t changes_length;
+	uint8_t first_move, end_move;
 	bool coded; /* and sound */
 };
 
-/* The argument of the kernel `deliver`. */
+/*
+ * The argument of the kernel `deliver`. The kernel `update` takes the address of any number of them
+ * in pinned memory. Its frames have only changes, which it adds to what the destinations hold.
+ */
 struct gpu_delivery {
 	struct gpu_frame frames[KERNEL_FRAMES];
 	struct gpu_move moves[KERNEL_MOVES];
@@ -51,6 +58,14 @@ struct gpu_source {
 /* The argument of the kernel `encode`. */
 struct gpu_encoding {
 	struct gpu_source frames[KERNEL_SOURCES];
+};
+
+/* Rows of device memory. The kernel `fingerprint` takes the address of a pinned array of these. */
+struct gpu_region {
+	uint64_t address, pitch;
+	uint32_t rows, cells; /* `cells` in each row */
+	uint32_t cell_size;   /* 1 to 16 bytes, to which the rows are aligned */
+	uint64_t sum;	      /* the result */
 };
 
 struct __attribute__((may_alias, aligned(16))) word128 {
@@ -70,12 +85,12 @@ PORTABLE uint32_t move_cells(const struct gpu_move *move)
 	return (move->lasts[0] + 1U) * (move->lasts[1] + 1U) * (move->lasts[2] + 1U);
 }
 
-/* `to` is where the move's first cell goes. */
-PORTABLE void move_cell(const struct gpu_move *move, uint32_t cell, const uint8_t *frame,
-			uint8_t *to)
+/* Advances `*to` from where the move's first cell goes, and returns the cell's place in the frame.
+ */
+PORTABLE const uint8_t *move_find(const struct gpu_move *move, uint32_t cell, const uint8_t *frame,
+				  uint8_t **to)
 {
 	const uint8_t *from = frame + move->from;
-	uint32_t value;
 
 	PORTABLE_UNROLL
 	for (int d = MOVE_DIMS - 1; d >= 0; d--) {
@@ -83,8 +98,17 @@ PORTABLE void move_cell(const struct gpu_move *move, uint32_t cell, const uint8_
 
 		cell /= move->lasts[d] + 1U;
 		from += (size_t)index * move->from_strides[d];
-		to += index * move->to_strides[d];
+		*to += index * move->to_strides[d];
 	}
+	return from;
+}
+
+PORTABLE void move_cell(const struct gpu_move *move, uint32_t cell, const uint8_t *frame,
+			uint8_t *to)
+{
+	const uint8_t *from = move_find(move, cell, frame, &to);
+	uint32_t value;
+
 	if (move->from_size == 16) {
 		*(struct word128 *)to = *(const struct word128 *)from;
 	} else if (move->from_size == 8) {
@@ -100,4 +124,67 @@ PORTABLE void move_cell(const struct gpu_move *move, uint32_t cell, const uint8_
 		else
 			*(word32 *)to = value;
 	}
+}
+
+/* A cell of any size, and zeros after it. */
+PORTABLE struct word128 cell_at(const uint8_t *at, uint32_t size)
+{
+	struct word128 cell = { 0, 0 };
+
+	if (size == 16)
+		return *(const struct word128 *)at;
+	cell.low = size == 8 ? *(const word64 *)at :
+		   size == 4 ? *(const word32 *)at :
+		   size == 2 ? *(const word16 *)at :
+			       *at;
+	return cell;
+}
+
+PORTABLE uint64_t long_sum(uint64_t a, uint64_t b, uint32_t width)
+{
+	return (uint64_t)changes_sum((uint32_t)(a >> 32), (uint32_t)(b >> 32), width) << 32 |
+	       changes_sum((uint32_t)a, (uint32_t)b, width);
+}
+
+/* For a frame of differences between values of `width` bytes, of which no cell is smaller. */
+PORTABLE void move_add(const struct gpu_move *move, uint32_t cell, const uint8_t *frame,
+		       uint8_t *to, uint32_t width)
+{
+	const uint32_t size = move->from_size;
+	struct word128 term = cell_at(move_find(move, cell, frame, &to), size), sum;
+
+	if (!(term.low | term.high))
+		return;
+	sum = cell_at(to, size);
+	sum.low = long_sum(sum.low, term.low, width);
+	sum.high = long_sum(sum.high, term.high, width);
+	if (size == 16)
+		*(struct word128 *)to = sum;
+	else if (size == 8)
+		*(word64 *)to = sum.low;
+	else if (size == 4)
+		*(word32 *)to = (uint32_t)sum.low;
+	else if (size == 2)
+		*(word16 *)to = (uint16_t)sum.low;
+	else
+		*to = (uint8_t)sum.low;
+}
+
+/* One to one, and each bit given changes about half of the result's. */
+PORTABLE uint64_t region_mix(uint64_t bits)
+{
+	bits = (bits ^ bits >> 32) * 0xbf58476d1ce4e5b9U;
+	bits = (bits ^ bits >> 29) * 0x94d049bb133111ebU;
+	return bits ^ bits >> 32;
+}
+
+/* A cell's term of the region's sum. `bytes` is where its address leads. */
+PORTABLE uint64_t region_term(const struct gpu_region *region, const uint8_t *bytes, uint32_t cell)
+{
+	uint64_t at = cell / region->cells * region->pitch +
+		      (uint64_t)(cell % region->cells) * region->cell_size;
+	struct word128 value = cell_at(bytes + at, region->cell_size);
+
+	at = (region->address + at) * 0x9e3779b97f4a7c15U;
+	return region_mix(region_mix(value.low + at) + value.high);
 }

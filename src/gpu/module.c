@@ -10,7 +10,7 @@ static CUresult find_kernel(struct gpu *gpu, const char *name, CUfunction *kerne
 		       result :
 		       ON_GPU(gpu, cuFuncSetAttribute(
 					   *kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-					   FRAME_SIZE));
+					   KERNEL_SHARED));
 }
 
 static bool load(struct gpu *gpu)
@@ -27,7 +27,9 @@ static bool load(struct gpu *gpu)
 		return false;
 	gpu->module = module;
 	return !find_kernel(gpu, "deliver", &gpu->deliver) &&
-	       !find_kernel(gpu, "encode", &gpu->encode);
+	       !find_kernel(gpu, "encode", &gpu->encode) &&
+	       !find_kernel(gpu, "update", &gpu->update) &&
+	       !find_kernel(gpu, "fingerprint", &gpu->fingerprint);
 }
 
 bool gpu_has_kernels(struct gpu *gpu)

@@ -180,13 +180,14 @@ static int launch(struct gpu_queue *queue, CUfunction kernel, const void *argume
 {
 	struct track *track = &queue->kernels;
 	struct gpu *gpu = queue->gpu;
+	unsigned shared = kernel == gpu->fingerprint ? 0 : KERNEL_SHARED;
 
 	if (!track->busy)
 		TRY(aim_track(gpu, track, 1 + gpu->kernel_turn++ % KERNEL_STREAMS, err));
 	track->busy = track->unmarked = true;
 	return check_copy(
 		queue,
-		ON_GPU(gpu, cuLaunchKernel(kernel, frames, 1, 1, KERNEL_THREADS, 1, 1, FRAME_SIZE,
+		ON_GPU(gpu, cuLaunchKernel(kernel, frames, 1, 1, KERNEL_THREADS, 1, 1, shared,
 					   track->stream, (void *[]){ (void *)argument }, NULL)),
 		err);
 }
@@ -201,6 +202,19 @@ int gpu_queue_encode(struct gpu_queue *queue, const struct gpu_encoding *encodin
 		     struct ckptfs_error *err)
 {
 	return launch(queue, queue->gpu->encode, encoding, frames, err);
+}
+
+int gpu_queue_update(struct gpu_queue *queue, const struct gpu_delivery *deliveries, unsigned count,
+		     struct ckptfs_error *err)
+{
+	return launch(queue, queue->gpu->update, (const void *)&deliveries, count * KERNEL_FRAMES,
+		      err);
+}
+
+int gpu_queue_fingerprint(struct gpu_queue *queue, struct gpu_region *regions, unsigned count,
+			  struct ckptfs_error *err)
+{
+	return launch(queue, queue->gpu->fingerprint, (const void *)&regions, count, err);
 }
 
 static int mark_end(struct gpu_queue *queue, struct track *track, struct ckptfs_error *err)

@@ -17,6 +17,7 @@ python_modules = \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
 	src/python/ckptfs/_load_into.py \
+	src/python/ckptfs/_marks.py \
 	src/python/ckptfs/_modules.py \
 	src/python/ckptfs/_overlap.py \
 	src/python/ckptfs/_peers.py \

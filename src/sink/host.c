@@ -220,16 +220,17 @@ void host_copy(struct copy *copy)
 
 void host_decode(struct host_frame *decoded, const struct frame *frame, struct copy *copy)
 {
-	if (frame->coded && copy->ndim == 1 && copy_has_rows(copy) &&
-	    conversion_is_copy(copy->how) && copy_bytes(copy) == FRAME_SIZE &&
-	    copy->to % FRAME_ALIGN == 0) {
+	bool is_plain = !frame->coded && !frame->changes_length;
+
+	if (!is_plain && copy->ndim == 1 && copy_has_rows(copy) && conversion_is_copy(copy->how) &&
+	    copy_bytes(copy) == FRAME_SIZE && copy->to % FRAME_ALIGN == 0) {
 		frame_decode(frame, as_pointer(copy->to));
 		return;
 	}
-	if (frame->coded && decoded->frame != frame) {
+	if (!is_plain && decoded->frame != frame) {
 		frame_decode(frame, decoded->data);
 		decoded->frame = frame;
 	}
-	copy->from += (uintptr_t)(frame->coded ? decoded->data : frame->data);
+	copy->from += (uintptr_t)(is_plain ? frame->data : decoded->data);
 	host_copy(copy);
 }

@@ -1,5 +1,7 @@
 #include "sink/kernel.h"
 
+_Static_assert(sizeof(struct gpu_delivery) <= 4096, "what a launch can take");
+
 #define WIDEST_CELL sizeof(struct word128)
 
 static enum move_type type_of(enum ckptfs_dtype dtype)
@@ -68,6 +70,31 @@ static struct gpu_move take_move(struct copy *copy)
 	return move;
 }
 
+static int send_table(struct launch *launch, struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	unsigned count = launch->gathered;
+
+	launch->gathered = 0;
+	if (count)
+		TRY(gpu_queue_update(queue, launch->table, count, err));
+	return gpu_queue_wait(queue, err);
+}
+
+static int end_delivery(struct launch *launch, struct gpu_queue *queue, struct ckptfs_error *err)
+{
+	unsigned frames = launch->frames;
+
+	launch->frames = launch->moves = 0;
+	if (!frames)
+		return 0;
+	if (!launch->table)
+		return gpu_queue_deliver(queue, &launch->delivery, frames, err);
+	memset(launch->delivery.frames + frames, 0,
+	       (KERNEL_FRAMES - frames) * sizeof(struct gpu_frame));
+	launch->table[launch->gathered++] = launch->delivery;
+	return launch->gathered < launch->capacity ? 0 : send_table(launch, queue, err);
+}
+
 /* The frame's entry in the launch, which then has room for another move. */
 static int find_room(struct launch *launch, struct gpu_queue *queue, const struct frame *frame,
 		     struct gpu_frame **out, struct ckptfs_error *err)
@@ -76,12 +103,15 @@ static int find_room(struct launch *launch, struct gpu_queue *queue, const struc
 	bool is_last = launch->frames && frames[launch->frames - 1].data == (uintptr_t)frame->data;
 
 	if (launch->moves == KERNEL_MOVES || (!is_last && launch->frames == KERNEL_FRAMES))
-		TRY(kernel_flush(launch, queue, err));
+		TRY(end_delivery(launch, queue, err));
 	if (!is_last || !launch->frames)
-		frames[launch->frames++] = (struct gpu_frame){ .data = (uintptr_t)frame->data,
-							       .skip = FRAME_SIZE,
-							       .first_move = launch->moves,
-							       .coded = frame->coded };
+		frames[launch->frames++] =
+			(struct gpu_frame){ .data = (uintptr_t)frame->data,
+					    .changes = (uintptr_t)frame->changes,
+					    .skip = FRAME_SIZE,
+					    .changes_length = frame->changes_length,
+					    .first_move = launch->moves,
+					    .coded = frame->coded };
 	*out = &frames[launch->frames - 1];
 	return 0;
 }
@@ -116,8 +146,6 @@ int kernel_copy(struct launch *launch, struct gpu_queue *queue, const struct fra
 
 int kernel_flush(struct launch *launch, struct gpu_queue *queue, struct ckptfs_error *err)
 {
-	unsigned frames = launch->frames;
-
-	launch->frames = launch->moves = 0;
-	return frames ? gpu_queue_deliver(queue, &launch->delivery, frames, err) : 0;
+	TRY(end_delivery(launch, queue, err));
+	return launch->table ? send_table(launch, queue, err) : 0;
 }

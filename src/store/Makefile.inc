@@ -14,6 +14,8 @@ libcore_la_SOURCES += \
 	src/store/pages.h \
 	src/store/path.c \
 	src/store/path.h \
+	src/store/relative.c \
+	src/store/relative.h \
 	src/store/residency.c \
 	src/store/residency.h \
 	src/store/ring.c \

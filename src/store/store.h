@@ -21,6 +21,7 @@ struct store_codec {
 	uint32_t grain;	 /* decodes multiples of this: a power of two from 4 to 64 KiB */
 	bool sequential; /* cheap only front to back, so one thread takes all of a plan's part */
 	bool compressed; /* decoded bytes are worth caching even when the file is */
+	bool has_base;	 /* `decode` fails on changes, which only engine/chain.h can read */
 	/*
 	 * Fills the spans with checked and decoded bytes. They ascend, lie within 4 MiB of one
 	 * another, and are aligned to the grain in offset and length and to IO_ALIGN in address.

@@ -1,4 +1,5 @@
 /* manifest.json, with one line for each tensor and value. */
+#include "format/pack/delta.h"
 #include "view/layout.h"
 #include "view/names.h"
 #include "view/summary.h"
@@ -76,11 +77,29 @@ static void add_value(struct buf *out, const struct value *value)
 	buf_printf(out, ", \"blob\": %s}", bytes_exist(&value->blob) ? "true" : "false");
 }
 
+/* Of a delta: each checkpoint of its chain, from itself down. */
+static void add_chain(struct buf *out, const struct catalog *catalog)
+{
+	buf_puts(out, ",\n  \"chain\": [");
+	for (const struct catalog *link = catalog; link; link = delta_base(link)) {
+		add_string(out, link == catalog ? "\n    {\"path\": " : ",\n    {\"path\": ",
+			   link->path);
+		add_string(out, ", \"format\": ", link->format);
+		add_number(out, ", \"file_bytes\": ", delta_own_bytes(link));
+		if (delta_base(link))
+			buf_printf(out, ", \"changed\": %.6f", delta_share_changed(link));
+		buf_puts(out, "}");
+	}
+	buf_puts(out, "\n  ]");
+}
+
 void manifest_print(const struct catalog *catalog, struct buf *out)
 {
 	add_string(out, "{\n  \"format\": ", catalog->format);
 	add_number(out, ",\n  \"generation\": ",
 		   catalog->mount_generation ? catalog->mount_generation : catalog->generation);
+	if (delta_base(catalog))
+		add_chain(out, catalog);
 	buf_puts(out, ",\n  \"tensors\": {");
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		buf_puts(out, i ? ",\n    " : "\n    ");

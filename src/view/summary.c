@@ -1,6 +1,7 @@
 /* The summary: totals, then a row for each tensor, then the values and assets. */
 #include "view/summary.h"
 
+#include "format/pack/delta.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/layout.h"
@@ -217,10 +218,30 @@ static int add_assets(struct buf *out, const struct catalog *catalog, unsigned l
 	return columns_print(&table, out, err);
 }
 
+static int add_chain(struct buf *out, const struct catalog *catalog, unsigned look,
+		     struct ckptfs_error *err)
+{
+	CLEANUP(columns_free) struct columns table = { .align = "llrr", .look = look };
+
+	columns_heading(&table, "CHAIN\tFORMAT\tSTORED\tCHANGED");
+	for (const struct catalog *link = catalog; link; link = delta_base(link)) {
+		columns_printf(&table, "%s", link->path);
+		columns_printf(&table, "%s", delta_base(link) ? "delta" : link->format);
+		columns_printf(&table, "%s", human_size(delta_own_bytes(link)).text);
+		if (delta_base(link))
+			columns_printf(&table, "%.2f%%", 100 * delta_share_changed(link));
+		columns_end_row(&table, ROW_PLAIN);
+	}
+	buf_puts(out, "\n");
+	return columns_print(&table, out, err);
+}
+
 int summary_print(struct engine *engine, const struct catalog *catalog, unsigned look,
 		  struct buf *out, struct ckptfs_error *err)
 {
 	add_totals(out, catalog);
+	if (delta_base(catalog))
+		TRY(add_chain(out, catalog, look, err));
 	if (catalog->tensors.count)
 		TRY(add_tensors(out, catalog, look, err));
 	if (catalog->values.count)

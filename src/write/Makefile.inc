@@ -1,12 +1,18 @@
 libcore_la_SOURCES += \
+	src/write/base.c \
+	src/write/base.h \
 	src/write/batches.c \
 	src/write/capture.c \
 	src/write/capture.h \
 	src/write/commit.c \
 	src/write/encoder.c \
 	src/write/encoder.h \
+	src/write/needed.c \
+	src/write/needed.h \
 	src/write/output.c \
 	src/write/output.h \
+	src/write/recall.c \
+	src/write/recall.h \
 	src/write/temporary.c \
 	src/write/temporary.h \
 	src/write/safetensors.c \

@@ -5,7 +5,7 @@
 #include "base/gate.h"
 #include "engine/transfer.h"
 #include "gpu/kernels.h"
-#include "write/encoder.h"
+#include "write/base.h"
 #include "write/snapshot.h"
 
 #define MAX_WRITERS 32 /* bounds the memory */
@@ -28,7 +28,7 @@ struct batch {
 	struct run *run;
 	uint64_t begin, size;		  /* in the address space */
 	const struct piece *first, *stop; /* those that it overlaps */
-	struct slot *slot;
+	struct slot *slot, *before;	  /* the second has what a delta's base holds */
 	uint8_t *data;
 	uint64_t bytes, stored; /* of the pieces, and in the file */
 	ARRAY(struct request) requests;
@@ -48,6 +48,8 @@ static void batch_free(struct batch *batch)
 		gpu_queue_return(batch->queue);
 	if (batch->slot)
 		pool_release(batch->run->engine->pool, batch->slot);
+	if (batch->before)
+		pool_release(batch->run->engine->pool, batch->before);
 	free(batch->requests.items);
 	encoder_free(&batch->encoder);
 }
@@ -256,6 +258,33 @@ static void pad(struct batch *batch, uint64_t alignment)
 	batch->stored = end;
 }
 
+static int fetch_base(struct batch *batch, struct ckptfs_error *err)
+{
+	struct engine *engine = batch->run->engine;
+
+	batch->before = pool_borrow(engine->pool, -1, batch->size);
+	if (!batch->before)
+		return error_no_memory(err);
+	return base_read(batch->run->writer->base, engine,
+			 &(struct span){ batch->begin, batch->size, slot_data(batch->before) },
+			 err);
+}
+
+/* 0 or -ENOMEM. */
+static int compress(struct batch *batch, uint64_t at, struct stored_frame *frame)
+{
+	const struct ckptfs_writer *writer = batch->run->writer;
+	struct draft draft = draft_frame(batch, at, frame->length);
+	uint64_t number = (batch->begin + at) / FRAME_SIZE;
+
+	if (writer->recall)
+		recall_keep(writer->recall, number, &draft);
+	if (!writer->base)
+		return encoder_encode(&batch->encoder, &draft, frame);
+	return base_encode(writer->base, &batch->encoder, number, slot_data(batch->before) + at,
+			   &draft, frame);
+}
+
 /* Works in place: no frame grows, so none is overwritten before its turn. */
 static int encode(struct batch *batch, struct ckptfs_error *err)
 {
@@ -270,12 +299,8 @@ static int encode(struct batch *batch, struct ckptfs_error *err)
 		struct stored_frame frame = { batch->data + at, MIN(FRAME_SIZE, batch->size - at),
 					      PACK_RAW };
 
-		if (batch->run->writer->compress) {
-			struct draft draft = draft_frame(batch, at, frame.length);
-
-			if (encoder_encode(&batch->encoder, &draft, &frame))
-				return error_no_memory(err);
-		}
+		if (batch->run->writer->compress && compress(batch, at, &frame))
+			return error_no_memory(err);
 		pad(batch, frame.codec == PACK_RAW ? IO_ALIGN : FRAME_ALIGN);
 		batch->run->frames[number] =
 			(struct pack_frame){ pack_checksum(frame.data, frame.length, number),
@@ -352,6 +377,8 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 		return error_no_memory(err);
 	batch.data = slot_data(batch.slot);
 	TRY(fill(&batch, err));
+	if (writer->base)
+		TRY(fetch_base(&batch, err));
 	TRY(encode(&batch, err));
 	TRY(store(&batch, index, err));
 	run->progress->done += batch.bytes;
@@ -415,7 +442,7 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 
 	if (!writer->snapshot)
 		TRY(engine_new(&writer->settings, 0, &own, err));
-	run.engine = engine = own ?: snapshot_engine(writer->snapshot);
+	run.engine = engine = own ?: snapshot_staging(writer->snapshot)->engine;
 	gate_init(&run.gate, MIN(engine->settings.threads, MAX_WRITERS), NULL);
 	engine_hold_gpus(engine);
 	rc = own ? writer_find_sources(writer, engine->gpus, err) : 0;

@@ -51,7 +51,7 @@ static int fetch_coded(struct capture *capture, unsigned first, unsigned stop,
 	for (unsigned i = first; i < stop; i++, room += rows.to_pitch)
 		capture->frames[capture->numbers[i]] =
 			(struct frame){ room, capture->lengths[i] ?: FRAME_SIZE,
-					capture->lengths[i] };
+					.coded = capture->lengths[i] };
 	return gpu_queue_copy(capture->by->queue, GPU_DOWNLOAD, &rows, err);
 }
 
@@ -102,7 +102,7 @@ static uint8_t *place_raw(struct capture *capture, uint64_t at, uint64_t end)
 
 		if (at % FRAME_SIZE || end - at < FRAME_SIZE)
 			memset(room, 0, FRAME_SIZE);
-		*frame = (struct frame){ room, FRAME_SIZE, false };
+		*frame = (struct frame){ room, FRAME_SIZE, .coded = false };
 	}
 	return (uint8_t *)frame->data + at % FRAME_SIZE;
 }
@@ -161,7 +161,8 @@ static int code_here(struct capture *capture, const struct piece *piece, uint64_
 
 	if (!length)
 		return copy_raw(capture, piece, at, at + FRAME_SIZE, err);
-	capture->frames[at / FRAME_SIZE] = (struct frame){ take_room(tray, length), length, true };
+	capture->frames[at / FRAME_SIZE] =
+		(struct frame){ take_room(tray, length), length, .coded = true };
 	return 0;
 }
 

@@ -3,6 +3,7 @@
 void encoder_free(struct encoder *encoder)
 {
 	free(encoder->ranks);
+	free(encoder->changes);
 	planes_free(encoder->planes);
 }
 

@@ -8,6 +8,7 @@
 /* Working memory for one thread. Zero is a new one. */
 struct encoder {
 	uint8_t *ranks;
+	uint8_t *changes; /* for write/base.h: a frame of them, and then one of values */
 	struct planes *planes;
 };
 

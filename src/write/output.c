@@ -11,6 +11,7 @@
 
 #include "store/net/upload.h"
 #include "store/path.h"
+#include "write/needed.h"
 #include "write/temporary.h"
 
 static int failed(const struct output *out, struct ckptfs_error *err)
@@ -200,6 +201,7 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
 		   struct ckptfs_error *err)
 {
+	TRY(refuse_if_needed(path, err));
 	if (path_is_url(path))
 		return begin_upload(out, path, false, err);
 	TRY(create(out, path, false, mode, err));

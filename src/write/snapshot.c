@@ -189,9 +189,9 @@ int snapshot_start(const struct ckptfs_writer *writer, struct ckptfs_staging *st
 	return 0;
 }
 
-struct engine *snapshot_engine(const struct snapshot *snapshot)
+struct ckptfs_staging *snapshot_staging(const struct snapshot *snapshot)
 {
-	return snapshot->staging->engine;
+	return snapshot->staging;
 }
 
 const struct frame *snapshot_take(struct snapshot *snapshot, size_t index)

@@ -12,7 +12,7 @@
 /* The writer's pieces are in order and have their devices. Waits while another is being taken. */
 int snapshot_start(const struct ckptfs_writer *writer, struct ckptfs_staging *staging,
 		   struct snapshot **out, struct ckptfs_error *err);
-struct engine *snapshot_engine(const struct snapshot *snapshot);
+struct ckptfs_staging *snapshot_staging(const struct snapshot *snapshot);
 
 /*
  * A batch's frames, or NULL if the caller is to read the sources. Either way, it calls

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/memory.h"
+#include "write/recall.h"
 
 /* Of the machine's memory. The ranks on it each have a limit, but they share this. */
 #define RESERVE_SHARE 8
@@ -42,6 +43,7 @@ void ckptfs_staging_free(struct ckptfs_staging *staging)
 	for (size_t i = 0; i < staging->scratches.count; i++)
 		gpu_free(staging->scratches.items[i].gpu, staging->scratches.items[i].address);
 	free(staging->scratches.items);
+	recall_free(staging->recall);
 	engine_free(staging->engine);
 	free(staging);
 }

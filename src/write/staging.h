@@ -34,6 +34,7 @@ struct ckptfs_staging {
 	/* The snapshot that these threads are filling has the scratches to itself. */
 	unsigned copiers;
 	ARRAY(struct scratch) scratches;
+	_Atomic(struct recall *) recall; /* between the steps of a series */
 };
 
 DEFINE_CLEANUP(struct ckptfs_staging, ckptfs_staging_free)

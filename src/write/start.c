@@ -1,10 +1,30 @@
 /* The writer's start-then-wait form. */
+#include "base/memory.h"
+#include "write/recall.h"
 #include "write/snapshot.h"
+
+/* The step takes the staging's recall, and gives it back only if all of it is its own. */
+static int write_in_series(struct ckptfs_writer *writer, struct progress *progress,
+			   struct ckptfs_error *err)
+{
+	struct ckptfs_staging *staging = snapshot_staging(writer->snapshot);
+	uint64_t room = memory_status().available;
+
+	writer->recall = atomic_exchange(&staging->recall, NULL);
+	room += writer->recall ? writer->recall->bytes : 0;
+	TRY(recall_resize(&writer->recall, div_up(writer->end, FRAME_SIZE),
+			  MIN(staging->limit, room / 2), err));
+	TRY(writer_write_pack(writer, progress, err));
+	writer->recall->checksum = writer->header.checksum;
+	recall_free(atomic_exchange(&staging->recall, TAKE(writer->recall)));
+	return 0;
+}
 
 static int run(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
 	struct ckptfs_writer *writer = arg;
-	int rc = writer_write_pack(writer, progress, err);
+	int rc = writer->in_series ? write_in_series(writer, progress, err) :
+				     writer_write_pack(writer, progress, err);
 
 	snapshot_end(writer->snapshot);
 	/* A disk that is full has its room back before anybody asks for the result. */

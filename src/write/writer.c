@@ -4,6 +4,7 @@
 #include "catalog/nesting.h"
 #include "format/model/assets.h"
 #include "format/pack/entries.h"
+#include "write/base.h"
 #include "write/snapshot.h"
 
 #define SMALL_ALIGN 16 /* the largest cell */
@@ -300,9 +301,10 @@ int writer_new_for(const char *path, unsigned flags, const struct ckptfs_options
 
 	if (!writer)
 		return error_no_memory(err);
-	if (flags & ~CKPTFS_WRITE_COMPRESS)
+	if (flags & ~(CKPTFS_WRITE_COMPRESS | CKPTFS_WRITE_SERIES))
 		return error_set(err, EINVAL, "%s: unknown flags %#x", path, flags);
-	writer->compress = flags & CKPTFS_WRITE_COMPRESS;
+	writer->in_series = flags & CKPTFS_WRITE_SERIES;
+	writer->compress = writer->in_series || flags & CKPTFS_WRITE_COMPRESS;
 	if (options)
 		writer->settings = options->engine;
 	TRY(catalog_new(path, NULL, &writer->contents, err));
@@ -335,6 +337,8 @@ static int draft_index(const struct ckptfs_writer *writer, struct buf *index,
 	put_list(index, &writer->values);
 	put_list(index, &writer->assets);
 	pack_put_additions(index, writer->contents);
+	if (writer->base)
+		buf_extend(index, PACK_CHANGED_SIZE);
 	if (index->len > PACK_MAX_INDEX_SIZE)
 		return error_set(err, EFBIG, "%s: its index is past the limit of 4 GiB",
 				 writer->file.path);
@@ -357,12 +361,16 @@ static int write_padded(const struct output *out, const void *data, size_t len, 
 
 static int write_header(struct ckptfs_writer *writer, size_t index_size, struct ckptfs_error *err)
 {
+	char page[IO_ALIGN] = { 0 };
 	struct pack_header front;
 
 	writer->header.version = PACK_VERSION;
 	writer->header.index_size = index_size;
 	front = pack_header_front(&writer->header);
-	return write_padded(&writer->out, &front, sizeof(front), 0, err);
+	memcpy(page, &front, sizeof(front));
+	if (writer->base)
+		memcpy(page + sizeof(front), writer->base->reference, front.reference_size);
+	return write_padded(&writer->out, page, sizeof(page), 0, err);
 }
 
 /* Seals the index, and writes it with the trailer. */
@@ -370,6 +378,9 @@ static int write_end(struct ckptfs_writer *writer, struct buf *index, struct ckp
 {
 	struct pack_header *header = &writer->header;
 
+	if (writer->base)
+		pack_put_changed(index->data + index->len - PACK_CHANGED_SIZE,
+				 writer->base->changed, writer->base->tensor_bytes);
 	pack_header_seal(header, PACK_MAGIC, index->data, index->len);
 	buf_add(index, header, sizeof(*header));
 	TRY(buf_check(index, err));
@@ -389,6 +400,7 @@ int writer_write_pack(void *arg, struct progress *progress, struct ckptfs_error 
 	header->data_size = round_up(writer->end, IO_ALIGN);
 	TRY(writer_check_tensors(writer->contents, !(header->features & PACK_FEATURE_PART), false,
 				 err));
+	TRY(base_prepare(writer, err));
 	TRY(draft_index(writer, &index, err));
 	rc = output_reserve(&writer->out,
 			    IO_ALIGN + header->data_size + index.len + sizeof(*header), err);
@@ -438,6 +450,8 @@ void ckptfs_writer_free(struct ckptfs_writer *writer)
 		task_wait(&writer->task, NULL, NULL, NULL);
 	snapshot_free(writer->snapshot);
 	output_close(&writer->out);
+	base_free(writer->base);
+	recall_free(writer->recall);
 	catalog_free(writer->contents);
 	catalog_free(writer->asset_files);
 	free(writer->streams.named.items);

@@ -41,7 +41,9 @@ struct ckptfs_writer {
 	struct output out;
 	struct pack_header header;
 	struct engine_settings settings;
-	bool compress, finished;
+	bool compress, in_series, finished;
+	struct base *base;     /* of a delta */
+	struct recall *recall; /* of a series, while it is written */
 	/* Checks names and boxes as the reader will. A chunk's item holds its piece's offset. */
 	struct catalog *contents;
 	struct file file;

@@ -127,8 +127,9 @@ void fuzz_file(const char *name, const uint8_t *data, size_t size)
 	remove_files();
 }
 
-void fuzz_folder(const uint8_t *data, size_t size)
+void fuzz_files(const char *opened, const uint8_t *data, size_t size)
 {
+	AUTO_FREE char *path = NULL;
 	const uint8_t *end = data + size, *at = memmem(data, size, MARKER, strlen(MARKER));
 
 	if (!folder)
@@ -146,6 +147,12 @@ void fuzz_folder(const uint8_t *data, size_t size)
 		if (!strchr(name, '/') && !format_is_temporary(name))
 			write_file(name, body, (size_t)((at ?: end) - body));
 	}
-	exercise(folder);
+	path = opened ? path_join(folder, opened) : NULL;
+	exercise(path ?: folder);
 	remove_files();
+}
+
+void fuzz_folder(const uint8_t *data, size_t size)
+{
+	fuzz_files(NULL, data, size);
 }

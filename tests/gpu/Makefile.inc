@@ -48,6 +48,7 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/test_cufile.py \
 	tests/gpu/test_cufile_double.py \
 	tests/gpu/test_daemon_double.py \
+	tests/gpu/test_deltas.py \
 	tests/gpu/test_driver_double.py \
 	tests/gpu/test_footprint_real.py \
 	tests/gpu/test_frameworks_real.py \

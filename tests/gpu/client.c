@@ -39,6 +39,7 @@ static struct {
 
 static struct ckptfs *ckpt;
 static struct ckptfs_load *loads[16];
+static struct ckptfs_marks *marks;
 static struct ckptfs_writer *writer;
 static struct ckptfs_staging *staging;
 static struct ckptfs_error error; /* its message is also a successful command's answer */
@@ -308,6 +309,22 @@ static int do_after_stream(void)
 	return ckptfs_load_after_stream(load, device, devices[device].stream, &error);
 }
 
+static int do_forget(void)
+{
+	ckptfs_marks_free(TAKE(marks));
+	return 0;
+}
+
+/* The load leaves marks and, with a 1, goes on from them. */
+static int do_mark(void)
+{
+	struct ckptfs_load *load = loads[number()];
+
+	if (!marks)
+		TRY(ckptfs_marks_new(&marks, &error));
+	return (number() ? ckptfs_load_since : ckptfs_load_mark)(load, marks, &error);
+}
+
 static int do_start(void)
 {
 	return ckptfs_load_start(loads[number()], &error);
@@ -375,6 +392,11 @@ static int add_source(__typeof__(ckptfs_writer_add_tensor) *add)
 	return add(writer, &source, &error);
 }
 
+static int do_base(void)
+{
+	return ckptfs_writer_set_base(writer, word(), &error);
+}
+
 static int do_source(void)
 {
 	return add_source(ckptfs_writer_add_tensor);
@@ -428,15 +450,13 @@ static int dispatch(const char *verb)
 		const char *verb;
 		int (*run)(void);
 	} verbs[] = {
-		VERB(alloc),	   VERB(free),	  VERB(put),
-		VERB(queue),	   VERB(get),	  VERB(export),
-		VERB(free_memory), VERB(open),	  VERB(close),
-		VERB(new),	   VERB(add),	  VERB(after_stream),
-		VERB(start),	   VERB(cancel),  VERB(expect_more),
-		VERB(wait),	   VERB(run),	  VERB(writer),
-		VERB(source),	   VERB(finish),  VERB(writer_after_stream),
-		VERB(steady),	   VERB(staging), VERB(start_writer),
-		VERB(wait_copied),
+		VERB(alloc),  VERB(free),    VERB(put),		 VERB(queue),
+		VERB(get),    VERB(export),  VERB(free_memory),	 VERB(open),
+		VERB(close),  VERB(new),     VERB(add),		 VERB(after_stream),
+		VERB(start),  VERB(cancel),  VERB(expect_more),	 VERB(wait),
+		VERB(run),    VERB(writer),  VERB(forget),	 VERB(mark),
+		VERB(base),   VERB(source),  VERB(finish),	 VERB(writer_after_stream),
+		VERB(steady), VERB(staging), VERB(start_writer), VERB(wait_copied),
 	};
 
 	for (size_t i = 0; i < COUNT_OF(verbs); i++)
@@ -470,5 +490,5 @@ int main(void)
 			errx(1, "'%s' left a context current", line);
 		printf("%d\t%" PRId64 "\t%s\n", -rc, error.request, error.message);
 	}
-	return do_close();
+	return do_close() ?: do_forget();
 }

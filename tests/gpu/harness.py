@@ -85,6 +85,7 @@ class Way(enum.IntFlag):
     CUFILE = 32
     GPU_DECODED = 64
     NO_KERNEL = 128
+    UPDATED = 256
 
 
 class Report(NamedTuple):
@@ -155,6 +156,7 @@ class Client:
 
     def reset(self):
         self("close")
+        self("forget")
         for buffer in list(self.buffers.values()):
             buffer.free()
 

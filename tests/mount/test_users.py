@@ -165,6 +165,24 @@ def test_a_link_does_not_open_a_closed_folder(public, share):
             assert viewers(point / name) == users
 
 
+def test_a_delta_opens_nothing_of_its_base(public, share):
+    base, delta = model(public / "home/a"), public / "run/delta"
+    delta.parent.mkdir()
+    run("pack", base, delta, "--base", base)
+    own(delta, BOB, TEAM, 0o644)
+    point = share(public / "run")
+    assert viewers(point / "delta") == {ALICE, BOB, CAROL}
+    (base / SHARD).chmod(0o640)
+    assert viewers(point / "delta") == {ALICE, BOB}
+    own(public / "home", ALICE, ALICE, 0o700)
+    assert BOB not in viewers(point / "delta")
+    # Nor does it tell what a closed folder lacks.
+    base.rename(public / "home/b")
+    wait_until((point / "delta/ERROR").exists)
+    assert "its base is missing" in (point / "delta/ERROR").read_text()
+    assert not readers(point / "delta/ERROR") & {BOB, CAROL}
+
+
 def set_acl(path, group, other, users=(), groups=(), mask=5):
     """Entries are a tag, rights and an id, in the kernel's order."""
     entries = [(1, 7, 0), *((2, rights, uid) for uid, rights in users), (4, group, 0)]

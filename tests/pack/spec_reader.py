@@ -16,7 +16,7 @@ zstd.ZSTD_decompress.argtypes = [ctypes.c_char_p, ctypes.c_size_t] * 2
 zstd.ZSTD_decompress.restype = ctypes.c_size_t
 
 FRAME = 65536
-RAW, PLANES, RANKS = range(3)
+RAW, PLANES, RANKS, CHANGES = range(4)
 HEADER = struct.Struct("<8sIIQI4xQQQQ56xQ")
 
 
@@ -86,6 +86,38 @@ def decode_ranks(stored, size):
     return values.astype(f"<u{width}").tobytes()
 
 
+def apply_changes(stored, before, n):
+    expected, count, narrow, wide, width, low_bits = struct.unpack_from("<Q3H2B", stored)
+    assert checksum(before, n) == expected
+    values, rest = np.frombuffer(before.ljust(FRAME, b"\0"), f"<u{width}"), io.BytesIO(stored[16:])
+
+    def bits(number):
+        words = np.frombuffer(rest.read(-(-number // 32) * 4), "u1")
+        return np.unpackbits(words, count=number, bitorder="little")
+
+    marks = np.flatnonzero(bits(count and count + (len(values) >> low_bits)))
+    lows = bits(count * low_bits).reshape(count, low_bits) @ (1 << np.arange(low_bits))
+    kinds = bits(2 * count).reshape(count, 2) @ [1, 2]
+    differences, half = 1 - 2 * kinds, max(width // 2, 1)
+    differences[kinds == 3] = np.frombuffer(rest.read(wide * width), f"<i{width}")
+    differences[kinds == 2] = np.frombuffer(rest.read(narrow * half), f"<i{half}")
+    assert (count and 4) <= len(end := rest.read()) < 20
+    assert not any(end)
+    after = values.copy()
+    np.add.at(after, (marks - np.arange(count) << low_bits) + lows, differences.astype(after.dtype))
+    return after.tobytes()[: len(before)]
+
+
+def cut(dtype, shape, data, start, size):
+    """The bytes of a box of a tensor."""
+    if list(size) == shape:
+        return data
+    bits = bits_of(dtype)
+    rows = np.frombuffer(data, "u1").reshape(*shape[:-1], -1)
+    box = [slice(a, a + n) for a, n in zip(start[:-1], size[:-1], strict=True)]
+    return rows[*box, start[-1] * bits // 8 : (start[-1] + size[-1]) * bits // 8].tobytes()
+
+
 class File:
     """A pack or a commit file."""
 
@@ -104,7 +136,7 @@ class File:
         _, _, self.features, self.save_id, self.part, *rest = HEADER.unpack(header)
         self.data_size, self.index_offset, index_size, index_checksum, self.checksum = rest
         assert self.checksum == checksum(header[:120])
-        assert self.features < 4
+        assert self.features < 8
         assert end == self.index_offset + index_size
         assert checksum(self.raw[self.index_offset : end]) == index_checksum
         self.index = io.BytesIO(self.raw[self.index_offset : end])
@@ -120,21 +152,43 @@ class File:
 
 
 class Pack(File):
-    def __init__(self, path):
+    def __init__(self, path, read_base=None):
         super().__init__(path)
-        self.data, self.frames, self.codecs = bytearray(), [], []
+        self.data, self.frames, self.codecs, self.reference = bytearray(), [], [], None
         for n in range(-(-self.data_size // FRAME)):
             self.read_frame(n)
         self.tensors = {self.string(): self.tensor() for _ in self.items()}
+        if self.features & 4:
+            self.stand_on_base(path.parent if self.features & 1 else path, read_base or read)
         self.values = {self.string(): (self.range(), self.range()) for _ in self.items()}
         self.assets = {self.string(): self.range() for _ in self.items()}
         self.read_additions()
+
+    def stand_on_base(self, path, read_base):
+        size, self.base_id, expected = struct.unpack_from("<I32xQQ", self.raw, 28)
+        assert checksum(self.raw[128 : 128 + size]) == expected
+        self.reference = self.raw[128 : 128 + size].decode()
+        base, before = read_base(path.parent / self.reference)[0], bytearray(self.data_size)
+        for name in sorted(self.tensors, key=str.encode, reverse=True):
+            dtype, shape, chunks = self.tensors[name]
+            if name in base and base[name][:2] == (dtype, shape):
+                for box, offset in sorted(chunks.items(), reverse=True):
+                    data = cut(*base[name], *box)
+                    before[offset : offset + len(data)] = data
+        for n, (offset, length) in enumerate(self.frames):
+            if self.codecs[n] == CHANGES:
+                frame, stored = (
+                    slice(n * FRAME, (n + 1) * FRAME),
+                    self.raw[offset : offset + length],
+                )
+                self.data[frame] = apply_changes(stored, bytes(before[frame]), n)
 
     def read_additions(self):
         self.nestings, self.kinds, self.versions = {}, {}, {}
         additions = {}
         while len(tag := self.index.read(4)) == 4:
             additions[tag] = self.index.read(self.number(4))
+        self.changed = b"DIFF" in additions and struct.unpack("<QQ", additions[b"DIFF"])
         if b"KEYS" not in additions:
             return
         self.index, known = io.BytesIO(additions[b"KEYS"]), [None]
@@ -158,8 +212,8 @@ class Pack(File):
         if self.version == 1:
             assert not codec
             codec = PLANES if length < size else RAW
-        assert offset % [4096, 1, 16][codec] == 0
-        data = [lambda *_: stored, decode_planes, decode_ranks][codec](stored, size)
+        assert offset % [4096, 1, 16, 16][codec] == 0
+        data = [lambda *_: stored, decode_planes, decode_ranks, lambda *_: b""][codec](stored, size)
         self.data += data.ljust(size, b"\0")
         self.codecs.append(codec)
         self.frames.append((offset, length))
@@ -177,13 +231,14 @@ class Pack(File):
         return None if offset == 2**64 - 1 else bytes(self.data[offset : offset + length])
 
 
-def packs_of(path):
+def packs_of(path, read_base=None):
     if not path.is_dir():
-        return [Pack(path)]
+        return [Pack(path, read_base)]
     commit = File(path / "pack.commit", b"\x89CKCOMT\n")
-    packs = [Pack(path / f"part-{commit.save_id:016x}-{n:05}.pack") for n in range(commit.part)]
+    names = [f"part-{commit.save_id:016x}-{n:05}.pack" for n in range(commit.part)]
+    packs = [Pack(path / name, read_base) for name in names]
     for n, pack in enumerate(packs):
-        assert (pack.features, pack.save_id, pack.part) == (1, commit.save_id, n)
+        assert (pack.features & 1, pack.save_id, pack.part) == (1, commit.save_id, n)
         assert pack.checksum == commit.number()
     return packs
 
@@ -205,10 +260,13 @@ def assemble(dtype, shape, chunks):
     return bytes(whole)
 
 
-def read(path):
-    """Three dicts: (dtype, shape, bytes) of tensors, (text, blob) of values, and the assets."""
+def read(path, read_base=None):
+    """Three dicts: (dtype, shape, bytes) of tensors, (text, blob) of values, and the assets.
+
+    `read_base` does the same for a delta's base, which it must if that is no pack.
+    """
     tensors, values, assets = {}, {}, {}
-    for pack in packs_of(path):
+    for pack in packs_of(path, read_base):
         for name, (dtype, shape, chunks) in pack.tensors.items():
             known = tensors.setdefault(name, (dtype, shape, {}))
             assert known[:2] == (dtype, shape)

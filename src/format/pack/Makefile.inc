@@ -1,6 +1,10 @@
 libcore_la_SOURCES += \
+	src/format/pack/delta.c \
+	src/format/pack/delta.h \
 	src/format/pack/entries.c \
 	src/format/pack/entries.h \
+	src/format/pack/extents.c \
+	src/format/pack/extents.h \
 	src/format/pack/frames.c \
 	src/format/pack/frames.h \
 	src/format/pack/layout.c \

@@ -1,12 +1,15 @@
 #include "format/pack/entries.h"
 
 #include "catalog/nesting.h"
+#include "format/pack/delta.h"
 
 #define TAG_SIZE 4
 #define KEYS_TAG "KEYS"
+#define CHANGED_TAG "DIFF"
 
 struct parser {
 	struct catalog *catalog;
+	struct pack *pack;
 	const struct store *store;
 	const char *path;
 	const char *at, *end;
@@ -89,9 +92,11 @@ static int take_chunk(struct parser *parser, struct tensor *tensor)
 	item.length = dtype_bytes(tensor->stored, box_volume(tensor->ndim, box.size));
 	TRY(catalog_add_chunk(parser->catalog, tensor, box.start, box.size, &item, &chunk,
 			      parser->err));
-	return chunk ? chunk_place(tensor, chunk, item.store, item.offset, item.length, NULL, 0,
-				   parser->err) :
-		       0;
+	if (!chunk)
+		return 0;
+	TRY(extents_add(&parser->pack->extents, tensor, chunk, parser->err));
+	return chunk_place(tensor, chunk, item.store, item.offset, item.length, NULL, 0,
+			   parser->err);
 }
 
 int pack_declare_tensor(struct catalog *catalog, const char *where, const char *name, size_t len,
@@ -193,6 +198,15 @@ static int take_keys(struct parser *parser, const struct string *keys)
 	return 0;
 }
 
+static void take_changed(struct packs *packs, const struct string *content)
+{
+	uint64_t counts[2] = { 0 };
+
+	memcpy(counts, content->data, MIN(content->len, sizeof(counts)));
+	packs->changed += MIN(counts[0], counts[1]);
+	packs->tensor_bytes += counts[1];
+}
+
 /* A reader may ignore whatever follows the assets, so it stops at what is no addition. */
 static int take_additions(struct parser *parser)
 {
@@ -208,15 +222,18 @@ static int take_additions(struct parser *parser)
 		parser->at = content.data + content.len;
 		if (!memcmp(tag, KEYS_TAG, TAG_SIZE))
 			TRY(take_keys(parser, &content));
+		else if (!memcmp(tag, CHANGED_TAG, TAG_SIZE))
+			take_changed(parser->pack->packs, &content);
 	}
 	return 0;
 }
 
-int pack_add_entries(struct catalog *catalog, const struct pack *pack, struct ckptfs_error *err)
+int pack_add_entries(struct catalog *catalog, struct pack *pack, struct ckptfs_error *err)
 {
 	const char *index = pack->index;
 	CLEANUP(parser_free)
 	struct parser parser = { .catalog = catalog,
+				 .pack = pack,
 				 .store = &pack->store,
 				 .path = pack->store.file->path,
 				 .at = index,
@@ -225,6 +242,7 @@ int pack_add_entries(struct catalog *catalog, const struct pack *pack, struct ck
 
 	TRY(take(&parser, NULL, pack_frame_count(&pack->header) * sizeof(struct pack_frame)));
 	TRY(take_list(&parser, take_tensor));
+	extents_sort(&pack->extents);
 	TRY(take_list(&parser, take_value));
 	TRY(take_list(&parser, take_asset));
 	return take_additions(&parser);
@@ -277,4 +295,13 @@ void pack_put_additions(struct buf *out, const struct catalog *catalog)
 		return;
 	buf_puts(out, KEYS_TAG);
 	pack_put_string(out, keys.data, keys.len);
+}
+
+void pack_put_changed(char out[PACK_CHANGED_SIZE], uint64_t changed, uint64_t bytes)
+{
+	const uint64_t counts[] = { changed, bytes };
+
+	out = mempcpy(out, CHANGED_TAG, TAG_SIZE);
+	out = mempcpy(out, &(uint32_t){ sizeof(counts) }, sizeof(uint32_t));
+	memcpy(out, counts, sizeof(counts));
 }

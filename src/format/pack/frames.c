@@ -1,6 +1,8 @@
 #include "format/pack/frames.h"
 
+#include "codec/differ.h"
 #include "codec/rank.h"
+#include "format/pack/delta.h"
 #include "store/io.h"
 
 /* Each takes at most a page more than its size in the scratch buffer. */
@@ -49,7 +51,7 @@ static struct planes *take_decoder(struct decoder_shelf *shelf)
 
 static void return_decoder(struct group *group)
 {
-	struct decoder_shelf *shelf = group->pack->shelf;
+	struct decoder_shelf *shelf = &group->pack->packs->shelf;
 
 	for (size_t i = 0; group->planes && i < COUNT_OF(shelf->places); i++)
 		if (!shelf->places[i])
@@ -63,38 +65,33 @@ void decoder_shelf_free(struct decoder_shelf *shelf)
 		planes_free(shelf->places[i]);
 }
 
-static const struct pack_frame *frame_at(const struct pack *pack, uint64_t number)
-{
-	return (const struct pack_frame *)pack->index + number;
-}
-
 static uint64_t frame_size(const struct pack *pack, uint64_t number)
 {
 	return MIN(PACK_FRAME_SIZE, pack->header.data_size - number * PACK_FRAME_SIZE);
 }
 
-static int damaged(const struct pack *pack, uint64_t number, const char *cause,
-		   struct ckptfs_error *err)
+int pack_damaged(const struct pack *pack, uint64_t number, const char *cause,
+		 struct ckptfs_error *err)
 {
 	return error_set(err, EBADMSG, "%s: frame %" PRIu64 " at byte %" PRIu64 " %s",
-			 pack->store.file->path, number, (uint64_t)frame_at(pack, number)->offset,
-			 cause);
+			 pack->store.file->path, number,
+			 (uint64_t)pack_frame_at(pack, number)->offset, cause);
 }
 
 static int check_sum(const struct pack *pack, uint64_t number, const void *stored,
 		     struct ckptfs_error *err)
 {
-	const struct pack_frame *frame = frame_at(pack, number);
+	const struct pack_frame *frame = pack_frame_at(pack, number);
 
 	if (!pack_checksum_is(frame->checksum, stored, pack_frame_length(frame), number))
-		return damaged(pack, number, "does not match its checksum", err);
+		return pack_damaged(pack, number, "does not match its checksum", err);
 	return 0;
 }
 
 int pack_check_frame(const struct pack *pack, struct io *io, uint64_t number,
 		     struct ckptfs_error *err)
 {
-	const struct pack_frame *frame = frame_at(pack, number);
+	const struct pack_frame *frame = pack_frame_at(pack, number);
 	struct source source = source_of_file(pack->store.file, io);
 	AUTO_FREE void *stored = malloc(pack_frame_length(frame));
 
@@ -130,7 +127,7 @@ static const uint8_t *add_coded(struct group *group, struct area *area, uint64_t
 
 static enum pack_codec codec_of(const struct pack *pack, uint64_t number)
 {
-	const struct pack_frame *frame = frame_at(pack, number);
+	const struct pack_frame *frame = pack_frame_at(pack, number);
 
 	if (pack->header.version > 1)
 		return frame->codec;
@@ -151,7 +148,7 @@ static bool can_lie_at(enum pack_codec codec, uint64_t offset, uint64_t length)
 static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct ckptfs_error *err)
 {
 	const struct pack *pack = group->pack;
-	const struct pack_frame *frame = frame_at(pack, number);
+	const struct pack_frame *frame = pack_frame_at(pack, number);
 	uint64_t offset = frame->offset, length = pack_frame_length(frame);
 	uint64_t size = frame_size(pack, number);
 	struct member *member = &group->members[group->count++];
@@ -159,7 +156,7 @@ static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct
 
 	if (offset < group->end || offset + length > pack->header.index_offset || length > size ||
 	    !can_lie_at(codec, offset, length))
-		return damaged(pack, number, "has an impossible place, length or codec", err);
+		return pack_damaged(pack, number, "has an impossible place, length or codec", err);
 	if (!data && codec != PACK_RANKS) {
 		data = group->room.next;
 		group->room = (struct area){ data + size, 0 };
@@ -182,7 +179,7 @@ static int expand(struct group *group, const struct member *member, uint32_t len
 		return 0;
 	}
 	if (member->codec == PACK_PLANES) {
-		if (!group->planes && !(group->planes = take_decoder(group->pack->shelf)))
+		if (!group->planes && !(group->planes = take_decoder(&group->pack->packs->shelf)))
 			return -ENOMEM;
 		return planes_decode(group->planes, member->stored, length, member->data, size);
 	}
@@ -196,19 +193,20 @@ static int expand(struct group *group, const struct member *member, uint32_t len
 static int open_frame(struct group *group, const struct member *member, struct ckptfs_error *err)
 {
 	const struct pack *pack = group->pack;
-	uint32_t length = pack_frame_length(frame_at(pack, member->number));
+	uint32_t length = pack_frame_length(pack_frame_at(pack, member->number));
 	uint32_t size = frame_size(pack, member->number);
 	int rc;
 
 	TRY(check_sum(pack, member->number, member->stored, err));
 	rc = expand(group, member, length, size);
 	if (rc == -EBADMSG)
-		return damaged(pack, member->number, "cannot be decompressed", err);
+		return pack_damaged(pack, member->number, "cannot be decompressed", err);
 	if (rc < 0)
 		return error_no_memory(err);
 	if (group->frames)
-		*group->frames++ = member->data ? (struct frame){ member->data, size, false } :
-						  (struct frame){ member->stored, length, true };
+		*group->frames++ = member->data ?
+					   (struct frame){ member->data, size, .coded = false } :
+					   (struct frame){ member->stored, length, .coded = true };
 	return 0;
 }
 
@@ -233,16 +231,16 @@ static bool is_cached(const struct store *store, struct io *io, const struct spa
 
 	if (stop <= spans->offset)
 		return false;
-	first = frame_at(pack, spans->offset / PACK_FRAME_SIZE);
-	last = frame_at(pack, (stop - 1) / PACK_FRAME_SIZE);
+	first = pack_frame_at(pack, spans->offset / PACK_FRAME_SIZE);
+	last = pack_frame_at(pack, (stop - 1) / PACK_FRAME_SIZE);
 	begin = round_down(first->offset, IO_ALIGN);
 	end = round_up(last->offset + pack_frame_length(last), IO_ALIGN);
 	return end <= pack->header.index_offset && end - begin <= IO_SCRATCH_SIZE &&
 	       io_is_cached(io, begin, end - begin);
 }
 
-static int read_frames(const struct store *store, struct io *io, const struct span *spans,
-		       size_t count, uint8_t *room, struct frame *frames, struct ckptfs_error *err)
+int pack_read_frames(const struct store *store, struct io *io, const struct span *spans,
+		     size_t count, uint8_t *room, struct frame *frames, struct ckptfs_error *err)
 {
 	CLEANUP(return_decoder)
 	struct group group = { .pack = store->state, .io = io, .frames = frames };
@@ -268,7 +266,53 @@ static int read_frames(const struct store *store, struct io *io, const struct sp
 static int decode(const struct store *store, struct io *io, const struct span *spans, size_t count,
 		  struct ckptfs_error *err)
 {
-	return read_frames(store, io, spans, count, NULL, NULL, err);
+	return pack_read_frames(store, io, spans, count, NULL, NULL, err);
+}
+
+int pack_check_changes(const struct pack *pack, uint64_t number, struct ckptfs_error *err)
+{
+	const struct pack_frame *frame = pack_frame_at(pack, number);
+	uint64_t length = pack_frame_length(frame);
+
+	if (!(pack->header.features & PACK_FEATURE_DELTA) || length > CHANGES_MAX ||
+	    (frame->offset | length) % FRAME_ALIGN ||
+	    frame->offset + length > pack->header.index_offset)
+		return pack_damaged(pack, number, "has an impossible place, length or codec", err);
+	return 0;
+}
+
+int pack_read_changes(const struct pack *pack, struct io *io, const struct span *spans,
+		      size_t count, struct frame *changes, struct ckptfs_error *err)
+{
+	struct group group = { .scratch.next = io_scratch(io) };
+	size_t got = 0;
+
+	if (!group.scratch.next)
+		return error_no_memory(err);
+	for (; got < count && group.read_count < MAX_GROUP &&
+	       group.scratch.next < io_scratch(io) + IO_SCRATCH_SIZE - FRAME_SIZE;
+	     got++) {
+		uint64_t number = spans[got].offset / FRAME_SIZE;
+		const struct pack_frame *frame = pack_frame_at(pack, number);
+		uint32_t length = pack_frame_length(frame);
+
+		if (frame->offset < group.scratch.end)
+			return pack_damaged(pack, number,
+					    "has an impossible place, length or codec", err);
+		changes[got] =
+			(struct frame){ add_coded(&group, &group.scratch, frame->offset, length),
+					length, .coded = true };
+	}
+	TRY(io_open(io, pack->store.file, err));
+	TRY(io_read(io, group.reads, group.read_count, err));
+	for (size_t i = 0; i < got; i++) {
+		uint64_t number = spans[i].offset / FRAME_SIZE;
+
+		TRY(check_sum(pack, number, changes[i].data, err));
+		if (!changes_are_sound(changes[i].data, changes[i].length))
+			return pack_damaged(pack, number, "cannot be decompressed", err);
+	}
+	return (int)got;
 }
 
 const struct store_codec pack_codec_plain = { .grain = PACK_FRAME_SIZE, .decode = decode };
@@ -278,5 +322,8 @@ const struct store_codec pack_codec_planes = { .grain = PACK_FRAME_SIZE,
 const struct store_codec pack_codec_compressed = { .grain = PACK_FRAME_SIZE,
 						   .compressed = true,
 						   .decode = decode,
-						   .frames = read_frames,
+						   .frames = pack_read_frames,
 						   .is_cached = is_cached };
+const struct store_codec pack_codec_delta = {
+	.grain = PACK_FRAME_SIZE, .compressed = true, .has_base = true, .decode = decode
+};

@@ -76,7 +76,8 @@ static int check_header(const struct source *source, const char *magic,
 				 "%s: past the limit of 8 TiB of data and 4 GiB of index", path);
 	if (header->data_size % IO_ALIGN ||
 	    (header->version == 1 &&
-	     (header->index_offset < sizeof(*header) || header->index_offset > INT64_MAX)))
+	     (header->features & PACK_FEATURE_DELTA || header->index_offset < sizeof(*header) ||
+	      header->index_offset > INT64_MAX)))
 		return error_set(err, EBADMSG, "%s: the header's sizes are impossible", path);
 	return 0;
 }

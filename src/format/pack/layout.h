@@ -12,7 +12,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the
 #define PACK_COMMIT_VERSION 1
 #define PACK_FEATURE_PART 1U	   /* one of a save's packs, which is no checkpoint alone */
 #define PACK_FEATURE_SUBFOLDERS 2U /* an asset's name has a slash */
-#define PACK_FEATURES (PACK_FEATURE_PART | PACK_FEATURE_SUBFOLDERS)
+#define PACK_FEATURE_DELTA 4U	   /* it stands on a base */
+#define PACK_FEATURES (PACK_FEATURE_PART | PACK_FEATURE_SUBFOLDERS | PACK_FEATURE_DELTA)
 #define PACK_COMMIT_NAME "pack.commit"
 
 #define PACK_FRAME_SIZE ((uint64_t)FRAME_SIZE)
@@ -20,6 +21,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the
 #define PACK_MAX_INDEX_SIZE (4 * GIB)
 #define PACK_MAX_DATA_SIZE (8192 * GIB)
 #define PACK_MAX_PARTS (1U << 20)
+#define PACK_MAX_REFERENCE (IO_ALIGN - sizeof(struct pack_header))
 
 /*
  * Begins a pack or a commit file. From version 2 on, the one at the front lacks the index's offset
@@ -29,14 +31,16 @@ struct pack_header {
 	char magic[8];
 	uint32_t version, features;
 	uint64_t save_id;
-	uint32_t part, reserved;
-	uint64_t data_size; /* of the address space that the frames decode to */
+	uint32_t part;
+	uint32_t reference_size; /* of the path to a delta's base, which follows the header */
+	uint64_t data_size;	 /* of the address space that the frames decode to */
 	uint64_t index_offset, index_size, index_checksum;
-	uint64_t spare[7];
+	uint64_t base_id, reference_checksum;
+	uint64_t spare[5];
 	uint64_t checksum;
 };
 
-enum pack_codec { PACK_RAW, PACK_PLANES, PACK_RANKS, PACK_CODEC_COUNT };
+enum pack_codec { PACK_RAW, PACK_PLANES, PACK_RANKS, PACK_CHANGES, PACK_CODEC_COUNT };
 
 /* Version 1 names no codec: a frame that is stored in fewer bytes than it holds has planes. */
 struct pack_frame {

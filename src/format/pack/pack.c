@@ -3,21 +3,20 @@
 
 #include "format/audit.h"
 #include "format/folder.h"
+#include "format/pack/delta.h"
 #include "format/pack/entries.h"
-
-/* The catalog's state. */
-struct packs {
-	ARRAY(struct pack *) all;
-	uint64_t frame_count;
-	struct decoder_shelf shelf;
-};
 
 static void free_packs(void *state)
 {
 	struct packs *packs = state;
 
-	for (size_t i = 0; i < packs->all.count; i++)
+	for (size_t i = 0; i < packs->all.count; i++) {
 		free(packs->all.items[i]->index);
+		free(packs->all.items[i]->extents.items);
+		free(packs->all.items[i]->sources.items);
+	}
+	catalog_free(packs->base);
+	free(packs->reference);
 	free(packs->all.items);
 	decoder_shelf_free(&packs->shelf);
 }
@@ -27,18 +26,20 @@ static struct pack *new_pack(struct catalog *catalog)
 	struct pack *pack = arena_alloc(&catalog->arena, sizeof(*pack)), **place;
 	struct packs *packs = catalog->state;
 
-	if (!packs)
-		packs = catalog->state = arena_alloc(&catalog->arena, sizeof(*packs));
+	if (!packs && (packs = catalog->state = arena_alloc(&catalog->arena, sizeof(*packs))))
+		*packs = (struct packs){ .catalog = catalog, .lock = PTHREAD_MUTEX_INITIALIZER };
 	if (!pack || !packs)
 		return NULL;
 	catalog->free_state = free_packs;
-	pack->shelf = &packs->shelf;
+	pack->packs = packs;
 	place = ARRAY_PUSH(&packs->all);
 	return place ? *place = pack : NULL;
 }
 
 static const struct store_codec *codec_for(const struct pack_header *header)
 {
+	if (header->features & PACK_FEATURE_DELTA)
+		return &pack_codec_delta;
 	if (header->index_offset >= header->data_size)
 		return &pack_codec_plain;
 	return header->version == 1 ? &pack_codec_planes : &pack_codec_compressed;
@@ -64,7 +65,7 @@ static int open_pack(struct catalog *catalog, const char *path, enum file_role r
 	pack->frames_before = packs->frame_count;
 	packs->frame_count += pack_frame_count(&pack->header);
 	*out = pack;
-	return 0;
+	return delta_note_base(pack, &source, err);
 }
 
 /* The index and the trailer. */
@@ -151,6 +152,7 @@ static int scan_folder(struct catalog *catalog, struct ckptfs_error *err)
 					 "%s/%s: it is not the part that was committed",
 					 catalog->path, pack_part_name(save_id, part).text);
 	}
+	packs_of(catalog)->id = pack_checksum(checksums, parts * sizeof(*checksums), 0);
 	return 0;
 }
 
@@ -162,6 +164,7 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 	if (members)
 		return scan_folder(catalog, err);
 	TRY(open_pack(catalog, catalog->path, FILE_METADATA, &pack, err));
+	pack->packs->id = pack->header.checksum;
 	return pack_add_entries(catalog, pack, err);
 }
 

@@ -89,6 +89,11 @@ struct ckptfs_options *ckptfs_options_new(void);
  */
 int ckptfs_options_set(struct ckptfs_options *options, const char *key, const char *value,
 		       struct ckptfs_error *err);
+/*
+ * A delta's bases are then opened only if a load needs them, which one with ckptfs_load_since()
+ * seldom does. So a fault in them is reported by the load.
+ */
+void ckptfs_options_defer_base(struct ckptfs_options *options);
 void ckptfs_options_free(struct ckptfs_options *options);
 
 /* ---- Checkpoints ---- */
@@ -112,7 +117,7 @@ int ckptfs_open_files(const char *const *paths, size_t count, const struct ckptf
 /* Free the checkpoint's loads first. */
 void ckptfs_close(struct ckptfs *ckpt);
 
-/* "dcp", "safetensors", "torch" or "pack". */
+/* "dcp", "safetensors", "torch", "deepspeed" or "pack". */
 const char *ckptfs_format(const struct ckptfs *ckpt);
 
 struct ckptfs_tensor_info {
@@ -203,6 +208,7 @@ enum ckptfs_way {
 	CKPTFS_WAY_CUFILE = 32,	     /* io=gds sent reads through libcufile */
 	CKPTFS_WAY_GPU_DECODED = 64, /* bytes crossed the link compressed */
 	CKPTFS_WAY_NO_KERNEL = 128,  /* they could have, had the GPU's kernels loaded */
+	CKPTFS_WAY_UPDATED = 256,    /* only the changes since an earlier load were applied */
 };
 
 struct ckptfs_load_report {
@@ -231,6 +237,23 @@ int ckptfs_load_add(struct ckptfs_load *load, const struct ckptfs_request *reque
  */
 int ckptfs_load_after_stream(struct ckptfs_load *load, int device, void *stream,
 			     struct ckptfs_error *err);
+
+/* What loads have left in their destinations. Loads may share it; free them first. */
+struct ckptfs_marks;
+
+int ckptfs_marks_new(struct ckptfs_marks **out, struct ckptfs_error *err);
+void ckptfs_marks_free(struct ckptfs_marks *marks);
+/* A load from a pack then ends by noting a fingerprint of each destination in `marks`. */
+int ckptfs_load_mark(struct ckptfs_load *load, struct ckptfs_marks *marks,
+		     struct ckptfs_error *err);
+/*
+ * Likewise, and it goes on from the marks: a destination that still holds what the same request
+ * gave from one of a delta's bases gets only the changes in between. Any other is loaded in full.
+ * Everything is read and checked before the first write, so damage leaves the destinations alone.
+ */
+int ckptfs_load_since(struct ckptfs_load *load, struct ckptfs_marks *marks,
+		      struct ckptfs_error *err);
+
 /* More loads follow, so a mount's daemon keeps its GPU context for a few seconds after this. */
 void ckptfs_load_expect_more(struct ckptfs_load *load);
 /* Starts the load in the background. One that has been waited for can be started again. */
@@ -253,6 +276,12 @@ void ckptfs_load_free(struct ckptfs_load *load);
 /* ---- Writing packs ---- */
 
 #define CKPTFS_WRITE_COMPRESS 1U
+/*
+ * For steps that stand on one another, written with ckptfs_writer_start(). Each is compressed, and
+ * the staging keeps a copy of it, of up to its limit, for the next to compare with. A step whose
+ * base cannot be opened is written in full.
+ */
+#define CKPTFS_WRITE_SERIES 2U
 
 /* One chunk of a tensor. Chunks with the same `data`, dtype and size are stored once. */
 struct ckptfs_source {
@@ -276,6 +305,12 @@ int ckptfs_new_save_id(const char *folder, uint64_t *save_id, struct ckptfs_erro
 /* One rank's pack in `folder`. No reader sees it before ckptfs_commit() with the same id. */
 int ckptfs_writer_new_part(const char *folder, uint64_t save_id, uint32_t part, unsigned flags,
 			   const struct ckptfs_options *options, struct ckptfs_writer **out,
+			   struct ckptfs_error *err);
+/*
+ * Before any tensor is added: makes the pack a delta, which is compressed and stores only what
+ * differs from the checkpoint at `path`. The parts of a save must all have the same base, or none.
+ */
+int ckptfs_writer_set_base(struct ckptfs_writer *writer, const char *path,
 			   struct ckptfs_error *err);
 int ckptfs_writer_add_tensor(struct ckptfs_writer *writer, const struct ckptfs_source *source,
 			     struct ckptfs_error *err);

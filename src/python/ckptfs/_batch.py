@@ -205,6 +205,9 @@ class Batch:
     def _hand_over(self, at: int, turn: int, load: _core.Load) -> None:
         _core.load_add(load, *self._requests[at])
 
+    def check(self, alone: bool) -> None:
+        """For a planned batch that must find any damage before it, or another, has written."""
+
     def start(self, more_follow: bool = False) -> None:
         self.plan()
         if self._tensors:

@@ -49,13 +49,15 @@ class Assets(Mapping[str, bytes]):
 class Checkpoint(Mapping[str, "LazyTensor"]):
     """Maps tensors' names to lazy tensors. Threads and forked children may share it."""
 
+    _defers_base = False
+
     def __init__(self, path: Path | Iterable[Path], **options: Unpack[Options]) -> None:
         given = [path] if isinstance(path, str | bytes | os.PathLike) else path
         paths, rank = tuple(map(os.fsencode, given)), options.get("rank")
         if rank is not None and (type(rank) is not int or rank < 0):
             raise ValueError(f"rank: {rank!r} is not an int of 0 or more")
         self._options = encode_options({**options, "rank": None})
-        handle = _core.open(paths, self._options)
+        handle = _core.open(paths, self._options, self._defers_base)
         self.path = _core.clean_path(paths[0])
         self._open: _core.Handle | None = handle
         self.format = _core.format(handle)
@@ -151,12 +153,18 @@ def open(path: Path | Iterable[Path], **options: Unpack[Options]) -> Checkpoint:
     return Checkpoint(path, **options)
 
 
+class NextCheckpoint(Checkpoint):
+    """One that opens a delta's bases only if a load needs them."""
+
+    _defers_base = True
+
+
 def opened(
-    source: Path | Checkpoint, options: Options
+    source: Path | Checkpoint, options: Options, defer_base: bool = False
 ) -> contextlib.AbstractContextManager[Checkpoint]:
     """The checkpoint, to be closed afterwards only if it is opened here."""
     if not isinstance(source, Checkpoint):
-        return Checkpoint(source, **options)
+        return (NextCheckpoint if defer_base else Checkpoint)(source, **options)
     if options:
         raise TypeError(f"the checkpoint is open already: give {', '.join(options)} to open()")
     return contextlib.nullcontext(source)

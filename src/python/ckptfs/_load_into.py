@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, Unpack
 from . import _modules
 from ._arguments import Options, Path, Progress, as_callback
 from ._arrays import instance_of, is_array, is_stateful, is_torch, memory_of
-from ._batch import Batch, Report
+from ._batch import Report
 from ._builder import Builder, arrays_in, is_optimizer_state
 from ._checkpoint import Checkpoint, opened
 from ._hooked import Hooked
+from ._marks import MarkedBatch, Marks
 from ._modules import is_lazy
 from ._shards import is_sharded
 from ._stored import Stored, device_for, listed
@@ -23,11 +24,17 @@ from ._values import rebuilt
 from ._writes import Fill, Source, Writes
 
 
-class LoadResult(NamedTuple):
+class Outcome(NamedTuple):
     missing_keys: list[str]  # in the destination but not in the checkpoint
     mismatched_keys: dict[str, str]  # in both, with the reason why one does not fit the other
     unexpected_keys: list[str]  # only in the checkpoint
     report: Report
+
+
+class LoadResult(Outcome):
+    """What load_into() did. Give it as `since` to load a later step."""
+
+    _marks: Marks
 
 
 class Loader:
@@ -224,6 +231,8 @@ class Loader:
         if is_risky:  # what an object does with its state cannot be undone
             steps.sort(key=callable)
         batches = {id(it): writes.plan(it) for it in steps if isinstance(it, list)}
+        for batch in batches.values():
+            batch.check(alone=len(steps) == 1)
         if self.fresh:
             writes.run(writes.plan(self.fresh))
 
@@ -260,6 +269,7 @@ def load_into(
     target: Any,
     source: Path | Checkpoint,
     *,
+    since: LoadResult | None = None,
     strict: bool = True,
     device: Any = None,
     weights_only: bool = True,
@@ -276,6 +286,9 @@ def load_into(
     as is a stored tensor for which its module has no place. They leave the target as it was.
     With strict=False such entries are skipped and listed in the result, unless nothing matches.
 
+    With the result of an earlier call as `since`, a tensor that still holds what that call left
+    gets only the changes of the deltas in between. Nothing is written until all has been checked.
+
     Every rank of a torch.distributed `group` makes the call. What several of them want is read by
     one and sent to the others, and a failure on any rank raises on all.
     """
@@ -287,7 +300,11 @@ def load_into(
             team = stack.enter_context(Team(group))
         if not isinstance(target, Mapping | list) and not is_stateful(target):
             raise TypeError(f"cannot load into a {type(target).__name__}: give a module or a dict")
-        checkpoint = stack.enter_context(opened(source, options))
+        if since is not None and not isinstance(since, LoadResult):
+            raise TypeError(f"since: give what load_into() returned, not a {type(since).__name__}")
+        marks, follows = getattr(since, "_marks", None) or Marks(), since is not None
+        new_batch: Any = functools.partial(MarkedBatch, marks=marks, follows=follows)
+        checkpoint = stack.enter_context(opened(source, options, defer_base=follows))
         undo = stack.enter_context(contextlib.ExitStack())
         stored = Stored(checkpoint, strict, weights_only, device)
         loader = Loader(stored, undo)
@@ -296,9 +313,12 @@ def load_into(
         stored.require_match()
         if team:
             team.begin(checkpoint)
-        with Writes(checkpoint, as_callback(progress), team.batch if team else Batch) as writes:
+            new_batch = new_batch if follows else team.batch
+        with Writes(checkpoint, as_callback(progress), new_batch) as writes:
             loader.write(writes)
         if team:
             team.end()
         undo.pop_all()
-    return LoadResult(stored.missing, stored.mismatched, [*stored.unused], writes.tally.report)
+    result = LoadResult(stored.missing, stored.mismatched, [*stored.unused], writes.tally.report)
+    result._marks = marks
+    return result

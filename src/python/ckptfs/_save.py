@@ -30,6 +30,8 @@ from ._values import Kind
 from ._writing import Writing
 from ._zero import refuse_partitioned
 
+COMPRESS, SERIES = 1, 2  # the writer's flags
+
 
 class Pack:
     """The entries of one file. It keeps their memory until they are written."""
@@ -39,6 +41,8 @@ class Pack:
         self._tensors: list[tuple[bytes, str, int, Dims, Dims, Dims, object, int, bool, bool]] = []
         self._values: list[tuple[bytes, str, int, str | None, bytes | None]] = []
         self.versions = ""  # as spell_versions() gives them
+        self.base: Path | None = None
+        self.in_series = False
         self._copies: dict[object, Any] = {}
         self._torch_sources: list[Any] = []
         self._empty: dict[str, Any] = {}
@@ -146,7 +150,8 @@ class Pack:
             os.fsencode(path),
             save_id,
             part,
-            self._compress,
+            (COMPRESS if self._compress else 0) | (SERIES if self.in_series else 0),
+            None if self.base is None else os.fsencode(self.base),
             safetensors,
             self._options,
             self._tensors,
@@ -235,6 +240,7 @@ def save(
     state: Any,
     path: Path,
     *,
+    base: Path | None = None,
     compress: bool = False,
     dtype: Any = None,
     progress: Progress = None,
@@ -243,7 +249,8 @@ def save(
     """Writes a module, an optimizer or a nested state dict as a pack, with tied tensors once.
 
     Tensors may be lazy ones, and `state` may be an iterator of (name, tensor), so that neither
-    need fit in memory. `dtype` casts floating-point tensors, as it does in a load.
+    need fit in memory. `dtype` casts floating-point tensors, as it does in a load. With a `base`,
+    the pack is a delta: it stores only what differs from that checkpoint.
 
     A name that ends in .safetensors gets that format instead. Missing folders are made. Whatever
     had that path is replaced only when the file is complete and synced.
@@ -252,7 +259,10 @@ def save(
     safetensors = path.lower().endswith(".safetensors")
     if safetensors and (compress or options.get("assets")):
         raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
+    if safetensors and base is not None:
+        raise ValueError(f"{path}: a safetensors file cannot have a base")
     pack = Pack(compress, options)
+    pack.base = base
     if dtype is not None:
         cast([], dtype)  # refuses a wrong one before an iterator is used up
     with contextlib.ExitStack() as stack:

@@ -20,6 +20,8 @@ from ._shares import Item, Sharing, items_of
 from ._steady import Steady
 from ._writing import Writing
 
+USUAL_DELTAS, MOST_DELTAS = 16, 64
+
 
 class Pending:
     """One save, from the moment that its tensors are being copied."""
@@ -50,7 +52,9 @@ class Pending:
 class Saver:
     """Saves steps into a folder or a bucket, and writes them while training goes on.
 
-    keep: how many steps stay. An older one goes once the new one is durable.
+    keep: how many steps stay. An older one goes once the new one is durable, and none needs it.
+    delta: each step stores only what differs from the one before. After 16 of those, or after as
+        many as is given, one is written in full.
     optimizer: one or several. Their parameters and state are then copied beside the next forward
         and backward pass, and their next step() waits for that.
     staging: the most host memory that snapshots may take, such as "20G".
@@ -63,6 +67,7 @@ class Saver:
         folder: Path,
         *,
         keep: int | None = None,
+        delta: bool | int = False,
         optimizer: Any = None,
         staging: int | str | None = None,
         compress: bool = True,
@@ -72,6 +77,10 @@ class Saver:
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep: {keep!r} is not an int of 1 or more")
+        if not isinstance(delta, int) or not 0 <= delta <= MOST_DELTAS:
+            raise ValueError(f"delta: {delta!r} is not a bool, or an int from 0 to {MOST_DELTAS}")
+        self._deltas = USUAL_DELTAS if delta is True else delta
+        self._chain: list[bytes] = []  # the last full step, and the deltas that stand on it
         run = os.fsencode(_core.clean_path(os.fsencode(folder)))
         self._run = os.path.join(os.getcwdb(), run) if _steps.is_local(run) else run
         self._keep, self._compress, self._options = keep, compress, options
@@ -130,17 +139,22 @@ class Saver:
             writing.cancel()
             raise
 
-    def _begin(self, pending: Pending, state: Any) -> tuple[str, bytes, int]:
+    def _begin(self, pending: Pending, state: Any) -> tuple[str, bytes, int, bytes | None]:
         name = _steps.check_name(pending.name)
         for entry in named_entries(state, pending.flattener):
             pending.items += items_of(*entry, self._peers.size)
         if self._peers.rank:
-            return pending.name, b"", 0
+            return pending.name, b"", 0, None
         step = pending.step = _steps.NewStep(self._run, name)
-        return pending.name, step.folder, step.save_id
+        if len(self._chain) > self._deltas or step.path in self._chain:
+            self._chain = []
+        return pending.name, step.folder, step.save_id, self._chain[-1] if self._chain else None
 
-    def _start(self, pending: Pending, own: list[Item], folder: bytes, save_id: int) -> None:
+    def _start(
+        self, pending: Pending, own: list[Item], folder: bytes, save_id: int, base: bytes | None
+    ) -> None:
         pack, objects = Pack(self._compress, self._options), pending.flattener.objects
+        pack.base, pack.in_series = base, bool(self._deltas)
         steady = pending.steady = Steady(self._optimizers, objects)
         names = {it.name for it in pending.items}
         if self._peers.size > 1 and not self._peers.rank:  # so that they keep their order
@@ -196,8 +210,10 @@ class Saver:
         if not pending.step or not self._number:
             return
         pending.step.commit(self._peers.size)
+        self._chain.append(pending.step.path)
         if self._keep:
-            for it in _steps.surplus(_steps.steps_in(self._run), self._number, self._keep):
+            surplus = _steps.surplus(_steps.steps_in(self._run), self._number, self._keep)
+            for it in _steps.unneeded(self._run, surplus):
                 _steps.remove(it.path, it.save_id, it.is_committed)
 
     def wait_copied(self) -> None:

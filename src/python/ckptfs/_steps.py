@@ -10,6 +10,8 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 from . import _core
 from ._checkpoint import Checkpoint
@@ -19,6 +21,8 @@ COMMIT = b"pack.commit"
 HIDDEN = b".ckptfs-tmp-"
 NOTE = re.compile(rb"saver-([0-9a-f]{16})\.json")
 LOOKERS = 16  # in a bucket, each look is a round trip
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +96,18 @@ def saves_in(run: bytes, name: bytes) -> list[Step]:
     return saves
 
 
-def steps_in(run: bytes) -> list[Step]:
-    """From the oldest to the newest."""
+def look_at_each(run: bytes, look: Callable[[bytes, bytes], T]) -> dict[bytes, T]:
     names = [it for it in names_in(run) if not it.startswith(HIDDEN)]
     with concurrent.futures.ThreadPoolExecutor(LOOKERS) as pool:
         try:
-            found = [*pool.map(lambda name: saves_in(run, name), names)]
+            return dict(zip(names, pool.map(lambda name: look(run, name), names), strict=True))
         except RuntimeError:  # a process that is exiting gets no new threads
-            found = [saves_in(run, name) for name in names]
-    steps = (step for saves in found for step in saves)
+            return {name: look(run, name) for name in names}
+
+
+def steps_in(run: bytes) -> list[Step]:
+    """From the oldest to the newest."""
+    steps = (step for saves in look_at_each(run, saves_in).values() for step in saves)
     return sorted(steps, key=lambda it: (it.number, it.save_id, it.is_original, it.path))
 
 
@@ -134,6 +141,30 @@ def surplus(steps: list[Step], newest: int, keep: int | None) -> list[Step]:
     standing = [it for it in older if it.is_committed]
     kept = standing if keep is None else standing[::-1][: keep - 1]
     return [it for it in older if it not in kept]
+
+
+def base_of(run: bytes, name: bytes) -> bytes | None:
+    path = _core.join(run, name)
+    try:
+        return _core.base_of(path)
+    except OSError as error:
+        if is_damage(error, path) or (is_local(run) and isinstance(error, PermissionError)):
+            return None
+        raise
+
+
+def unneeded(run: bytes, steps: list[Step]) -> list[Step]:
+    """Those that no other checkpoint in the folder stands on. A delta comes before its base."""
+    leaving = {_core.real_path(it.path) for it in steps if it.is_committed}
+    found = look_at_each(run, base_of) if leaving else {}
+    bases = {_core.real_path(_core.join(run, name)): it for name, it in found.items() if it}
+    needed: set[bytes] = set()
+    for path in bases.keys() - leaving:
+        while path in bases and (path := bases[path]) not in needed:
+            needed.add(path)
+    return [
+        it for it in steps[::-1] if not it.is_committed or _core.real_path(it.path) not in needed
+    ]
 
 
 class NewStep:

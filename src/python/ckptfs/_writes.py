@@ -61,9 +61,12 @@ class Writes(contextlib.ExitStack):
         return batch
 
     def run(self, batch: Batch) -> None:
+        batch.check(alone=True)
         with batch:
             self.tally.add(batch.run(self.tally.callback()))
 
     def flush(self) -> None:
+        for batch in self.pending:
+            batch.check(alone=len(self.pending) == 1)
         while self.pending:
             self.run(self.pending.pop(0))

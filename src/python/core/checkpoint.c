@@ -66,9 +66,13 @@ static PyObject *open_checkpoint(PyObject *Py_UNUSED(module), PyObject *args)
 	struct ckptfs *ckpt = NULL;
 	PyObject *given, *capsule;
 	Py_ssize_t count;
+	int defers_base = 0;
 
-	if (!PyArg_ParseTuple(args, "O!O&", &PyTuple_Type, &given, to_options, &options))
+	if (!PyArg_ParseTuple(args, "O!O&|p", &PyTuple_Type, &given, to_options, &options,
+			      &defers_base))
 		return NULL;
+	if (defers_base)
+		ckptfs_options_defer_base(options);
 	count = PyTuple_Size(given);
 	paths = calloc((size_t)count + 1, sizeof(*paths));
 	if (!paths)

@@ -6,6 +6,7 @@
 #include "client/load.h"
 
 #define LOAD_CAPSULE "ckptfs.load"
+#define MARKS_CAPSULE "ckptfs.marks"
 #define HUGE_PAGE (2 * MIB)
 
 struct load {
@@ -108,6 +109,47 @@ static PyObject *load_after_stream(PyObject *Py_UNUSED(module), PyObject *args)
 		&err);
 }
 
+static void free_marks(PyObject *capsule)
+{
+	struct ckptfs_marks *marks = PyCapsule_GetPointer(capsule, MARKS_CAPSULE);
+	PyThreadState *state = PyEval_SaveThread();
+
+	ckptfs_marks_free(marks);
+	PyEval_RestoreThread(state);
+}
+
+static PyObject *marks_new(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+	struct ckptfs_marks *marks;
+	struct ckptfs_error err;
+	PyObject *capsule;
+
+	if (ckptfs_marks_new(&marks, &err) < 0)
+		return raise_error(&err);
+	capsule = PyCapsule_New(marks, MARKS_CAPSULE, free_marks);
+	if (!capsule)
+		ckptfs_marks_free(marks);
+	return capsule;
+}
+
+static PyObject *load_mark(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	struct ckptfs_marks *marks;
+	int follows, only_checks;
+	struct ckptfs_error err;
+	struct load *load;
+	PyObject *capsule;
+
+	if (!PyArg_ParseTuple(args, "O&Opp", to_load, &load, &capsule, &follows, &only_checks) ||
+	    !(marks = PyCapsule_GetPointer(capsule, MARKS_CAPSULE)) ||
+	    PyList_Append(load->owners, capsule) < 0)
+		return NULL;
+	if ((follows ? ckptfs_load_since : ckptfs_load_mark)(load->load, marks, &err) < 0)
+		return raise_error(&err);
+	load->load->only_checks = only_checks;
+	return Py_NewRef(Py_None);
+}
+
 static PyObject *load_start(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	struct ckptfs_error err;
@@ -191,6 +233,8 @@ PyMethodDef load_functions[] = {
 	{ "load_new", load_new, METH_O, NULL },
 	{ "load_add", load_add, METH_VARARGS, NULL },
 	{ "load_after_stream", load_after_stream, METH_VARARGS, NULL },
+	{ "marks_new", marks_new, METH_NOARGS, NULL },
+	{ "load_mark", load_mark, METH_VARARGS, NULL },
 	{ "load_start", load_start, METH_VARARGS, NULL },
 	{ "load_wait", load_wait, METH_VARARGS, NULL },
 	{ "load_done", load_done, METH_O, NULL },

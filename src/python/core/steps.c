@@ -1,6 +1,8 @@
 /* The files of a Saver's steps, on a disk or in a bucket. */
 #include "core.h"
+#include "format/pack/delta.h"
 #include "format/pack/pack.h"
+#include "store/relative.h"
 #include "write/output.h"
 
 #define FOLDER_CAPSULE "ckptfs.folder"
@@ -132,6 +134,32 @@ static PyObject *committed_id(PyObject *Py_UNUSED(module), PyObject *args)
 	return PyLong_FromUnsignedLongLong(save_id);
 }
 
+/* Calls a function that makes one path of another, or none. */
+static PyObject *derive_path(PyObject *given,
+			     int (*derive)(const char *, char **, struct ckptfs_error *))
+{
+	AUTO_FREE char *result = NULL;
+	struct ckptfs_error err;
+	const char *path;
+	ONE_LOOK;
+
+	if (!PyArg_Parse(given, "y", &path))
+		return NULL;
+	if (WITHOUT_GIL(derive(path, &result, &err)) < 0)
+		return raise_error(&err);
+	return Py_BuildValue("y", result);
+}
+
+static PyObject *real_path(PyObject *Py_UNUSED(module), PyObject *path)
+{
+	return derive_path(path, path_real);
+}
+
+static PyObject *base_of(PyObject *Py_UNUSED(module), PyObject *path)
+{
+	return derive_path(path, delta_peek_base);
+}
+
 /* A forked child must not remove its parent's folder, so only folder_close() does that. */
 static void free_folder(PyObject *capsule)
 {
@@ -203,6 +231,8 @@ PyMethodDef step_functions[] = {
 	{ "write_note", write_note, METH_VARARGS, NULL },
 	{ "remove_files", remove_files, METH_VARARGS, NULL },
 	{ "committed_id", committed_id, METH_VARARGS, NULL },
+	{ "real_path", real_path, METH_O, NULL },
+	{ "base_of", base_of, METH_O, NULL },
 	{ "folder_open", folder_open, METH_VARARGS, NULL },
 	{ "folder_publish", folder_publish, METH_O, NULL },
 	{ "folder_close", folder_close, METH_O, NULL },

@@ -110,19 +110,21 @@ static PyObject *write_pack(PyObject *Py_UNUSED(module), PyObject *args)
 	unsigned long long save_id;
 	struct ckptfs_error err;
 	unsigned flags, part;
-	const char *path, *versions;
+	const char *path, *versions, *base;
 	Py_ssize_t versions_len;
-	int compress, safetensors;
+	int safetensors;
+	Py_ssize_t base_len;
 
-	if (!PyArg_ParseTuple(args, "yKIppO&O!O!y#O!OO", &path, &save_id, &part, &compress,
-			      &safetensors, to_options, &options, &PyList_Type, &tensors,
+	if (!PyArg_ParseTuple(args, "yKIIz#pO&O!O!y#O!OO", &path, &save_id, &part, &flags, &base,
+			      &base_len, &safetensors, to_options, &options, &PyList_Type, &tensors,
 			      &PyList_Type, &values, &versions, &versions_len, &PyList_Type,
 			      &streams, &progress, &staging))
 		return NULL;
-	flags = compress ? CKPTFS_WRITE_COMPRESS : 0;
 	if (WITHOUT_GIL(save_id ? ckptfs_writer_new_part(path, save_id, part, flags, options,
 							 &writer, &err) :
 				  ckptfs_writer_new(path, flags, options, &writer, &err)) < 0)
+		return raise_error(&err);
+	if (base && WITHOUT_GIL(ckptfs_writer_set_base(writer, base, &err)) < 0)
 		return raise_error(&err);
 	buf_add(&writer->contents->versions, versions, (size_t)versions_len);
 	if (writer->contents->versions.failed)

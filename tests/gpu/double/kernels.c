@@ -8,14 +8,16 @@
 
 #define FATBIN_MAGIC 0xba55ed50U
 
+enum kernel { DELIVER, ENCODE, UPDATE, FINGERPRINT, KERNEL_COUNT };
+
 struct CUfunc_st {
-	bool encodes;
+	enum kernel kernel;
 	int shared_limit;
 	CUcontext context;
 };
 
 struct CUmod_st {
-	struct CUfunc_st deliver, encode;
+	struct CUfunc_st functions[KERNEL_COUNT];
 };
 
 struct launch {
@@ -24,6 +26,7 @@ struct launch {
 	union {
 		struct gpu_delivery delivery;
 		struct gpu_encoding encoding;
+		uint64_t table;
 	};
 };
 
@@ -37,7 +40,8 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
 	*module = calloc(1, sizeof(**module));
 	if (!*module)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	(*module)->deliver.context = (*module)->encode.context = current_context();
+	for (enum kernel kernel = 0; kernel < KERNEL_COUNT; kernel++)
+		(*module)->functions[kernel] = (struct CUfunc_st){ kernel, 0, current_context() };
 	state->modules++;
 	return CUDA_SUCCESS;
 }
@@ -52,14 +56,15 @@ CUresult cuModuleUnload(CUmodule module)
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
 {
+	static const char *const names[] = { "deliver", "encode", "update", "fingerprint" };
+
 	ENTER_CONTEXT();
-	*function = !strcmp(name, "deliver") ? &module->deliver :
-		    !strcmp(name, "encode")  ? &module->encode :
-					       NULL;
-	if (!*function)
-		return CUDA_ERROR_NOT_FOUND;
-	(*function)->encodes = *function == &module->encode;
-	return CUDA_SUCCESS;
+	for (enum kernel kernel = 0; kernel < KERNEL_COUNT; kernel++) {
+		*function = &module->functions[kernel];
+		if (!strcmp(name, names[kernel]))
+			return CUDA_SUCCESS;
+	}
+	return CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value)
@@ -87,8 +92,9 @@ static uint8_t *reach(const struct launch *launch, uint64_t address, uint64_t si
 	return pinned ? as_pointer(address) : region->bytes + (address - region->base);
 }
 
+/* With a `width`, it adds. */
 static void move(const struct launch *launch, const struct gpu_move *move, const uint8_t *frame,
-		 int use)
+		 uint32_t width, int use)
 {
 	uint64_t to_span = move->to_size, from_end = move->from + move->from_size;
 	uint64_t to_places = 0, from_places = move->from;
@@ -103,8 +109,25 @@ static void move(const struct launch *launch, const struct gpu_move *move, const
 	if (from_end > FRAME_SIZE || from_places % move->from_size || to_places % move->to_size)
 		misuse("a move leaves its frame, or is not aligned");
 	to = reach(launch, move->to, to_span, move->to_size, false, use);
-	for (uint32_t cell = 0; frame && cell < move_cells(move); cell++)
-		move_cell(move, cell, frame, to);
+	if (width && (width > move->from_size || move->from_size != move->to_size))
+		misuse("a move would split or cast a difference");
+	for (uint32_t cell = 0; frame && cell < move_cells(move); cell++) {
+		if (width)
+			move_add(move, cell, frame, to, width);
+		else
+			move_cell(move, cell, frame, to);
+	}
+}
+
+/* Returns their width, if it runs. */
+static uint32_t add_changes(const struct launch *launch, const struct gpu_frame *frame,
+			    uint8_t *shared, int use)
+{
+	uint32_t length = frame->changes_length;
+	const uint8_t *changes =
+		length ? reach(launch, frame->changes, length, FRAME_ALIGN, true, use) : NULL;
+
+	return shared && length ? apply_as_kernel(changes, length, shared) : 0;
 }
 
 static void deliver(const struct work *work, int use, bool run)
@@ -129,8 +152,52 @@ static void deliver(const struct work *work, int use, bool run)
 			memset(shared, 0, sizeof(shared));
 			memmove(shared + frame->skip, bytes, size);
 		}
+		add_changes(launch, frame, run ? shared : NULL, use);
 		for (unsigned m = frame->first_move; m < frame->end_move; m++)
-			move(launch, &launch->delivery.moves[m], run ? shared : NULL, use);
+			move(launch, &launch->delivery.moves[m], run ? shared : NULL, 0, use);
+	}
+}
+
+static void update(const struct work *work, int use, bool run)
+{
+	const struct launch *launch = (const struct launch *)work;
+	const struct gpu_delivery *table = (const struct gpu_delivery *)reach(
+		launch, launch->table, launch->frames / KERNEL_FRAMES * sizeof(*table), 8, true,
+		use);
+	_Alignas(FRAME_ALIGN) uint8_t shared[FRAME_SIZE];
+
+	for (unsigned f = 0; f < launch->frames; f++) {
+		const struct gpu_delivery *delivery = &table[f / KERNEL_FRAMES];
+		const struct gpu_frame *frame = &delivery->frames[f % KERNEL_FRAMES];
+		uint32_t width;
+
+		if (frame->length || frame->end_move > KERNEL_MOVES ||
+		    !frame->changes_length != (frame->first_move >= frame->end_move))
+			misuse("a frame of an update is impossible");
+		if (run && frame->changes_length)
+			memset(shared, 0, sizeof(shared));
+		width = add_changes(launch, frame, run ? shared : NULL, use);
+		for (unsigned m = frame->first_move; m < frame->end_move; m++)
+			move(launch, &delivery->moves[m], run ? shared : NULL, width, use);
+	}
+}
+
+static void fingerprint(const struct work *work, int use, bool run)
+{
+	const struct launch *launch = (const struct launch *)work;
+	struct gpu_region *table = (struct gpu_region *)reach(
+		launch, launch->table, launch->frames * sizeof(*table), 8, true, use);
+
+	for (struct gpu_region *it = table; it < table + launch->frames; it++) {
+		uint64_t span = (it->rows - 1) * it->pitch + (uint64_t)it->cells * it->cell_size;
+		const uint8_t *bytes = reach(launch, it->address, span, it->cell_size, false, use);
+
+		if (it->pitch % it->cell_size)
+			misuse("a region's rows are not aligned");
+		if (run)
+			it->sum = 0;
+		for (uint32_t cell = 0; run && cell < it->rows * it->cells; cell++)
+			it->sum += region_term(it, bytes, cell);
 	}
 }
 
@@ -158,21 +225,31 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
 			unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
 			CUstream stream, void **arguments, void **extra)
 {
+	static const struct {
+		void (*run)(const struct work *work, int use, bool run);
+		unsigned most_blocks, shared;
+		size_t argument_size;
+	} kernels[] = {
+		{ deliver, KERNEL_FRAMES, KERNEL_SHARED, sizeof(struct gpu_delivery) },
+		{ encode, KERNEL_SOURCES, KERNEL_SHARED, sizeof(struct gpu_encoding) },
+		{ update, INT32_MAX, KERNEL_SHARED, sizeof(uint64_t) },
+		{ fingerprint, INT32_MAX, 0, sizeof(uint64_t) },
+	};
+	const __typeof__(*kernels) *kernel = &kernels[function->kernel];
+
 	ENTER_CONTEXT();
 	struct launch *launch;
 
-	if (!blocks || blocks > (function->encodes ? KERNEL_SOURCES : KERNEL_FRAMES) ||
-	    threads != KERNEL_THREADS || extra || grid_y * grid_z * block_y * block_z != 1 ||
-	    shared != FRAME_SIZE || (int)shared > function->shared_limit ||
-	    function->context != current_context())
+	if (!blocks || blocks > kernel->most_blocks || threads != KERNEL_THREADS || extra ||
+	    grid_y * grid_z * block_y * block_z != 1 || shared != kernel->shared ||
+	    (int)shared > function->shared_limit || function->context != current_context())
 		misuse("a kernel was launched in a shape or context that it cannot take");
 	launch = calloc(1, sizeof(*launch));
 	if (!launch)
 		return CUDA_ERROR_OUT_OF_MEMORY;
-	launch->work = (struct work){ function->encodes ? encode : deliver, current_context() };
+	launch->work = (struct work){ kernel->run, current_context() };
 	launch->frames = blocks;
-	memcpy(&launch->delivery, arguments[0],
-	       function->encodes ? sizeof(launch->encoding) : sizeof(launch->delivery));
+	memcpy(&launch->delivery, arguments[0], kernel->argument_size);
 	state->launches++;
 	return stream_queue_work(stream, &launch->work);
 }

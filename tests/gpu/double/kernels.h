@@ -3,6 +3,29 @@
 
 #include "gpu/kernels.h"
 
+/* Finds each word's place by counting, as a lane of the kernel does. Returns their width. */
+static inline uint32_t apply_as_kernel(const uint8_t *changes, uint32_t length, uint8_t *data)
+{
+	uint32_t width = 0;
+
+	for (const uint8_t *end = changes + length; changes < end;) {
+		const struct changes_head *head = (const struct changes_head *)changes;
+		const struct changes_layout layout = changes_layout_of(head);
+		struct changes_place next = { 0 };
+
+		width = head->width;
+		for (uint32_t word = 0; word < layout.mark_words; word++) {
+			struct changes_place place = next;
+
+			changes_skip(changes, &layout, &next,
+				     count_ones(changes_marks(changes, word)));
+			changes_apply_word(changes, &layout, word, &place, width, data);
+		}
+		changes += layout.length;
+	}
+	return width;
+}
+
 /* Finds each run's place by counting, as a thread of the kernel does. */
 static inline void decode_as_kernel(const uint8_t *frame, uint8_t data[FRAME_SIZE])
 {

@@ -1,0 +1,51 @@
+/*
+ * Reads a delta's frames. Each is traced down the packs that it is stacked on, to a frame that is
+ * stored whole or to a base of another layout. That and the changes above it stay apart, checked
+ * and still coded, for a sink to put together.
+ */
+#pragma once
+
+#include "codec/rank.h"
+#include "engine/transfer.h"
+#include "format/pack/delta.h"
+
+struct trace {
+	uint64_t number;
+	/* What the changes are added to. */
+	enum footing {
+		ON_FRAME,	/* a frame of the pack under the last of them */
+		ON_TENSORS,	/* what the tensors of its base hold */
+		ON_DESTINATION, /* what an earlier load has left */
+	} footing;
+	uint32_t depth;		     /* the number of frames of changes */
+	uint32_t room, changes_room; /* in bytes, for the footing and for them */
+};
+
+static inline uint64_t trace_room(const struct trace *trace)
+{
+	return (uint64_t)trace->room + trace->changes_room;
+}
+
+/* Stops at the checkpoint whose id is `since`, unless that is 0. Opens bases as it needs them. */
+int chain_trace(const struct pack *pack, uint64_t number, uint64_t since, struct trace *trace,
+		struct ckptfs_error *err);
+
+/*
+ * Fills a frame for each trace, in ascending order. `room` is aligned to IO_ALIGN, and as large as
+ * the traces' rooms together. No byte may be trusted before io_check().
+ */
+int chain_fetch(const struct transfer *transfer, struct io *io, const struct pack *pack,
+		const struct trace *traces, size_t count, uint8_t *room, struct frame *frames,
+		struct ckptfs_error *err);
+
+/* As a codec's `decode`, for a store that has a base. */
+int chain_decode(const struct transfer *transfer, struct io *io, const struct store *store,
+		 const struct span *spans, size_t count, struct ckptfs_error *err);
+
+/*
+ * Fills ascending spans of a pack's data with what the base's tensors hold for its matched
+ * extents, and the rest with zeros. `outer` gives the engine and the tally.
+ */
+int chain_read_base(const struct transfer *outer, const struct catalog *base,
+		    const struct extents *extents, const struct span *spans, size_t count,
+		    struct ckptfs_error *err);
