@@ -1,3 +1,5 @@
+EXTRA_DIST += examples/average.py
+
 # Linked against the double, so that they build without a driver. They run with either.
 if HAVE_CUDA
 noinst_PROGRAMS += examples/ioctl_load examples/rank_load

@@ -5,15 +5,12 @@ python resume.py run --ranks 3
 """
 
 import argparse
-import errno
 import tempfile
 
 import ckptfs
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -28,24 +25,20 @@ def train(rank, ranks, folder, rendezvous):
     batch = torch.randn(32, 16)
 
     job = {"model": model, "optim": optimizer, "step": 0}
-    try:
-        ckptfs.load_into(job, folder)
-        say(f"resumed at step {job['step']}")
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENODATA, errno.EINPROGRESS):
-            raise
+    with ckptfs.Saver(folder, keep=2, optimizer=optimizer) as saver:
+        if latest := saver.latest():
+            ckptfs.load_into(job, latest)
+            say(f"resumed at step {job['step']}")
 
-    for _ in range(5):
-        loss = (model(batch) - batch).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        job["step"] += 1
-        say(f"step {job['step']} loss {loss.item():.4f}")
+        for _ in range(5):
+            loss = (model(batch) - batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            job["step"] += 1
+            saver.save(job, f"step{job['step']}")
+            say(f"step {job['step']} loss {loss.item():.4f}")
 
-    model_state, optim_state = get_state_dict(model, optimizer)
-    state = {"model": model_state, "optim": optim_state, "step": job["step"]}
-    dcp.save(state, storage_writer=ckptfs.dcp.Writer(folder))
     dist.destroy_process_group()
 
 

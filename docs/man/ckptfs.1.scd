@@ -47,8 +47,9 @@ details, starting with _commands.md_ and _mount.md_.
 	Compare two checkpoints by value, and total the elements that differ. --select-a, --exclude-a
 	and --strip-a apply to _a_ alone, and --select-b, --exclude-b and --strip-b to _b_.
 
-*export* _source_ _dir_
-	Write a Hugging Face model folder. This and *pack* tell standard error which of the
+*export* [--format safetensors|dcp] _source_ _dir_
+	Write a Hugging Face model folder, or with *dcp* a PyTorch distributed checkpoint that has
+	every tensor and value, by no recipe unless one is named. This and *pack* tell standard error which of the
 	model's other files they took and which they left.
 
 *pack* [--compress] [--ways _n_ --split _glob_=_dim_...] _source_ _file_

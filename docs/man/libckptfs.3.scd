@@ -42,6 +42,10 @@ Write a pack
 	*ckptfs_writer_add_value*(), *ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*(), *ckptfs_new_save_id*(),
 	*ckptfs_commit*()
 
+Write it in the background, from a snapshot
+	*ckptfs_staging_new*(), *ckptfs_staging_size*(), *ckptfs_staging_free*(),
+	*ckptfs_writer_add_steady*(), *ckptfs_writer_start*(), *ckptfs_writer_wait_copied*()
+
 Dtypes and the version
 	*ckptfs_dtype_name*(), *ckptfs_dtype_parse*(), *ckptfs_dtype_bits*(), *ckptfs_version*()
 

@@ -62,7 +62,7 @@ def test_the_example_resumes_at_another_world_size(tmp_path, monkeypatch):
     assert second.pop(0) == "resumed at step 5"
     losses = [float(line.split()[-1]) for line in first + second]
     assert len(losses) == 10 and losses == sorted(losses, reverse=True)
-    assert ckptfs.open(tmp_path / "run").value("step") == 10
+    assert ckptfs.open(tmp_path / "run/step10").value("step") == 10
 
 
 def test_the_example_fuses_a_ranks_weights():
