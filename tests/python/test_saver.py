@@ -13,7 +13,7 @@ import pytest
 import torch
 from faults.inject import faulty
 from python.helpers import DEVICE, assert_same, python
-from support import run
+from support import ROOT, run
 from torch import nn
 
 pytestmark = pytest.mark.torch
@@ -227,6 +227,12 @@ def test_a_mounted_bucket(tmp_path, bucket):
     assert steps(tmp_path / "run") == ["step2"] and ckptfs.load(saver.latest())["w"].eq(2).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["killed", "shared", "failing"])
+def test_on_several_ranks(tmp_path, scenario):
+    python(ROOT / "tests/python/saver_job.py", scenario, tmp_path)
+
+
 FULL_DISK = """
 import ckptfs, numpy, os, sys
 run, armed = sys.argv[1:]
@@ -236,11 +242,11 @@ saver.save(state, "1")
 saver.wait()
 open(armed, "w").close()
 for name in "21":
-    saver.save(state | {"new": 1}, name)
+    saver.save(state | {"new": state["w"]}, name)
     try:
         saver.save(state, "never")
     except OSError as error:
-        print(error.errno, *os.listdir(run), len(os.listdir(run + "/1")), *ckptfs.load(run + "/1", framework="numpy"))
+        print(error.errno, *os.listdir(run), len(os.listdir(run + "/1")), *ckptfs.open(run + "/1"))
 os.remove(armed)
 saver.save(state, "3")
 if not os.fork():

@@ -31,6 +31,10 @@ class Peers:
         self._group, self._timeout = group, datetime.timedelta(seconds=timeout)
         self._link: Any = None
 
+    def job_rank(self, rank: int) -> int:
+        """The number by which a load knows a rank of this group."""
+        return int(sys.modules["torch.distributed"].get_global_rank(self._group, rank))
+
     def _connect(self) -> Any:
         dist, name = sys.modules["torch.distributed"], self._group.group_name
         _made[name] += 1

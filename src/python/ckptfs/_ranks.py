@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 MARK = "@rank"
@@ -22,6 +23,11 @@ def savers_of(nesting: bytes | None) -> Savers | None:
     return found and Savers(frozenset(map(int, found[1].split(b","))), int(found[2]))
 
 
+def spell_savers(ranks: Iterable[int]) -> str:
+    """What ends the nesting of an entry that only these ranks of the job have."""
+    return f"@{','.join(map(str, ranks))}/{sys.modules['torch.distributed'].get_world_size()}"
+
+
 def current_rank() -> int:
     dist = sys.modules.get("torch.distributed")
     return dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
@@ -31,7 +37,7 @@ def own_entries(rank: int, *tables: dict[str, int]) -> dict[str, str | None]:
     """Renames this rank's NAME@rankN to NAME, and drops those of the other ranks.
 
     A rank that saved none finds no NAME, and sees them all as they are listed. A NAME that is
-    listed beside them comes from an older pack, where it stands for each rank that has no entry.
+    listed beside them is a module's buffer or from an older pack, and serves each rank with no entry.
 
     Returns the listed name that has each changed name's key path; None for another rank's entry.
     """

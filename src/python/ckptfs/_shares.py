@@ -1,8 +1,8 @@
 """Which of its entries each rank writes.
 
 An entry that several ranks hold is written by one of them. They compare it first, since such
-things as a generator's state have one name on every rank and differ. A rank whose copy differs from
-the first one's writes it as NAME@rankN.
+things as a generator's state have one name on every rank and differ. Each rank then writes its own
+as NAME@rankN. A module's buffers may differ too, but a model needs a NAME: that is the first rank's.
 """
 
 from __future__ import annotations
@@ -17,10 +17,18 @@ from typing import Any, NamedTuple
 
 from . import _core
 from ._arguments import Dims
-from ._arrays import holds_its_values, is_array, is_dtensor, is_torch, local_tensor, memory_of
+from ._arrays import (
+    holds_its_values,
+    instance_of,
+    is_array,
+    is_dtensor,
+    is_torch,
+    local_tensor,
+    memory_of,
+)
 from ._batch import wait_for_pinned
 from ._peers import Peers
-from ._ranks import MARK
+from ._ranks import MARK, spell_savers
 from ._shards import dtensor_parts, full_shape, is_sharded, own_chunks
 from ._values import stored_forms
 
@@ -133,17 +141,23 @@ def listing_of(items: Iterable[Item]) -> list[Listed]:
 class Share(NamedTuple):
     """An item that other ranks hold too."""
 
-    index: int  # among this rank's items
+    at: int  # among this rank's items
     first: tuple[int, int]  # a rank, and the place of its digest
     writer: tuple[int, int]
 
 
-def shares_of(listings: list[list[Listed]], rank: int) -> list[Share]:
-    """The ranks that hold the same items divide them by size, and all come to the same result."""
+def holders_of(listings: list[list[Listed]]) -> dict[Key, list[int]]:
     holders: dict[Key, list[int]] = collections.defaultdict(list)
     for holder, listing in enumerate(listings):
         for it in listing:
             holders[it.key].append(holder)
+    return holders
+
+
+def shares_of(
+    listings: list[list[Listed]], holders: dict[Key, list[int]], rank: int
+) -> list[Share]:
+    """The ranks that hold the same items divide them by size, and all come to the same result."""
     own = {it.key: i for i, it in enumerate(listings[rank]) if len(holders[it.key]) > 1}
     places: dict[tuple[Key, int], int] = {}
     described: dict[Key, Listed] = {}
@@ -169,6 +183,11 @@ def shares_of(listings: list[list[Listed]], rank: int) -> list[Share]:
     return sorted(shares)
 
 
+def buffers_of(objects: Iterable[Any]) -> set[Any]:
+    modules = (it for it in objects if instance_of(it, "torch.nn", "Module"))
+    return {memory_of(buffer) for it in modules for buffer in it.buffers()}
+
+
 class Sharing:
     """Keeps the division for as long as no rank's items change."""
 
@@ -176,24 +195,57 @@ class Sharing:
         self._peers = peers
         self._listing: list[Listed] | None = None
         self._shares: list[Share] = []
+        self._savers: dict[int, str] = {}  # of the whole entries that some ranks lack
 
-    def own(self, items: list[Item]) -> list[Item]:
-        """What this rank is to write. Every rank calls it, and then Peers.agree() on the result."""
+    def _divide(self, items: list[Item]) -> None:
         peers, listing = self._peers, list[Listed]()
 
         def has_changed() -> bool:
             listing.extend(listing_of(items))
             return listing != self._listing
 
-        if any(peers.agree(has_changed)):
-            self._shares = shares_of(peers.agree(lambda: listing), peers.rank)
-            self._listing = listing
-        digests = peers.agree(lambda: digests_of([items[it.index] for it in self._shares]))
+        if not any(peers.agree(has_changed)):
+            return
+        listings = peers.agree(lambda: listing)
+        holders = holders_of(listings)
+        self._listing, self._shares = listing, shares_of(listings, holders, peers.rank)
+        self._savers = {
+            at: spell_savers(map(peers.job_rank, holders[it.key]))
+            for at, it in enumerate(items)
+            if it.start is None and len(holders[it.key]) < peers.size
+        }
+
+    def own(self, items: list[Item], objects: Iterable[Any] = ()) -> list[Item]:
+        """What this rank is to write. Whole entries get their stored names in `items` too.
+
+        A box that differs from the first holder's is renamed only in the result.
+        """
+        self._divide(items)
+        peers, shares = self._peers, self._shares
+        digests = peers.agree(lambda: digests_of([items[it.at] for it in shares]))
+        odd = {
+            items[it.at].key
+            for it, own in zip(shares, digests[peers.rank], strict=True)
+            if own != digests[it.first[0]][it.first[1]]
+        }
+        buffers = buffers_of(objects) if odd else set()
+        personal = {
+            it.key
+            for it in items
+            if it.key in odd and it.start is None
+            if it.is_value or memory_of(it.content) not in buffers
+        }
+        personal = personal.union(*peers.agree(lambda: personal))
+        for at, savers in self._savers.items():
+            items[at] = items[at]._replace(nesting=items[at].nesting + savers)
         chosen: list[Item | None] = [*items]
-        for own, (index, first, writer) in zip(digests[peers.rank], self._shares, strict=True):
-            item, wanted = items[index], digests[first[0]][first[1]]
-            if own != wanted:
-                chosen[index] = item._replace(name=f"{item.name}{MARK}{peers.rank}")
-            elif peers.rank != (writer if digests[writer[0]][writer[1]] == wanted else first)[0]:
-                chosen[index] = None
+        for at, first, writer in shares:
+            item, agrees = items[at], digests[writer[0]][writer[1]] == digests[first[0]][first[1]]
+            if item.key in personal or item.key in odd:
+                chosen[at] = own = item._replace(
+                    name=f"{item.name}{MARK}{peers.job_rank(peers.rank)}"
+                )
+                items[at] = own if item.key in personal else item
+            elif peers.rank != (writer if agrees else first)[0]:
+                chosen[at] = None
         return [it for it in chosen if it]
