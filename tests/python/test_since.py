@@ -260,3 +260,36 @@ def test_a_model_gives_the_trainers_logits(tmp_path, hooked):
     done = ckptfs.load_into({"model": follower["model"]}, tmp_path / "3", since=done)
     assert done.report.way == UPDATED
     assert torch.equal(follower["model"](tokens), trainer["model"](tokens))
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_an_engines_reload_updates_its_plain_copies(tmp_path, states, monkeypatch):
+    import torch
+    from ckptfs import _engine
+    from python.helpers import DEVICE, raw
+
+    class Model(torch.nn.Module):
+        """The second of two ranks, which fuses columns of both tensors, and doubles a copy."""
+
+        fused = torch.zeros(800, 300, dtype=torch.float16, device=DEVICE)
+        doubled = torch.zeros(3, 700, dtype=torch.float16, device=DEVICE)
+
+        def load_weights(self, weights):
+            a, b = dict(weights).values()
+            self.fused[:500].copy_(a[:, 300:])
+            self.fused[500:].copy_(b[:, 400:])
+            self.doubled.copy_(b[:3])
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model, reports = Model(), []
+    for n in 0, 1, 3:
+        files = [f"{_engine.stand_in(str(tmp_path / str(n)), None, {})}/model.safetensors"]
+        with _engine.recording(model) as recorder:
+            model.load_weights(_engine.weights(files, {}))
+        a, b = states[n].values()
+        assert raw(model.fused) == np.concatenate([a[:, 300:], b[:, 400:]]).tobytes()
+        assert raw(model.doubled) == b[:3].tobytes()
+        model.doubled *= 2
+        reports.append(recorder.report)
+    assert [UPDATED in it.way for it in reports] == [False, True, True]

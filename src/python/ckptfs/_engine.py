@@ -16,14 +16,15 @@ import json
 import os
 import pathlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 
-from . import _source
+from . import _core, _source
 from ._arguments import Options
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, NextCheckpoint
 from .deferred import Deferred, Recorder
 
 NOTE = "ckptfs-source.json"
@@ -33,9 +34,11 @@ PROCESSING = ("process_weights_after_loading", "post_load_weights")
 
 class Local(threading.local):
     recorder: Recorder | None = None
+    reloads = False  # its model has been loaded before
 
 
 local = Local()
+marks: weakref.WeakKeyDictionary[torch.nn.Module, _core.Marks] = weakref.WeakKeyDictionary()
 
 
 def split_options(config: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
@@ -53,7 +56,9 @@ def stand_in(name: str, revision: str | None, options: Options) -> str:
     if is_stand_in(name):
         return name
     options = {"recipe": "auto", **options}
-    checkpoint = _source.resolve(name, revision=revision, **options).checkpoint
+    checkpoint = _source.resolve(
+        name, revision=revision, opener=NextCheckpoint, **options
+    ).checkpoint
     if checkpoint is None:
         return name
     with checkpoint:
@@ -100,7 +105,8 @@ def open_files(files: Sequence[str], options: Options) -> list[Checkpoint]:
     note = pathlib.Path(files[0]).with_name(NOTE)
     if note.is_file():
         known = json.loads(note.read_bytes())
-        return [Checkpoint(known["source"], **known["options"])]
+        opener = NextCheckpoint if local.reloads else Checkpoint
+        return [opener(known["source"], **known["options"])]
     files, options = sorted(files), without_assets(options)
     try:
         return [Checkpoint(files, **options)]
@@ -118,6 +124,7 @@ def weights(files: Sequence[str], options: Options) -> Iterator[tuple[str, torch
             if recorder is None:
                 yield from ((name, checkpoint[name].torch()) for name in names)
                 continue
+            recorder._queue.follows = local.reloads and _core.is_delta(checkpoint._handle)
             yield from recorder.tensors(checkpoint, names)
             recorder.wait()  # before the engine logs its time
 
@@ -137,7 +144,10 @@ def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator
 
 @contextlib.contextmanager
 def recording(model: torch.nn.Module) -> Iterator[Recorder]:
-    """Inside this block, the model's load_weights() runs in a Recorder."""
+    """Inside this block, the model's load_weights() runs in a Recorder.
+
+    When it is reloaded from a delta, what still holds the last load's bytes gets only the changes.
+    """
     recorder, load_weights = Recorder(), cast(Any, model).load_weights
 
     def recorded(*args: Any, **kwargs: Any) -> Any:
@@ -152,6 +162,8 @@ def recording(model: torch.nn.Module) -> Iterator[Recorder]:
                 gc.freeze()
                 stack.callback(gc.unfreeze)
             stack.callback(setattr, local, "recorder", None)
+            local.reloads = model in marks
+            recorder._queue.marks = marks.setdefault(model, _core.marks_new())
             local.recorder = stack.enter_context(recorder)
             result = load_weights(*args, **kwargs)
             read_kept(model, recorder)

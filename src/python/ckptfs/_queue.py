@@ -137,6 +137,8 @@ class Queue:
     def __init__(self, totals: Totals, eager: bool = False) -> None:
         self.totals, self._eager = totals, eager
         self.busy = False
+        self.marks: _core.Marks | None = None  # that its loads leave
+        self.follows = False  # they go on from those, and are few, since each is all or nothing
         self._lock = threading.RLock()
         self._pending = _core.regions_new()
         self._exposed: _core.Regions | None = None
@@ -223,7 +225,7 @@ class Queue:
         (storage, address, capacity), device = hold(target), target.get_device()
         _, request, shape, strides, width, cast, nbytes = route
         with self._lock:
-            if self._unoffered >= BATCH_BYTES:
+            if self._unoffered >= BATCH_BYTES and not self.follows:
                 self._offer()
             while self._failure or not _core.regions_add(
                 self._pending, address, shape, strides, width, True
@@ -265,6 +267,8 @@ class Queue:
             for load in self._loads.values():
                 for stream in self._streams:
                     _core.load_after_stream(load, *stream)
+                if self.marks:
+                    _core.load_mark(load, self.marks, self.follows, False)
                 _core.load_start(load, more_follow)
                 self._running.append(load)
         except BaseException as failure:

@@ -51,6 +51,7 @@ def resolve(
     *,
     subfolder: str | None = None,
     revision: str | None = None,
+    opener: type[Checkpoint] = Checkpoint,
     **options: Unpack[Options],
 ) -> Source:
     """Opens what is not native, and puts its assets in a folder. The caller closes it.
@@ -71,7 +72,7 @@ def resolve(
         return Source(name, None)
     options.setdefault("recipe", "auto")
     try:
-        checkpoint = Checkpoint(path, **options)
+        checkpoint = opener(path, **options)
     except OSError as error:
         if error.errno == errno.ENODATA and os.path.isdir(path):
             return Source(name, None)  # without weights, it may still be a tokenizer's

@@ -4,6 +4,7 @@
 #include "base/progress.h"
 #include "client/checkpoint.h"
 #include "format/dcp/zstd_item.h"
+#include "format/pack/delta.h"
 #include "store/path.h"
 
 int to_checkpoint(PyObject *object, void *out)
@@ -94,6 +95,15 @@ static PyObject *format(PyObject *Py_UNUSED(module), PyObject *capsule)
 	struct ckptfs *ckpt;
 
 	return to_checkpoint(capsule, &ckpt) ? PyUnicode_FromString(ckptfs_format(ckpt)) : NULL;
+}
+
+static PyObject *is_delta(PyObject *Py_UNUSED(module), PyObject *capsule)
+{
+	struct ckptfs *ckpt;
+
+	if (!to_checkpoint(capsule, &ckpt))
+		return NULL;
+	return PyBool_FromLong(packs_of(ckpt->catalog) && packs_of(ckpt->catalog)->reference);
 }
 
 static PyObject *stamp(PyObject *Py_UNUSED(module), PyObject *capsule)
@@ -233,6 +243,7 @@ PyMethodDef checkpoint_functions[] = {
 	{ "clean_path", clean_path, METH_O, NULL },
 	{ "open", open_checkpoint, METH_VARARGS, NULL },
 	{ "format", format, METH_O, NULL },
+	{ "is_delta", is_delta, METH_O, NULL },
 	{ "stamp", stamp, METH_O, NULL },
 	{ "tensor_names", tensor_names, METH_O, NULL },
 	{ "value_names", value_names, METH_O, NULL },
