@@ -159,7 +159,7 @@ static int set_block_size(struct ckptfs_options *options, const char *value,
 	TRY(parse_size("block_size", value, 4 * KIB, 4 * MIB, &size, err));
 	if (size % (4 * KIB))
 		return error_set(err, EINVAL, "block_size: %s is not a multiple of 4K", value);
-	options->engine.block_size = (uint32_t)size;
+	options->engine.request_size = (uint32_t)size;
 	return 0;
 }
 

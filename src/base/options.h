@@ -8,8 +8,8 @@ enum io_mode { IO_AUTO, IO_DIRECT, IO_BUFFERED, IO_GDS };
 /* Zero stands for the default of each. */
 struct engine_settings {
 	enum io_mode io;
-	uint32_t block_size;  /* the largest single request to storage */
-	uint32_t queue_depth; /* requests that one thread keeps in flight */
+	uint32_t request_size; /* the largest to storage: the option `block_size` */
+	uint32_t queue_depth;  /* requests that one thread keeps in flight */
 	uint32_t threads;
 	bool cache_given;
 	uint64_t cache;

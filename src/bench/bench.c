@@ -99,7 +99,7 @@ static int write_block(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct runner *runner = arg;
 	const struct target *target = runner->target;
-	uint64_t block = runner->engine->settings.block_size, at = runner->round + index * block;
+	uint64_t block = runner->engine->settings.request_size, at = runner->round + index * block;
 
 	for (uint64_t end = MIN(at + block, target->size), length; at < end; at += length) {
 		length = MIN(end - at, target->window - at % target->window);
@@ -116,14 +116,14 @@ static int write_pass(struct runner *runner, struct ckptfs_error *err)
 	const struct engine_settings *settings = &runner->engine->settings;
 	struct target *target = runner->target;
 	uint64_t round = runner->trial->sequential ?
-				 (uint64_t)settings->threads * settings->block_size :
+				 (uint64_t)settings->threads * settings->request_size :
 				 target->size;
 
 	TRY(output_reserve(&target->output, target->size, err));
 	for (runner->round = 0; runner->round < target->size; runner->round += round)
 		TRY(workers_for(
 			runner->engine->workers,
-			div_up(MIN(round, target->size - runner->round), settings->block_size),
+			div_up(MIN(round, target->size - runner->round), settings->request_size),
 			settings->threads, write_block, runner, runner->bench->progress, err));
 	runner->speed.paths =
 		fcntl(target->output.fd, F_GETFL) & O_DIRECT ? PATH_DIRECT : PATH_BUFFERED;

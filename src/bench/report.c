@@ -46,7 +46,7 @@ static struct words options_of(const struct engine_settings *settings)
 			  sprintf(options.text, "io=%s,", io_mode_names[settings->io]);
 
 	sprintf(options.text + len, "block_size=%uK,queue_depth=%u,threads=%u",
-		settings->block_size >> 10, settings->queue_depth, settings->threads);
+		settings->request_size >> 10, settings->queue_depth, settings->threads);
 	return options;
 }
 
@@ -73,7 +73,7 @@ static void add_row(struct columns *table, const struct result *result, const st
 	columns_printf(table, "%s", target ? target->path : "total");
 	columns_printf(table, "%s", target ? device_of(target).text : "");
 	columns_printf(table, "%s", io_mode_names[settings->io]);
-	columns_printf(table, "%uK", settings->block_size >> 10);
+	columns_printf(table, "%uK", settings->request_size >> 10);
 	columns_printf(table, "%u", settings->queue_depth);
 	columns_printf(table, "%u", settings->threads);
 	columns_printf(table, "%s", result->trial.sequential ? "no" : "yes");
@@ -140,7 +140,7 @@ static void add_result_json(const struct bench *bench, const struct result *resu
 	buf_printf(out,
 		   "{\"test\": \"%s\", \"io\": \"%s\", \"block_size\": %u, \"queue_depth\": %u, "
 		   "\"threads\": %u, \"overlap\": %s, \"cpu_seconds\": %.6f, ",
-		   operation_of(result), io_mode_names[settings->io], settings->block_size,
+		   operation_of(result), io_mode_names[settings->io], settings->request_size,
 		   settings->queue_depth, settings->threads,
 		   result->trial.sequential ? "false" : "true", result->cpu_seconds);
 	add_speed_json(&result->total, out);

@@ -37,7 +37,7 @@ static int measure(struct search *search, const struct trial *trial, struct resu
 
 static bool same_settings(const struct engine_settings *a, const struct engine_settings *b)
 {
-	return a->io == b->io && a->block_size == b->block_size &&
+	return a->io == b->io && a->request_size == b->request_size &&
 	       a->queue_depth == b->queue_depth && a->threads == b->threads;
 }
 
@@ -76,7 +76,7 @@ static int climb(struct search *search, struct ckptfs_error *err)
 		uint32_t unit, max, factor;
 	} knobs[] = {
 		{ offsetof(struct engine_settings, threads), 1, 256, 2 },
-		{ offsetof(struct engine_settings, block_size), 4 * KIB, 4 * MIB, 4 },
+		{ offsetof(struct engine_settings, request_size), 4 * KIB, 4 * MIB, 4 },
 		{ offsetof(struct engine_settings, queue_depth), 1, 256, 4 },
 	};
 	int improved = 0;

@@ -226,6 +226,7 @@ static int check_checkpoint(struct totals *totals, struct check *check, const ch
 	TRY(note_read(totals, catalog, path, err));
 	TRY(audit_watch(catalog, err));
 	check->catalog = check->audit.catalog = catalog;
+	check->audit.width = engine_width(check->engine, catalog);
 	TRY(cli_run_task("verifying", read_everything, check, err));
 	say_limits(check, path);
 	return catalog_check(catalog, err);
@@ -243,9 +244,7 @@ static int visit(void *arg, const char *path, struct ckptfs_error *err)
 		return error_no_memory(err);
 	totals->seen++;
 	check->engine = totals->engine;
-	check->audit = (struct audit){ .workers = check->engine->workers,
-				       .width = check->engine->settings.threads,
-				       .damaged = report };
+	check->audit = (struct audit){ .workers = check->engine->workers, .damaged = report };
 	rc = check_checkpoint(totals, check, path, err);
 	if (cli_caught_signal())
 		return error_set(err, ECANCELED, "cancelled");

@@ -13,7 +13,7 @@
 /* A connection brings some 90 MB/s after 50 ms of waiting, so it takes many to fill a fast link. */
 #define FAR_THREADS 192U
 #define FAR_THREAD_FILES 8 /* a socket, libcurl's own descriptors, and those of `cache_dir` */
-#define DEFAULT_BLOCK_SIZE MIB
+#define DEFAULT_REQUEST_SIZE MIB
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
 
@@ -68,8 +68,8 @@ static void fill_in_defaults(struct engine *engine)
 	if (!settings->threads)
 		settings->threads = DEFAULT_THREADS;
 	engine->cpus = MIN(cpus, settings->threads);
-	if (!settings->block_size)
-		settings->block_size = DEFAULT_BLOCK_SIZE;
+	if (!settings->request_size)
+		settings->request_size = DEFAULT_REQUEST_SIZE;
 	if (!settings->queue_depth)
 		settings->queue_depth = DEFAULT_QUEUE_DEPTH;
 	if (!settings->cache_given)

@@ -3,14 +3,14 @@ ckptfs_SOURCES += \
 	src/fs/config.h \
 	src/fs/daemon.c \
 	src/fs/daemon.h \
+	src/fs/directory.c \
+	src/fs/directory.h \
 	src/fs/fs.h \
 	src/fs/handle.c \
 	src/fs/handle.h \
 	src/fs/history.c \
 	src/fs/history.h \
 	src/fs/ioctl.c \
-	src/fs/layout.c \
-	src/fs/layout.h \
 	src/fs/lookup.c \
 	src/fs/lookup.h \
 	src/fs/loop.c \

@@ -92,7 +92,7 @@ static bool clashes(const char *name)
 
 	while (len && name[len - 1] == CLASH_MARK)
 		len--;
-	return layout_reserves(name, len);
+	return directory_reserves(name, len);
 }
 
 /* A symlink back to a folder on the way here would make the tree endless. */
@@ -135,7 +135,7 @@ static int lookup_child(struct fs *fs, struct node *parent, const char *shown,
 
 	snprintf(name, sizeof(name), "%s", shown);
 	if (clashes(name) && site_is_checkpoint(parent->site)) {
-		if (layout_reserves(name, strlen(name)))
+		if (directory_reserves(name, strlen(name)))
 			return -ENOENT;
 		name[strlen(name) - 1] = '\0';
 	}
@@ -184,7 +184,7 @@ static int measure(struct fs *fs, struct snapshot *snapshot, const char *name, s
 
 	if (kind_is_folder(kind) || kind == KIND_STAT)
 		return 0;
-	rc = layout_content(snapshot, fs->engine, facts->entry, name, &content, err);
+	rc = directory_content(snapshot, fs->engine, facts->entry, name, &content, err);
 	/* A box that splits a byte, or a dtype that has no place in NumPy. */
 	if ((kind == KIND_BOX || kind == KIND_NPY) && (rc == -EINVAL || rc == -ENOTSUP))
 		return -ENOENT;
@@ -199,7 +199,7 @@ static int lookup_entry(struct fs *fs, struct node *parent, struct snapshot *sna
 	struct entry entry;
 	struct facts facts;
 
-	TRY(layout_find(snapshot, parent->facts.entry, name, &entry, err));
+	TRY(directory_find(snapshot, parent->facts.entry, name, &entry, err));
 	facts = entry_facts(snapshot, entry);
 	TRY(measure(fs, snapshot, name, &facts, err));
 	return make_reply(fs, parent, name, &facts, NULL, out, err);
@@ -229,7 +229,7 @@ static int lookup_in_place(struct fs *fs, struct node *parent, const char *name,
 {
 	CLEANUP(snapshot_unrefp) struct snapshot *snapshot = NULL;
 
-	if (layout_reserves(name, strlen(name)))
+	if (directory_reserves(name, strlen(name)))
 		TRY(lookup_current(fs, parent, &snapshot, err));
 	if (snapshot)
 		return lookup_entry(fs, parent, snapshot, name, out, err);
@@ -297,10 +297,10 @@ int lookup_listed(struct fs *fs, struct handle *handle, size_t position, struct 
 		return list_child(fs, handle, handle->children.names.items[position], name, out,
 				  err);
 	position -= handle->children.names.count;
-	rc = snapshot ? layout_name(snapshot, folder, position, name, err) : 0;
+	rc = snapshot ? directory_name(snapshot, folder, position, name, err) : 0;
 	if (rc <= 0)
 		return rc;
-	TRY(layout_find(snapshot, folder, name->text, &entry, err));
+	TRY(directory_find(snapshot, folder, name->text, &entry, err));
 	facts = entry_facts(snapshot, entry);
 	out->attr = lookup_stat(node_inode(parent, name->text, facts.stamp), &facts);
 	/* The size of a manifest or a value is known only once it has been written out. */

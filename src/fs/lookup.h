@@ -3,7 +3,7 @@
 
 #include "fs/fs.h"
 
-/* Like layout_find(), these give -ENOENT with no message. */
+/* Like directory_find(), these give -ENOENT with no message. */
 
 /* Fills in a reply that holds a reference to the node. */
 int lookup_name(struct fs *fs, struct node *parent, const char *name, struct fuse_entry_param *out,

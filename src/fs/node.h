@@ -6,7 +6,7 @@
 
 #include <sys/queue.h>
 
-#include "fs/layout.h"
+#include "fs/directory.h"
 #include "fs/site.h"
 
 /* What a lookup finds. */

@@ -122,8 +122,8 @@ static int work_out_stats(fuse_req_t req, struct handle *handle, struct ckptfs_e
 	int rc;
 
 	TRY(fs_begin_call(req, handle, &call, err));
-	rc = layout_stats(handle->snapshot, fs->engine, node->facts.entry, &call.progress, &text,
-			  err);
+	rc = directory_stats(handle->snapshot, fs->engine, node->facts.entry, &call.progress, &text,
+			     err);
 	if (rc == 0 && atomic_compare_exchange_strong(&node->stats, &(struct view *){ NULL }, text))
 		text = NULL;
 	return fs_end_call(req, &call, rc, err);
@@ -166,8 +166,8 @@ static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_inf
 		return 0;
 	}
 	TRY(kind == KIND_STAT ? open_stats(req, handle, err) :
-				layout_content(handle->snapshot, fs->engine, node->facts.entry,
-					       node->name, &handle->content, err));
+				directory_content(handle->snapshot, fs->engine, node->facts.entry,
+						  node->name, &handle->content, err));
 	/* The flag rules out MAP_SHARED, and a caller's O_DIRECT works without it. */
 	info->direct_io = kind == KIND_DATA;
 	TRY(view_stream_new(handle->content.view, fs->engine,

@@ -157,7 +157,7 @@ int io_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t add
 /* Direct reads are cut at multiples of the request size in the file, as its stripes are. */
 static int cut_queue(struct io *io, struct ckptfs_error *err)
 {
-	uint64_t most = io->policy.settings->block_size;
+	uint64_t most = io->policy.settings->request_size;
 	size_t given = io->queue.count;
 
 	for (size_t i = 0; i < given; i++) {

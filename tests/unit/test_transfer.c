@@ -317,7 +317,7 @@ static const struct {
 } setups[] = {
 	{ { .io = IO_AUTO }, 0 },
 	{ { .io = IO_AUTO, .cache_given = true, .cache = 2 * SLOT_SIZE }, ENGINE_DAEMON },
-	{ { .io = IO_DIRECT, .block_size = 64 * KIB, .queue_depth = 3 }, 0 },
+	{ { .io = IO_DIRECT, .request_size = 64 * KIB, .queue_depth = 3 }, 0 },
 	{ { .io = IO_DIRECT, .queue_depth = 1, .threads = 2 }, ENGINE_DAEMON },
 };
 

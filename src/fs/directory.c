@@ -1,4 +1,4 @@
-#include "fs/layout.h"
+#include "fs/directory.h"
 
 #include <stdio.h>
 
@@ -21,7 +21,7 @@ static const struct {
 
 #define TOP_LISTED (COUNT_OF(top) - 2)
 
-bool layout_reserves(const char *name, size_t len)
+bool directory_reserves(const char *name, size_t len)
 {
 	for (size_t i = 0; i < COUNT_OF(top); i++)
 		if (strlen(top[i].name) == len && !memcmp(top[i].name, name, len))
@@ -109,14 +109,14 @@ static int find_model_file(const struct snapshot *snapshot, size_t folder, const
 	return -ENOENT;
 }
 
-/* What lies in another folder gets an empty name, which layout_find() turns down. */
+/* What lies in another folder gets an empty name, which directory_find() turns down. */
 static const char *model_file_name(const struct view_file *file, size_t folder)
 {
 	return file->parent == folder ? basename(file->name) : "";
 }
 
-int layout_find(struct snapshot *snapshot, struct entry folder, const char *name, struct entry *out,
-		struct ckptfs_error *err)
+int directory_find(struct snapshot *snapshot, struct entry folder, const char *name,
+		   struct entry *out, struct ckptfs_error *err)
 {
 	const struct catalog *catalog = snapshot->catalog;
 	struct box box;
@@ -165,8 +165,8 @@ static int name_chunk(const struct tensor *tensor, size_t position, struct entry
 	return named(name, text.data, "");
 }
 
-int layout_name(struct snapshot *snapshot, struct entry folder, size_t position,
-		struct entry_name *name, struct ckptfs_error *err)
+int directory_name(struct snapshot *snapshot, struct entry folder, size_t position,
+		   struct entry_name *name, struct ckptfs_error *err)
 {
 	const struct catalog *catalog = snapshot->catalog;
 
@@ -235,8 +235,8 @@ static int view_error(const struct ckptfs_error *error, struct view **out, struc
 	return view_text(&text, out, err);
 }
 
-int layout_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
-		 struct progress *progress, struct view **out, struct ckptfs_error *err)
+int directory_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
+		    struct progress *progress, struct view **out, struct ckptfs_error *err)
 {
 	const struct catalog *catalog = snapshot->catalog;
 	CLEANUP(buf_free) struct buf text = { 0 };
@@ -270,8 +270,8 @@ static int make_view(struct snapshot *snapshot, struct engine *engine, struct en
 	}
 }
 
-int layout_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
-		   const char *name, struct content *out, struct ckptfs_error *err)
+int directory_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
+		      const char *name, struct content *out, struct ckptfs_error *err)
 {
 	/* The snapshot may have been closed and opened again since the name was looked up. */
 	if (file.kind == KIND_MODEL_FILE || file.kind == KIND_MODEL_ERROR) {

@@ -39,13 +39,13 @@ static inline bool kind_is_folder(enum kind kind)
 }
 
 /* Whether some checkpoint's directory may have an entry of this name, `len` bytes long. */
-bool layout_reserves(const char *name, size_t len);
+bool directory_reserves(const char *name, size_t len);
 /* -ENOENT, with no message, if there is none. */
-int layout_find(struct snapshot *snapshot, struct entry folder, const char *name, struct entry *out,
-		struct ckptfs_error *err);
-/* 1 with the name at a position, which layout_find() may still turn down; 0 past the end. */
-int layout_name(struct snapshot *snapshot, struct entry folder, size_t position,
-		struct entry_name *name, struct ckptfs_error *err);
+int directory_find(struct snapshot *snapshot, struct entry folder, const char *name,
+		   struct entry *out, struct ckptfs_error *err);
+/* 1 with the name at a position, which directory_find() may still turn down; 0 past the end. */
+int directory_name(struct snapshot *snapshot, struct entry folder, size_t position,
+		   struct entry_name *name, struct ckptfs_error *err);
 
 /* A file's view, which is either the snapshot's or made for the occasion. */
 struct content {
@@ -54,12 +54,12 @@ struct content {
 };
 
 /* Of any file but a KIND_STAT. It reads no tensor. */
-int layout_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
-		   const char *name, struct content *out, struct ckptfs_error *err);
+int directory_content(struct snapshot *snapshot, struct engine *engine, struct entry file,
+		      const char *name, struct content *out, struct ckptfs_error *err);
 void content_free(struct content *content);
 /* The text of a KIND_STAT, which takes reading its whole tensor. */
-int layout_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
-		 struct progress *progress, struct view **out, struct ckptfs_error *err);
+int directory_stats(const struct snapshot *snapshot, struct engine *engine, struct entry file,
+		    struct progress *progress, struct view **out, struct ckptfs_error *err);
 
 /* The box behind a KIND_TENSOR or KIND_BOX. */
 int layout_box(const struct snapshot *snapshot, struct entry file, const char *name,
