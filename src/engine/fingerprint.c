@@ -1,6 +1,6 @@
 #include "engine/fingerprint.h"
 
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 #include "gpu/kernels.h"
 #include "plan/copy.h"
 

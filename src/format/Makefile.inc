@@ -1,6 +1,10 @@
 libcore_la_SOURCES += \
 	src/format/audit.c \
 	src/format/audit.h \
+	src/format/compare.c \
+	src/format/compare.h \
+	src/format/faults.c \
+	src/format/faults.h \
 	src/format/folder.c \
 	src/format/folder.h \
 	src/format/foreign.c \
@@ -27,8 +31,6 @@ libcore_la_SOURCES += \
 	src/format/overwrite.h \
 	src/format/ranks.c \
 	src/format/ranks.h \
-	src/format/reader.c \
-	src/format/reader.h \
 	src/format/walk.c \
 	src/format/walk.h
 

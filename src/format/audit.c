@@ -1,6 +1,6 @@
 #include "format/audit.h"
 
-#include "format/reader.h"
+#include "format/faults.h"
 #include "store/crc_log.h"
 
 int audit_watch(struct catalog *catalog, struct ckptfs_error *err)

@@ -1,5 +1,6 @@
 #include "format/format.h"
 
+#include "format/faults.h"
 #include "format/folder.h"
 #include "format/foreign.h"
 #include "format/index.h"
@@ -8,7 +9,6 @@
 #include "format/model/config.h"
 #include "format/model/loader.h"
 #include "format/pack/delta.h"
-#include "format/reader.h"
 
 /* In order of precedence. */
 static const struct format *const formats[] = { &format_mount, &format_dcp,
@@ -219,7 +219,7 @@ static int add_assets(struct catalog *catalog, const struct format *format,
 			TRY(catalog_add_asset(catalog, METADATA_ASSET, &metadata->bytes, err));
 		return assets_add_from(catalog, catalog, options->assets, err);
 	}
-	if (format == &format_mount || format == &format_pack)
+	if (format->holds_assets)
 		return 0;
 	return assets_add_nearby(catalog, catalog, folder, err);
 }

@@ -42,7 +42,8 @@ struct format {
 	int (*check_selected)(const struct catalog *catalog, struct ckptfs_error *err);
 	/* Checks what reading every tensor does not. NULL if the format has no checksums. */
 	int (*verify)(struct audit *audit, struct ckptfs_error *err);
-	bool has_crcs; /* those of zips, which reading does not check */
+	bool holds_assets; /* so none are looked for beside it */
+	bool has_crcs;	   /* those of zips, which reading does not check */
 };
 
 extern const struct format format_mount, format_dcp, format_pack, format_safetensors, format_torch,

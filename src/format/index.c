@@ -4,10 +4,11 @@
 #include <limits.h>
 #include <stdio.h>
 
+#include "format/faults.h"
 #include "format/folder.h"
+#include "format/foreign.h"
 #include "format/model/names.h"
 #include "format/overwrite.h"
-#include "format/reader.h"
 #include "format/safetensors/header.h"
 #include "parse/json.h"
 

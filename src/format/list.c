@@ -1,8 +1,8 @@
 /* Files that the caller names one by one, read as one checkpoint. */
 #include "format/list.h"
 
+#include "format/compare.h"
 #include "format/index.h"
-#include "format/reader.h"
 
 static int scan_file(struct catalog *catalog, const struct format *format, const char *path,
 		     struct shard *shard, struct ckptfs_error *err)

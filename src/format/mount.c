@@ -273,4 +273,5 @@ const struct format format_mount = {
 	.name = "mount",
 	.probe_folder = mount_probe,
 	.scan = mount_scan,
+	.holds_assets = true,
 };

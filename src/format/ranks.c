@@ -2,6 +2,8 @@
 
 #include "catalog/nesting.h"
 #include "catalog/select.h"
+#include "format/compare.h"
+#include "format/faults.h"
 
 #define ITEMS_AHEAD 256
 

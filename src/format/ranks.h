@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "format/reader.h"
+#include "format/compare.h"
 
 /* Of an item up to this size, all is fetched ahead of a comparison; of a larger one, the end. */
 #define SMALL_ITEM (64 * KIB)

@@ -263,7 +263,7 @@ bool snapshot_has_assets(const struct snapshot *snapshot, const struct path_rule
 	CLEANUP(listing_free) struct listing own = { 0 };
 	size_t known = 0;
 
-	if (!assets && (format_of(catalog) == &format_pack || format_of(catalog) == &format_mount))
+	if (!assets && format_of(catalog)->holds_assets)
 		return true;
 	if (catalog_new(catalog->path, &(struct file_guard){ admit_file, NULL, &guard }, &now,
 			NULL) < 0 ||

@@ -6,12 +6,12 @@ libcore_la_SOURCES += \
 	src/view/dcp.h \
 	src/view/fold.c \
 	src/view/fold.h \
-	src/view/layout.h \
 	src/view/manifest.c \
 	src/view/names.c \
 	src/view/names.h \
 	src/view/npy.c \
 	src/view/safetensors.c \
+	src/view/segments.h \
 	src/view/stream.c \
 	src/view/stream.h \
 	src/view/suggest.c \

@@ -1,6 +1,6 @@
 /* The file through which the library reads a mount. format/mount.h has the layout. */
 #include "catalog/nesting.h"
-#include "view/layout.h"
+#include "view/segments.h"
 
 struct writer {
 	struct view *view;

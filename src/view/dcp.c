@@ -8,7 +8,7 @@
 #include "format/folder.h"
 #include "format/torch/blob.h"
 #include "format/torch/emit.h"
-#include "view/layout.h"
+#include "view/segments.h"
 
 /* PyTorch reads a whole item into memory, however little of it a rank wants. */
 #define CHUNK_SIZE (64 * MIB)

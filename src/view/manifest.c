@@ -1,7 +1,7 @@
 /* manifest.json, with one line for each tensor and value. */
 #include "format/pack/delta.h"
-#include "view/layout.h"
 #include "view/names.h"
+#include "view/segments.h"
 #include "view/summary.h"
 
 static void add_string(struct buf *out, const char *before, const char *text)

@@ -2,7 +2,7 @@
  * npy/FQN.npy, in version 1.0 of NumPy's format: a magic string, the length of a header, the header
  * as a Python literal that ends in a newline at a multiple of 64 bytes, then the values.
  */
-#include "view/layout.h"
+#include "view/segments.h"
 
 #define MAGIC "\x93NUMPY\x01\x00"
 #define PREAMBLE 10 /* the magic string and the length */

@@ -9,7 +9,7 @@
 #include "format/model/names.h"
 #include "format/safetensors/draft.h"
 #include "parse/json.h"
-#include "view/layout.h"
+#include "view/segments.h"
 
 #define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
 #define COMPILED "_orig_mod." /* what torch.compile adds to names */

@@ -5,7 +5,7 @@
  */
 #include "view/stream.h"
 
-#include "view/layout.h"
+#include "view/segments.h"
 
 #define NEAR_WINDOWS 8
 #define MAX_WINDOWS 48 /* ahead of a server */

@@ -1,4 +1,4 @@
-#include "view/layout.h"
+#include "view/segments.h"
 
 #define MAX_VIEW_SIZE ((uint64_t)1 << 62)
 

@@ -426,6 +426,22 @@ int writer_find_sources(struct ckptfs_writer *writer, struct gpus *gpus, struct 
 	return error_prefix(err, find_gpus(writer, gpus, err), "%s", writer->file.path);
 }
 
+/* A batch that reads from a server holds a second slot meanwhile. */
+static unsigned choose_width(const struct run *run)
+{
+	const struct catalog *last = NULL;
+	unsigned width = run->gate.width;
+
+	for (size_t i = 0; i < run->writer->pieces.count; i++) {
+		const struct catalog *source = run->writer->pieces.items[i].origin.catalog;
+
+		if (source != last && catalog_is_far(source))
+			width = MAX(width, engine_width(run->engine, source) / 2);
+		last = source;
+	}
+	return width;
+}
+
 int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
 			struct progress *progress, struct ckptfs_error *err)
 {
@@ -449,7 +465,7 @@ int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames,
 	/* It gets no `progress`: a batch that was handed out must take its turn or give up. */
 	if (rc == 0)
 		rc = workers_for(engine->workers, div_up(writer->header.data_size, BATCH_SIZE),
-				 run.gate.width, step, &run, NULL, err);
+				 choose_width(&run), step, &run, NULL, err);
 	engine_release_gpus(engine, true);
 	*end = writer->compress ? run.end : run.begin + writer->header.data_size;
 	return rc;

@@ -48,8 +48,7 @@ static int folder_open(struct folder *folder, const char *path, int lock, struct
 		if (!format_is_temporary(basename(absolute)))
 			(void)TEMP_FAILURE_RETRY(flock(folder->fd, lock));
 	}
-	if (!format_survey(path, &survey, NULL) && survey.format &&
-	    !strcmp(survey.format->name, "dcp"))
+	if (!format_survey(path, &survey, NULL) && survey.format == &format_dcp)
 		return error_set(err, EEXIST,
 				 "%s: holds a DCP checkpoint, which readers would take instead",
 				 path);

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 #include "write/encoder.h"
 
 struct recall {

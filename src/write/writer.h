@@ -5,7 +5,7 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 #include "plan/request.h"
 #include "store/audience.h"
 #include "write/output.h"

@@ -39,11 +39,12 @@ def url(serve):
     assert not late
 
 
-@pytest.mark.parametrize("command", ["cat URL w", "stats URL", "export URL out"])
+@pytest.mark.parametrize("command", ["cat URL w", "stats URL", "export URL out", "pack URL out/m.pack"])
 def test_commands(url, command, tmp_path):
     arguments = command.replace("URL", url).split()
+    (tmp_path / "out").mkdir()
     run(*arguments, cwd=tmp_path)
-    shutil.rmtree(tmp_path / "out", ignore_errors=True)
+    shutil.rmtree(tmp_path / "out")
 
 
 def test_a_load_into_host_memory_from_a_mount(url, mount):

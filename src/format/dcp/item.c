@@ -1,8 +1,9 @@
 #include "format/dcp/item.h"
 
 #include "format/audit.h"
+#include "format/compare.h"
 #include "format/dcp/zstd_item.h"
-#include "format/reader.h"
+#include "format/faults.h"
 #include "format/torch/file.h"
 #include "format/torch/text.h"
 

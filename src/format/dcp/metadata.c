@@ -6,8 +6,9 @@
 #include "catalog/nesting.h"
 #include "format/dcp/item.h"
 #include "format/dcp/zstd_item.h"
+#include "format/faults.h"
 #include "format/folder.h"
-#include "format/reader.h"
+#include "format/foreign.h"
 #include "format/safetensors/header.h"
 #include "format/torch/tensor.h"
 

@@ -4,8 +4,8 @@
  * shapes, beside whatever else the model states hold.
  */
 #include "format/deepspeed/save.h"
+#include "format/faults.h"
 #include "format/folder.h"
-#include "format/reader.h"
 #include "format/torch/entries.h"
 #include "format/torch/verify.h"
 

@@ -1,7 +1,8 @@
 #include "format/deepspeed/save.h"
 
 #include "catalog/nesting.h"
-#include "format/reader.h"
+#include "format/compare.h"
+#include "format/faults.h"
 #include "format/torch/entries.h"
 
 void save_free(struct save *save)

@@ -1,6 +1,6 @@
 #include "format/pack/extents.h"
 
-#include "format/reader.h"
+#include "format/compare.h"
 
 int extents_add(struct extents *extents, const struct tensor *tensor, const struct chunk *chunk,
 		struct ckptfs_error *err)

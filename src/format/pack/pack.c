@@ -237,4 +237,5 @@ const struct format format_pack = {
 	.probe_folder = probe_folder,
 	.scan = scan,
 	.verify = verify,
+	.holds_assets = true,
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "catalog/build.h"
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 
 /* Adds one part of a save in the catalog's folder, and gives its header's checksum. */
 int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint64_t *checksum,

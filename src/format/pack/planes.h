@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 
 /* Working memory for one thread at a time. */
 struct planes;

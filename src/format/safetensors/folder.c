@@ -3,9 +3,9 @@
 #include <ctype.h>
 #include <fnmatch.h>
 
+#include "format/faults.h"
 #include "format/folder.h"
 #include "format/index.h"
-#include "format/reader.h"
 #include "format/safetensors/header.h"
 
 #define SUFFIX ".safetensors"

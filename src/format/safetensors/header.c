@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <endian.h>
 
-#include "format/reader.h"
+#include "format/foreign.h"
 
 #define PREFIX_SIZE sizeof(uint64_t)
 

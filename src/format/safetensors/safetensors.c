@@ -1,7 +1,7 @@
 /* safetensors: one file, shards with or without an index, and the files of DCP's ranks. */
 #include "catalog/nesting.h"
+#include "format/faults.h"
 #include "format/index.h"
-#include "format/reader.h"
 #include "format/safetensors/folder.h"
 #include "format/safetensors/metadata.h"
 

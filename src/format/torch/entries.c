@@ -1,6 +1,7 @@
 #include "format/torch/entries.h"
 
 #include "catalog/nesting.h"
+#include "format/faults.h"
 #include "format/ranks.h"
 #include "format/torch/array.h"
 #include "format/torch/blob.h"

@@ -3,7 +3,7 @@
 #include <endian.h>
 #include <stdio.h>
 
-#include "format/reader.h"
+#include "format/foreign.h"
 
 /* A legacy file's first pickle is this number. */
 static const char legacy_magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";

@@ -1,6 +1,7 @@
 /* torch.save: one file, shards with an index, or a file for each rank. */
 #include <fnmatch.h>
 
+#include "format/compare.h"
 #include "format/folder.h"
 #include "format/ranks.h"
 #include "format/torch/entries.h"

@@ -1,7 +1,7 @@
 #include "format/torch/verify.h"
 
+#include "format/faults.h"
 #include "format/folder.h"
-#include "format/reader.h"
 #include "format/torch/file.h"
 
 /* Where a chunk begins. */

@@ -1,4 +1,4 @@
-#include "format/pack/layout.h"
+#include "format/pack/stored.h"
 
 #include <stddef.h>
 #include <stdio.h>
