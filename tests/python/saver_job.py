@@ -181,8 +181,16 @@ def share(rank):
         with pytest.raises(KeyError, match="seen"):
             ckptfs.load_into({"same": 0, "seen": None}, saver.latest(), rank=4)
 
+        norm = nn.BatchNorm1d(3)
+        norm.running_mean += rank % 2
+        saver.save(norm, "buffers")
+        saver.wait()
+        for loader, want in (rank, rank % 2), (4, 0):
+            ckptfs.load_into(norm := nn.BatchNorm1d(3), saver.latest(), rank=loader)
+            assert_same(norm.running_mean, torch.zeros(3) + want)
+
         stage = distribute_tensor(torch.ones(4) * (rank // 2), mesh["tp"], [Shard(0)])
-        with pytest.raises(ValueError, match="'w@rank[23]': another rank holds other values"):
+        with pytest.raises(ValueError, match=r"'w@rank[23]': another rank holds other values"):
             saver.save({"w": stage}, "pipeline")
         with pytest.raises(ValueError, match="pending reduction"):
             saver.save({"w": distribute_tensor(tensors[1], mesh["tp"], [Partial()])}, "partial")
@@ -198,7 +206,7 @@ def share(rank):
 
 def shared():
     run(share, 4)
-    assert sorted(os.listdir(folder / "run")) == ["2d", "own", "shared", "shared again"]
+    assert sorted(os.listdir(folder / "run")) == ["2d", "buffers", "own", "shared", "shared again"]
 
 
 # ---- Failures ----

@@ -231,6 +231,16 @@ def test_a_mounted_bucket(tmp_path, bucket):
 @pytest.mark.parametrize("scenario", ["killed", "shared", "failing"])
 def test_on_several_ranks(tmp_path, scenario):
     python(ROOT / "tests/python/saver_job.py", scenario, tmp_path)
+    if scenario == "shared":
+        run("export", tmp_path / "run/buffers", tmp_path / "model")
+        assert not ckptfs.load(tmp_path / "model")["running_mean"].any()
+
+
+def test_a_program_may_end_right_after_its_first_save(tmp_path):
+    save = "import ckptfs; ckptfs.Saver('.', keep=1).save({{'step': {0}}}, '{0}')"
+    for step in "12":
+        python("-c", save.format(step), cwd=tmp_path)
+    assert steps(tmp_path) == ["2"] and ckptfs.load(tmp_path / "2") == {"step": 2}
 
 
 FULL_DISK = """

@@ -27,7 +27,8 @@ class Peers:
             group = dist.group.WORLD
         if group not in (None, False) and not (dist and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group: {group!r} is not a process group that this rank is in")
-        self.rank, self.size = (group.rank(), group.size()) if group else (0, 1)
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
         self._group, self._timeout = group, datetime.timedelta(seconds=timeout)
         self._link: Any = None
 

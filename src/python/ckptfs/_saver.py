@@ -124,7 +124,7 @@ class Saver:
             begun = peers.agree(lambda: self._begin(pending, state))
             if len(names := {it[0] for it in begun}) > 1:
                 raise ValueError(f"the ranks are saving different steps: {sorted(names)}")
-            own = self._sharing.own(pending.items) if peers.size > 1 else pending.items
+            own = self._sharing.own(pending.items, pending.flattener.objects)
             peers.agree(lambda: self._start(pending, own, *begun[0][1:]))
             writing = pending.writing
             threading.Thread(target=self._finish, args=[pending], daemon=False).start()

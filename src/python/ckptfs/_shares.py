@@ -2,7 +2,8 @@
 
 An entry that several ranks hold is written by one of them. They compare it first, since such
 things as a generator's state have one name on every rank and differ. Each rank then writes its own
-as NAME@rankN. A module's buffers may differ too, but a model needs a NAME: that is the first rank's.
+as NAME@rankN. A module's buffers may differ too, but a model needs a NAME, which is the
+first rank's.
 """
 
 from __future__ import annotations
@@ -215,11 +216,13 @@ class Sharing:
             if it.start is None and len(holders[it.key]) < peers.size
         }
 
-    def own(self, items: list[Item], objects: Iterable[Any] = ()) -> list[Item]:
+    def own(self, items: list[Item], objects: Iterable[Any]) -> list[Item]:
         """What this rank is to write. Whole entries get their stored names in `items` too.
 
         A box that differs from the first holder's is renamed only in the result.
         """
+        if self._peers.size == 1:
+            return items
         self._divide(items)
         peers, shares = self._peers, self._shares
         digests = peers.agree(lambda: digests_of([items[it.at] for it in shares]))

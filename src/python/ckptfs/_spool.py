@@ -88,7 +88,8 @@ def settle(
             item = stored_forms(name, item)
         elif must_spool(item):
             spool = spool or new_spool()
-            item = spool.add(name, item)
+            spool.add(name, item)
+            item = None
         settled.append((name, nesting, item))
     if not spool:
         return settled

@@ -76,7 +76,8 @@ class Stager:
         return vars(self) | {"_awaited": None, "_offered": None}
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        if torch.cuda.is_initialized():  # the other thread has other current streams
+        # The other thread has other current streams.
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             for device in range(torch.cuda.device_count()):
                 stream = torch.cuda.current_stream(device)
                 if device == torch.cuda.current_device() or stream.cuda_stream:

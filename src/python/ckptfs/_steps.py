@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import errno
@@ -11,6 +10,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor  # now: it cannot be imported during an exit
 from typing import TypeVar
 
 from . import _core
@@ -98,7 +98,7 @@ def saves_in(run: bytes, name: bytes) -> list[Step]:
 
 def look_at_each(run: bytes, look: Callable[[bytes, bytes], T]) -> dict[bytes, T]:
     names = [it for it in names_in(run) if not it.startswith(HIDDEN)]
-    with concurrent.futures.ThreadPoolExecutor(LOOKERS) as pool:
+    with ThreadPoolExecutor(LOOKERS) as pool:
         try:
             return dict(zip(names, pool.map(lambda name: look(run, name), names), strict=True))
         except RuntimeError:  # a process that is exiting gets no new threads

@@ -32,12 +32,14 @@ static void free_capsule(PyObject *capsule)
 static PyObject *new_capsule(const char *kind, struct owned **out)
 {
 	AUTO_FREE struct owned *owned = calloc(1, sizeof(*owned));
-	PyObject *capsule = owned ? PyCapsule_New(owned, kind, free_capsule) : PyErr_NoMemory();
+	PyObject *capsule = owned ? PyCapsule_New(owned, kind, free_capsule) : NULL;
 
-	if (capsule) {
-		owned->process = getpid();
-		*out = TAKE(owned);
+	if (!capsule) {
+		PyErr_NoMemory();
+		return NULL;
 	}
+	owned->process = getpid();
+	*out = TAKE(owned);
 	return capsule;
 }
 
