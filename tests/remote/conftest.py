@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import os
 
+import huggingface_hub.constants  # noqa: F401 (it keeps its settings, so it must not see ours)
 import pytest
 from remote.servers import Server, forward_to, running_minio
 

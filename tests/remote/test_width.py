@@ -39,7 +39,9 @@ def url(serve):
     assert not late
 
 
-@pytest.mark.parametrize("command", ["cat URL w", "stats URL", "export URL out", "pack URL out/m.pack"])
+@pytest.mark.parametrize(
+    "command", ["cat URL w", "stats URL", "export URL out", "pack URL out/m.pack"]
+)
 def test_commands(url, command, tmp_path):
     arguments = command.replace("URL", url).split()
     (tmp_path / "out").mkdir()
