@@ -3,7 +3,7 @@
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ckptfs
-cuda_packages=(nvidia-cuda-runtime==13.0.96 nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88)
+cuda_packages=(nvidia-cuda-runtime==13.0.96 nvidia-{cuda-nvcc,cuda-crt,nvvm}'==13.0.88')
 
 # shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(autoconf automake libtool make gcc g++ libc6-dev pkg-config fuse3 libfuse3-dev

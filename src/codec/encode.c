@@ -28,9 +28,11 @@ struct rank_format rank_format_of(enum ckptfs_dtype dtype)
 SIMD_INLINE void sample(uint32_t width, const uint8_t *data, uint32_t size,
 			uint16_t counts[4][TOPS])
 {
+	const uint32_t values = RANK_RUN / width;
+
 	for (uint32_t at = 0; at < size; at += RANK_SAMPLE * RANK_RUN) {
 #pragma GCC unroll 64
-		for (uint32_t i = 0; i < RANK_RUN / width; i++)
+		for (uint32_t i = 0; i < values; i++)
 			counts[i % 4]
 			      [rank_top(rank_item((const word32 *)(data + at), i, width), width)]++;
 	}
