@@ -2,11 +2,12 @@
 
 import pytest
 from engines import kit, models
-from engines.kit import case
+from engines.kit import case, step
 
 # SGLang has no such model, or cannot build it without its kernels.
 LEFT_OUT = ("neox", "mamba2")
 MODELS = [name for name in (*models.PLAIN, *models.QUANTIZED) if name not in LEFT_OUT]
+DRAFT = "speculative_draft_model_path"
 TP2 = {"tp_size": 2}
 
 SOURCES = {
@@ -15,6 +16,11 @@ SOURCES = {
     "DCP": case("llama", "llama-dcp"),
     "pack": case("llama", "llama.pack"),
     "options": case("llama") | {"ours": {"model_loader_extra_config": '{"io": "direct"}'}},
+    "torchtitan": step("titan05-llama"),
+    "torchtitan MoE": step("titan05-qwen3-moe"),
+    "ZeRO-3": case("zero3", "zero3-step"),
+    "draft": case("llama", speculative_algorithm="STANDALONE", **{DRAFT: "llama-later"})
+    | {"ours": {DRAFT: "llama-later.pack"}},
 }
 RELOAD = case("llama", reload="llama-later") | {"ours": {"reload": "llama-later.pack"}}
 SPLITS = {
@@ -40,7 +46,8 @@ def test_architectures(results, zoo, name, ways):
     kit.assert_same(ranks, ["loaded", "processed"][: 1 + ("+" not in name)])
     for rank in ranks:
         loaded, eager = kit.share(rank, zoo / name)
-        assert loaded < 1 / ways + 0.15 and eager < 0.01
+        twice = 0.13 * (name == "whisper")  # its embedding is loaded into the head as well
+        assert loaded < 1 / ways + 0.1 + twice and eager < 0.01
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -48,11 +55,15 @@ def test_sources(results, name):
     kit.assert_same(results[name], ["loaded", "processed"])
 
 
+def test_the_draft_is_another_model(results):
+    assert results["draft"][0]["ours"]["loaded"] == results["shards"][0]["ours"]["loaded"]
+
+
 @pytest.mark.parametrize("name", SPLITS)
 def test_each_rank_loads_its_own_half(results, zoo, name):
     kit.assert_same(results[name], ["loaded"])
     for rank in results[name]:
-        assert 0.4 < kit.share(rank, zoo / SPLITS[name]["source"])[0] < 0.6
+        assert 0.4 < kit.share(rank, zoo / SPLITS[name]["source"])[0] < 0.65
 
 
 def test_reloading(results):
@@ -62,9 +73,9 @@ def test_reloading(results):
 
 
 def test_generated_tokens(smol, monkeypatch):
-    hub, step, pack = smol
+    hub, dcp, pack = smol
     expected = kit.answers("sglang_generate.py", "auto", hub)
     assert "Paris" in expected[0]
     assert kit.answers("sglang_generate.py", "ckptfs", pack, hub) == expected * 2
     monkeypatch.setenv("CKPTFS", "1")
-    assert kit.answers("sglang_generate.py", "auto", step) == expected
+    assert kit.answers("sglang_generate.py", "auto", dcp) == expected

@@ -2,20 +2,13 @@
 
 import pytest
 from engines import kit, models
-from engines.kit import case
+from engines.kit import case, step
 from remote.servers import Server, files_of
 from support import mounted
 
 MODELS = [*models.PLAIN, *models.QUANTIZED]
 DRAFT = {"method": "draft_model", "num_speculative_tokens": 1}
 TP2 = {"tensor_parallel_size": 2}
-
-
-def step(name, **arguments):
-    """A trainer's step as it lies, which has no config."""
-    extra = {"model_loader_extra_config": {"assets": f"{name}-assets"}}
-    return case(name, **arguments) | {"ours": {"source": f"{name}-step", **extra}}
-
 
 STEPS = {f"{name} step 1": step(name) for name in models.TITAN}
 SPLIT_STEPS = {f"{name} step 2": step(name, **TP2) for name in models.TITAN}

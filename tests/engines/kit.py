@@ -27,6 +27,12 @@ def case(model, ours=None, **arguments):
     return {"source": model, "theirs": {}, "ours": {"source": ours or model}, **arguments}
 
 
+def step(name, **arguments):
+    """A trainer's step as it lies, which has no config."""
+    extra = {"model_loader_extra_config": {"assets": f"{name}-assets"}}
+    return case(name, **arguments) | {"ours": {"source": f"{name}-step", **extra}}
+
+
 def compare(job, plan, zoo):
     """Runs the plan, in which a string that names something in the zoo stands for its path."""
 

@@ -140,7 +140,9 @@ def write(folder):
     torch.manual_seed(0)
     for name, (kind, config) in PLAIN.items():
         save(name, kind, config)
-    configure(folder / "qwen3-next", full_attention_interval=4)  # as published; SGLang needs it
+    # SGLang wants the first as published models have it, and its CPU runner would add the others.
+    heads = {f"{key}_cpu": count for key, count in HYBRID.items() if key.startswith("linear_num")}
+    configure(folder / "qwen3-next", full_attention_interval=4, **heads)
     save("llama-later", *PLAIN["llama"], max_shard_size="1MB")
     for name in QUANTIZED:
         base, scheme = name.split("+")

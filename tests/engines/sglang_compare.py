@@ -16,7 +16,7 @@ from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_spec, publish
 from sglang.srt.server_args import ServerArgs
 
 SMALL = {"device": "cpu", "host": "127.0.0.1", "attention_backend": "triton"}
@@ -45,7 +45,8 @@ def as_a_worker_starts(recorders):
 def load(rank, store, source, reload=None, **arguments):
     args = ServerArgs(model_path=source, **SMALL | arguments)
     publish(args, role="weight_cache_daemon", ranks=SpawnRanks(world_rank=rank, gpu_id=rank))
-    config, recorders = ModelConfig.from_server_args(args), []
+    draft = get_spec().speculative_draft_model_path
+    config, recorders = ModelConfig.from_server_args(args, draft, is_draft_model=bool(draft)), []
     if not torch.distributed.is_initialized():
         ranks = args.tp_size * args.pp_size
         parallel_state.init_distributed_environment(ranks, rank, store, rank, "gloo")

@@ -5,10 +5,9 @@ import sglang_cpu  # noqa: F401  # isort: skip
 import json
 import sys
 
-SMALL = {"device": "cpu", "host": "127.0.0.1", "attention_backend": "torch_native"}
-SMALL |= {"sampling_backend": "pytorch", "grammar_backend": "none", "mem_fraction_static": 0.5}
-SMALL |= {"max_total_tokens": 256, "context_length": 64, "max_running_requests": 1}
-SMALL |= {"disable_overlap_schedule": True}
+SMALL = """--device cpu --host 127.0.0.1 --attention-backend torch_native --sampling-backend pytorch
+    --grammar-backend none --mem-fraction-static 0.5 --max-total-tokens 256 --context-length 64
+    --max-running-requests 1 --disable-overlap-schedule --log-level error"""
 
 
 def complete(engine):
@@ -18,11 +17,17 @@ def complete(engine):
 
 if __name__ == "__main__":  # the workers import this file too
     import sglang
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
 
-    engine = sglang.Engine(load_format=sys.argv[1], model_path=sys.argv[2], **SMALL)
+    load_plugins()  # as `sglang serve` does before it parses
+    words = ["--load-format", sys.argv[1], "--model-path", sys.argv[2], *SMALL.split()]
+    engine = sglang.Engine(server_args=prepare_server_args(words))
     try:
         complete(engine)
         for later in sys.argv[3:]:
+            while not engine.flush_cache().success:  # the answer can come before it is idle
+                pass
             updated, message, *_ = engine.update_weights_from_disk(later)
             assert updated, message
             complete(engine)
