@@ -116,6 +116,7 @@ def test_hard_numbers(tmp_path):
     assert (found["constant"]["mean"], found["constant"]["std"]) == (float(np.float32(0.1)), 0)
 
 
+@pytest.mark.slow
 def test_billions_of_elements(tmp_path):
     """A sparse file of F4 zeros, with 6 and 0.5 at each end."""
     count, path = 2**32 + 2**20, tmp_path / "x"

@@ -119,6 +119,7 @@ def test_any_box_of_a_parameter(case):
         assert data == array[tuple(box)].tobytes(), (name, text)
 
 
+@pytest.mark.torch
 def test_the_rest_of_the_state_is_there():
     import ckptfs
 
