@@ -8,6 +8,7 @@ Every parameter of every load is compared with that of transformers' first load.
 import contextlib
 import functools
 import gc
+import importlib
 
 import common
 import llms
@@ -18,7 +19,8 @@ from transformers import AutoModelForCausalLM
 
 import ckptfs  # isort: skip (common finds the build)
 
-ROWS = ["llama-cold", "moe-cold", "llama-warm", "moe-warm"]
+# On the CPU, transformers only maps the files, so it has no cold load.
+ROWS = ["llama-cold", "moe-cold"] * (DEVICE == "cuda") + ["llama-warm", "moe-warm"]
 TARGETS = {"llama-warm": 6, "moe-warm": 4}
 
 
@@ -77,6 +79,8 @@ def measure(bench, row):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
+    for module in "transformers.models.llama.modeling_llama", "ckptfs._transformers":
+        importlib.import_module(module)  # so that no cold load pays for it
     args = llms.options(__doc__, ROWS)
     with llms.benchmark(args) as results:
         for given in args.rows:
