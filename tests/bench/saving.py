@@ -74,6 +74,7 @@ def torch_cached(training, folder):
 
 
 def torch_overlapped(training, folder):
+    """In PyTorch 2.11 this stager fails when it is used again, so give it one run."""
     cuda = training.tokens.is_cuda
     stager = DefaultStager(StagingOptions(cuda, cuda, True, cuda))
 

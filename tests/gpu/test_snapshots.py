@@ -33,7 +33,7 @@ def add(client, weights, buffers, path, compress=1, offset=256, steady=()):
         (["plain"], 256, 1, UNLIMITED),
         (["plain", "host", "vmm"], 256, 0, UNLIMITED),
         (["host", "plain"], 8, 1, UNLIMITED),
-        (["plain"], 256, 1, 6 << 20),
+        pytest.param(["plain"], 256, 1, 6 << 20, id="stress on a small bound"),
         (["plain"], 256, 1, 0),
     ],
 )

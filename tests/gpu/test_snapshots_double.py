@@ -1,8 +1,10 @@
 """Snapshots with a driver that refuses or fails, and with two devices."""
 
+import errno
 import itertools
 
 import pytest
+from faults.inject import sweep
 from gpu.harness import Buffer, Client, Double, Refused, environment
 from support import run
 
@@ -62,3 +64,58 @@ def test_any_call_of_the_driver_may_fail(weights, state, tmp_path):
             if not reached:
                 break
     assert call > 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["alloc", "thread"])
+def test_memory_and_threads_may_run_out(weights, tmp_path, call):
+    array, armed, pack = weights.arrays["bf16"][:20], tmp_path / "armed", tmp_path / "a.pack"
+    for env in sweep(tmp_path, environment(), call=call, armed=armed, errno=errno.ENOMEM):
+        with Client(env) as client:
+            buffer = sources(client, array)[0]
+            armed.touch()
+            try:
+                client("staging", 1 << 40)
+                client("writer", pack, 1)
+                client("steady", b"w", buffer.number, 0, "BF16", array.shape)
+                client("start_writer")
+                client("wait_copied", 0)
+                client("finish")
+            except Refused:
+                assert not pack.exists()
+            else:
+                assert run("cat", pack, "w").stdout == array.tobytes()
+                pack.unlink()
+            armed.unlink()
+    assert not [*tmp_path.glob(".*")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [1 << 40, 72 << 20])
+def test_several_copiers_and_a_writer_that_is_dropped(weights, tmp_path, limit):
+    array = weights.arrays["bf16"]
+    with Client() as client:
+        buffers = [Buffer(client, array.nbytes, it) for it in ("plain", "host") * 7]
+        for i, buffer in enumerate(buffers):
+            buffer.expect(array ^ i, 0)
+            buffer.upload_expected()
+
+        def start():
+            client("staging", limit)
+            client("writer", tmp_path / "a.pack", 1)
+            for i, buffer in enumerate(buffers):
+                verb = "steady" if i % 3 else "source"
+                client(verb, b"w%d" % i, buffer.number, 0, "BF16", array.shape)
+            client("start_writer")
+
+        start()
+        client("close")
+        assert not [*tmp_path.glob(".*")]
+        start()
+        for flags in 1, 0:
+            assert int(client("wait_copied", flags)) <= limit
+            for buffer in buffers[:: 3 if flags else 1]:
+                buffer.wipe()
+        client("finish")
+    for i in range(len(buffers)):
+        assert run("cat", tmp_path / "a.pack", f"w{i}").stdout == (array ^ i).tobytes()
