@@ -147,7 +147,7 @@ PORTABLE void changes_apply_word(const uint8_t *changes, const struct changes_la
 		else if (kind == CHANGE_NARROW && width == 4)
 			difference = (uint32_t)(int16_t)((const word16 *)narrow)[place->narrow++];
 		else if (kind == CHANGE_NARROW)
-			difference = (uint32_t)(int8_t)narrow[place->narrow++];
+			difference = (narrow[place->narrow++] ^ 0x80U) - 0x80;
 		changes_add(values, position & ((1U << changes_position_bits(width)) - 1), width,
 			    difference);
 	}

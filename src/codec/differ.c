@@ -81,6 +81,7 @@ SIMD_INLINE void put_changes(uint32_t width, const uint8_t *before, const uint8_
 	uint8_t *narrow = changes + layout.narrow, *wide = changes + layout.wide;
 
 	for (uint32_t at = 0; at < head.count; at++) {
+		/* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): the head counts them */
 		uint32_t position = positions[at], mark = (position >> head.low_bits) + at;
 		int32_t difference = difference_at(before, after, position, width);
 		enum change_kind kind = kind_of(difference, width);

@@ -238,7 +238,7 @@ static int fetch_share(void *arg, size_t index, struct ckptfs_error *err)
 	const struct transfer *transfer = &update->transfer;
 	struct share *share = &update->shares.items[index];
 	struct tally tally = { 0 };
-	struct wanted wanted;
+	struct wanted wanted = { 0 };
 	struct io *io;
 	int rc;
 

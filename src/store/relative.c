@@ -9,7 +9,11 @@ int path_real(const char *path, char **out, struct ckptfs_error *err)
 	AUTO_FREE char *absolute = NULL, *name = NULL, *folder = NULL;
 
 	TRY(path_absolute(path, &absolute, err));
-	*out = path_is_url(absolute) ? TAKE(absolute) : realpath(absolute, NULL);
+	if (path_is_url(absolute)) {
+		*out = TAKE(absolute);
+		return 0;
+	}
+	*out = realpath(absolute, NULL);
 	if (*out)
 		return 0;
 	name = strdup(basename(absolute));
