@@ -1,4 +1,4 @@
-EXTRA_DIST += examples/average.py
+EXTRA_DIST += examples/average.py examples/sync_weights.py
 
 # Linked against the double, so that they build without a driver. They run with either.
 if HAVE_CUDA

@@ -52,8 +52,9 @@ details, starting with _commands.md_ and _mount.md_.
 	every tensor and value, by no recipe unless one is named. This and *pack* tell standard error which of the
 	model's other files they took and which they left.
 
-*pack* [--compress] [--ways _n_ --split _glob_=_dim_...] _source_ _file_
-	Write a checksummed pack.
+*pack* [--compress] [--base _base_] [--ways _n_ --split _glob_=_dim_...] _source_ _file_
+	Write a checksummed pack. With *--base* it is a delta, which stores only what differs from
+	that checkpoint and finds it by a relative path. Without, a delta is written to stand alone.
 
 *verify* _source_
 	Check structure, coverage, checksums, numbered sets of files, and that a Trainer's step can be

@@ -37,6 +37,10 @@ Run it
 	*ckptfs_load_run*(), *ckptfs_load_start*(), *ckptfs_load_wait*(), *ckptfs_load_cancel*(),
 	*ckptfs_load_report*(), *ckptfs_load_free*()
 
+Write a delta, and apply one to what an earlier load left
+	*ckptfs_writer_set_base*(), *ckptfs_marks_new*(), *ckptfs_marks_free*(), *ckptfs_load_mark*(),
+	*ckptfs_load_since*(), *ckptfs_options_defer_base*()
+
 Write a pack
 	*ckptfs_writer_new*(), *ckptfs_writer_new_part*(), *ckptfs_writer_add_tensor*(),
 	*ckptfs_writer_add_value*(), *ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*(), *ckptfs_new_save_id*(),

@@ -259,11 +259,11 @@ ROWS = {
 }
 
 # The rows that need no GPU are scripts of their own, beside scoreboard.py.
-SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack", "buckets"]
+SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack", "buckets", "deltas"]
 
 GROUPS = {
     "gpu": list(ROWS),
-    "cpu": [name for name in SCRIPTS if name != "buckets"],
+    "cpu": [name for name in SCRIPTS if name not in ("buckets", "deltas")],
     "shapes": ["small", "many", "huge", "columns", "conv", "odd"],
     "all": [*ROWS, *SCRIPTS],
 }
