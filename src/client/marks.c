@@ -196,51 +196,60 @@ static bool may_hold(const struct mark *mark)
 	return mark && mark->id && mark->asked == mark->request;
 }
 
-/* Selects the targets that still hold what the latest of their loads left, and gives its id. */
-static int select_intact(struct run *run, uint64_t *since, struct ckptfs_error *err)
+/* Selects the targets that may still hold what the latest of their loads left, and gives its id. */
+static uint64_t select_marked(struct run *run)
 {
-	size_t count = run->load->targets.count;
 	const struct mark *latest = NULL;
+	size_t count = run->load->targets.count;
 
 	for (size_t i = 0; i < count; i++)
 		if (may_hold(run->found[i]) && (!latest || run->found[i]->run > latest->run))
 			latest = run->found[i];
-	*since = latest ? latest->id : 0;
-	if (*since != run->id && !(run->id && packs_of(run->load->ckpt->catalog)->reference))
+	if (!latest || (latest->id != run->id && !packs_of(run->load->ckpt->catalog)->reference))
 		return 0;
 	for (size_t i = 0; i < count; i++)
-		if (may_hold(run->found[i]) && run->found[i]->id == *since &&
+		if (may_hold(run->found[i]) && run->found[i]->id == latest->id &&
 		    run->found[i]->target == i)
 			select_target(run, i);
-	TRY(fingerprint_requests(run->load->engine, run->requests, run->count, run->sums, err));
-	count = run->count;
-	run->count = 0;
-	for (size_t i = 0; i < count; i++)
-		if (run->sums[i] == run->found[run->indexes[i]]->fingerprint)
-			select_target(run, run->indexes[i]);
-	return 0;
+	return latest->id;
 }
 
+static int take_fingerprints(void *arg, struct progress *progress, struct ckptfs_error *err)
+{
+	const struct run *run = arg;
+
+	(void)progress;
+	return fingerprint_requests(run->load->engine, run->requests, run->count, run->sums, err);
+}
+
+/* A GPU takes the fingerprints while the processor fetches, since most of them will match. */
 static int fetch_changes(struct run *run, struct update **update, struct ckptfs_error *err)
 {
 	struct ckptfs_load *load = run->load;
-	struct transfer transfer = { .engine = load->engine,
-				     .catalog = load->ckpt->catalog,
-				     .requests = run->requests,
-				     .progress = &load->task.progress,
-				     .tally = &load->tally };
-	uint64_t since;
+	const uint64_t since = select_marked(run);
+	const struct transfer transfer = { .engine = load->engine,
+					   .catalog = load->ckpt->catalog,
+					   .requests = run->requests,
+					   .count = run->count,
+					   .progress = &load->task.progress,
+					   .tally = &load->tally };
+	struct task task = { .run = take_fingerprints, .arg = run };
+	int rc = 0, waited;
 
-	TRY(select_intact(run, &since, err));
-	transfer.count = run->count;
-	if (run->count && since != run->id)
-		TRY(blame_target(
-			run,
-			update_fetch(&transfer, since, &run->marks->hold, run->taken, update, err),
-			err));
-	for (size_t i = 0; i < run->count; i++)
-		if (since == run->id || run->taken[i])
+	if (!since)
+		return 0;
+	TRY(task_start(&task, err));
+	if (since != run->id)
+		rc = update_fetch(&transfer, since, &run->marks->hold, run->taken, update, err);
+	waited = task_wait(&task, NULL, NULL, rc < 0 ? NULL : err);
+	TRY(blame_target(run, rc, err));
+	TRY(waited);
+	for (size_t i = 0; i < run->count; i++) {
+		run->taken[i] = (run->taken[i] || since == run->id) &&
+				run->sums[i] == run->found[run->indexes[i]]->fingerprint;
+		if (run->taken[i])
 			load->targets.items[run->indexes[i]].way = CKPTFS_WAY_UPDATED;
+	}
 	for (size_t i = 0; i < load->targets.count; i++)
 		if (run->found[i] && run->found[i]->asked)
 			load->targets.items[i].way = load->targets.items[run->found[i]->target].way;
@@ -277,7 +286,7 @@ static int leave_marks(struct run *run, struct ckptfs_error *err)
 	for (size_t i = 0; i < run->load->targets.count; i++)
 		if (run->found[i] && run->found[i]->asked && run->found[i]->target == i)
 			select_target(run, i);
-	TRY(fingerprint_requests(run->load->engine, run->requests, run->count, run->sums, err));
+	TRY(take_fingerprints(run, NULL, err));
 	for (size_t i = 0; i < run->count; i++) {
 		struct mark *mark = run->found[run->indexes[i]];
 
@@ -297,7 +306,7 @@ static int write_targets(struct run *run, struct update *update, struct ckptfs_e
 		if (run->found[i])
 			run->found[i]->id = 0;
 	if (update)
-		TRY(update_apply(update, err));
+		TRY(update_apply(update, run->taken, err));
 	TRY(load_fill(load, err));
 	for (size_t i = 0; i < load->targets.count; i++) {
 		if (load->targets.items[i].way == CKPTFS_WAY_UPDATED) {

@@ -126,15 +126,15 @@ PORTABLE void changes_add(uint8_t *values, uint32_t position, uint32_t width, ui
 #endif
 }
 
-/* Applies the changes of one word of marks to FRAME_SIZE bytes, and moves `place` past them. */
+/* Applies a run of one word's marks to FRAME_SIZE bytes, and moves `place` past them. */
 PORTABLE void changes_apply_word(const uint8_t *changes, const struct changes_layout *layout,
-				 uint32_t word, struct changes_place *place, uint32_t width,
-				 uint8_t *values)
+				 uint32_t word, uint32_t marks, struct changes_place *place,
+				 uint32_t width, uint8_t *values)
 {
 	const uint32_t low_bits = ((const struct changes_head *)changes)->low_bits;
 	const uint8_t *narrow = changes + layout->narrow;
 
-	for (uint32_t marks = changes_marks(changes, word); marks; marks &= marks - 1) {
+	for (; marks; marks &= marks - 1) {
 		uint32_t at = place->at++, group = 32 * word + lowest_one(marks) - at;
 		uint32_t low = changes_bits(changes + layout->lows, at * low_bits);
 		uint32_t position = group << low_bits | (low & ((1U << low_bits) - 1));

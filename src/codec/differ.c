@@ -203,7 +203,8 @@ SIMD_INLINE uint32_t apply_as(uint32_t width, const uint8_t *restrict changes,
 	struct changes_place place = { 0 };
 
 	for (uint32_t word = 0; word < layout.mark_words; word++)
-		changes_apply_word(changes, &layout, word, &place, width, values);
+		changes_apply_word(changes, &layout, word, changes_marks(changes, word), &place,
+				   width, values);
 	return layout.length;
 }
 

@@ -30,6 +30,8 @@ struct update {
 	struct transfer transfer;
 	uint64_t since;
 	struct request *requests;
+	size_t *indexes; /* that they have for the caller */
+	const bool *taken;
 	struct plan plan;
 	ARRAY(struct share) shares;
 	pthread_mutex_t lock; /* over the hold */
@@ -84,6 +86,7 @@ void update_free(struct update *update)
 	plan_free(&update->plan);
 	free(update->shares.items);
 	free(update->requests);
+	free(update->indexes);
 	free(update);
 }
 
@@ -136,6 +139,7 @@ static int choose_requests(struct update *update, const struct transfer *given, 
 		if (!taken[i])
 			continue;
 		allowance -= costs[i].room;
+		update->indexes[update->transfer.count] = i;
 		update->requests[update->transfer.count++] = given->requests[i];
 	}
 	plan_free(&update->plan);
@@ -284,10 +288,11 @@ int update_fetch(const struct transfer *transfer, uint64_t since, struct hold *h
 	*update = (struct update){ .transfer = *transfer,
 				   .since = since,
 				   .requests = calloc(transfer->count + 1, sizeof(struct request)),
+				   .indexes = calloc(transfer->count + 1, sizeof(size_t)),
 				   .lock = PTHREAD_MUTEX_INITIALIZER,
 				   .hold = hold };
 	update->transfer.count = 0;
-	if (!update->requests)
+	if (!update->requests || !update->indexes)
 		return error_no_memory(err);
 	TRY(choose_requests(update, transfer, taken, err));
 	TRY(make_shares(update, err));
@@ -304,6 +309,7 @@ int update_fetch(const struct transfer *transfer, uint64_t since, struct hold *h
 /* ---- Applying ---- */
 
 struct applying {
+	const struct update *update;
 	const struct frame *frame;
 	struct gpu *gpu;
 	struct gpu_queue *queue;
@@ -353,8 +359,11 @@ static void add_on_host(struct applying *applying, struct copy *copy)
 static int apply_copy(void *arg, const struct request *request, struct copy *copy)
 {
 	struct applying *applying = arg;
+	const struct update *update = applying->update;
 	const struct frame *frame = applying->frame;
 
+	if (!update->taken[update->indexes[request - update->requests]])
+		return 0;
 	if (!request->gpu) {
 		if (frame->length)
 			host_decode(&applying->decoded, frame, copy);
@@ -384,9 +393,10 @@ static int apply_share(void *arg, size_t index, struct ckptfs_error *err)
 {
 	const struct update *update = arg;
 	const struct share *share = &update->shares.items[index];
-	struct applying applying = {
-		.added = { .table = share->table, .capacity = share->capacity }, .err = err
-	};
+	struct applying applying = { .update = update,
+				     .added = { .table = share->table,
+						.capacity = share->capacity },
+				     .err = err };
 	struct unit unit = share->first;
 	int rc = 0;
 
@@ -406,10 +416,11 @@ static int apply_share(void *arg, size_t index, struct ckptfs_error *err)
 	return rc;
 }
 
-int update_apply(struct update *update, struct ckptfs_error *err)
+int update_apply(struct update *update, const bool *taken, struct ckptfs_error *err)
 {
 	struct engine *engine = update->transfer.engine;
 
+	update->taken = taken;
 	return workers_for(engine->workers, update->shares.count, engine->cpus, apply_share, update,
 			   NULL, err);
 }

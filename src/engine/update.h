@@ -23,7 +23,7 @@ struct update;
  */
 int update_fetch(const struct transfer *transfer, uint64_t since, struct hold *hold, bool *taken,
 		 struct update **out, struct ckptfs_error *err);
-/* It cannot be cancelled, and fails only if a GPU does. */
-int update_apply(struct update *update, struct ckptfs_error *err);
+/* Serves those that are still `taken`. It cannot be cancelled, and fails only if a GPU does. */
+int update_apply(struct update *update, const bool *taken, struct ckptfs_error *err);
 void update_free(struct update *update);
 DEFINE_CLEANUP(struct update, update_free)

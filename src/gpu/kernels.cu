@@ -103,10 +103,10 @@ PORTABLE uint32_t lanes_before(uint32_t mine, uint32_t *carry)
 	return sum - mine;
 }
 
-/* A warp applies one frame of changes, with a lane for each word of marks. */
-PORTABLE void apply_changes(const uint8_t *changes, const struct changes_layout *layout)
+/* A warp applies its slice of each word of a frame's marks, with a lane for each word. */
+PORTABLE void apply_changes(const uint8_t *changes, const struct changes_layout *layout,
+			    uint32_t slice, uint32_t slices)
 {
-	const uint32_t width = ((const struct changes_head *)changes)->width;
 	struct changes_place passed = { 0, 0, 0 };
 
 	for (uint32_t first = 0; first < layout->mark_words; first += WARP) {
@@ -120,7 +120,7 @@ PORTABLE void apply_changes(const uint8_t *changes, const struct changes_layout 
 		place.narrow = lanes_before(mine.narrow, &passed.narrow);
 		place.wide = lanes_before(mine.wide, &passed.wide);
 		if (count)
-			changes_apply_word(changes, layout, word, &place, width, shared_frame());
+			apply_slice(changes, layout, word, place, slice, slices, shared_frame());
 	}
 }
 
@@ -131,20 +131,27 @@ PORTABLE uint32_t add_changes(uint64_t from, uint32_t length)
 	uint32_t width = 0;
 
 	while (length) {
-		uint32_t size = min(length, CHANGES_MAX), at = 0;
+		uint32_t size = min(length, CHANGES_MAX), at = 0, slices = KERNEL_SLICES;
 
 		for (uint32_t i = threadIdx.x; i < size / sizeof(uint4); i += KERNEL_THREADS)
 			vectors[FRAME_SIZE / sizeof(uint4) + i] = ((const uint4 *)from)[i];
 		__syncthreads();
 		width = ((const struct changes_head *)window)->width;
-		for (uint32_t turn = 0; at < size; turn++) {
+		/* The frames are about as long as the first, and fewer of them get more warps each.
+		 */
+		for (uint32_t first = changes_layout_of((const struct changes_head *)window).length;
+		     slices > 1 && slices * (size / first) > KERNEL_THREADS / WARP;)
+			slices /= 2;
+		for (uint32_t turn = 0; at < size; turn += slices) {
+			const uint32_t slice =
+				(threadIdx.x / WARP - turn) % (KERNEL_THREADS / WARP);
 			const struct changes_layout layout =
 				changes_layout_of((const struct changes_head *)(window + at));
 
 			if (at + layout.length > size)
 				break;
-			if (turn % (KERNEL_THREADS / WARP) == threadIdx.x / WARP)
-				apply_changes(window + at, &layout);
+			if (slice < slices)
+				apply_changes(window + at, &layout, slice, slices);
 			at += layout.length;
 		}
 		from += at;

@@ -13,6 +13,7 @@
 #define KERNEL_MOVES 54
 #define KERNEL_SOURCES 64
 #define MOVE_DIMS 3
+#define KERNEL_SLICES 8U /* the most warps that share a frame of changes */
 /* Each block of a kernel has this much shared memory: for a frame, and then for its changes. */
 #define KERNEL_SHARED (FRAME_SIZE + CHANGES_MAX)
 
@@ -92,6 +93,11 @@ PORTABLE const uint8_t *move_find(const struct gpu_move *move, uint32_t cell, co
 {
 	const uint8_t *from = frame + move->from;
 
+	/* Most moves are one row, and dividing is most of the work. */
+	if (!(move->lasts[0] | move->lasts[1])) {
+		*to += cell * move->to_strides[2];
+		return from + (size_t)cell * move->from_strides[2];
+	}
 	PORTABLE_UNROLL
 	for (int d = MOVE_DIMS - 1; d >= 0; d--) {
 		uint32_t index = d ? cell % (move->lasts[d] + 1U) : cell;
@@ -124,6 +130,19 @@ PORTABLE void move_cell(const struct gpu_move *move, uint32_t cell, const uint8_
 		else
 			*(word32 *)to = value;
 	}
+}
+
+/* Applies one of `slices` equal parts of a word of marks. `place` is that of the whole word. */
+PORTABLE void apply_slice(const uint8_t *changes, const struct changes_layout *layout,
+			  uint32_t word, struct changes_place place, uint32_t slice,
+			  uint32_t slices, uint8_t *frame)
+{
+	const uint32_t bits = 32 / slices, marks = changes_marks(changes, word);
+
+	changes_skip(changes, layout, &place, count_ones(marks & ((1U << slice * bits) - 1)));
+	changes_apply_word(changes, layout, word,
+			   marks & 0xffffffffU >> (32 - bits) << slice * bits, &place,
+			   ((const struct changes_head *)changes)->width, frame);
 }
 
 /* A cell of any size, and zeros after it. */
@@ -181,8 +200,9 @@ PORTABLE uint64_t region_mix(uint64_t bits)
 /* A cell's term of the region's sum. `bytes` is where its address leads. */
 PORTABLE uint64_t region_term(const struct gpu_region *region, const uint8_t *bytes, uint32_t cell)
 {
-	uint64_t at = cell / region->cells * region->pitch +
-		      (uint64_t)(cell % region->cells) * region->cell_size;
+	uint32_t row = region->rows > 1 ? cell / region->cells : 0;
+	uint64_t at =
+		row * region->pitch + (uint64_t)(cell - row * region->cells) * region->cell_size;
 	struct word128 value = cell_at(bytes + at, region->cell_size);
 
 	at = (region->address + at) * 0x9e3779b97f4a7c15U;

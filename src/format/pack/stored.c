@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "base/memory.h"
+
 /* This makes XXH3 choose AVX2 or AVX-512 at run time. Plain libxxhash stops at SSE2. */
 #ifdef __x86_64__
 #include <xxh_x86dispatch.h>
@@ -126,7 +128,8 @@ int pack_read_index(const struct source *source, const char *magic, struct pack_
 		TRY(check_end(source, header->index_offset + tail, err));
 	else if (source->size < sizeof(*header) + tail)
 		return lacks_trailer(source, err);
-	*index = malloc(tail + 1);
+	/* A large index takes longer to fault in than to read, unless its pages are huge. */
+	*index = tail < MIB ? malloc(tail + 1) : alloc_for_io(round_up(tail, 2 * MIB));
 	if (!*index)
 		return error_no_memory(err);
 	TRY(source_read(source, *index, tail, source->size - tail, err));

@@ -19,7 +19,9 @@ static inline uint32_t apply_as_kernel(const uint8_t *changes, uint32_t length, 
 
 			changes_skip(changes, &layout, &next,
 				     count_ones(changes_marks(changes, word)));
-			changes_apply_word(changes, &layout, word, &place, width, data);
+			for (uint32_t slice = 0; slice < KERNEL_SLICES; slice++)
+				apply_slice(changes, &layout, word, place, slice, KERNEL_SLICES,
+					    data);
 		}
 		changes += layout.length;
 	}
