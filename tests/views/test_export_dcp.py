@@ -56,6 +56,13 @@ def test_a_job_comes_back_with_its_values_and_nesting(tmp_path):
     )
 
 
+def test_a_tuple_with_tensors_loads_into_a_list(tmp_path):
+    ckptfs.save({"pair": (torch.ones(2), 3)}, tmp_path / "a.pack")
+    run("export", tmp_path / "a.pack", tmp_path / "out", "--format=dcp")
+    dcp.load(got := {"pair": [torch.zeros(2), 0]}, checkpoint_id=tmp_path / "out")
+    assert_same(got, {"pair": [torch.ones(2), 3]})
+
+
 @pytest.mark.parametrize("case", ["pt_dtypes", "pt_training", "dcp_zstd", "st_hf_sharded"])
 def test_the_corpus(tmp_path, case):
     source, expected = corpus_case(case)
