@@ -272,3 +272,17 @@ def test_a_full_disk_loses_no_step_and_an_exit_waits(tmp_path):
     assert said.splitlines() == [f"{errno.ENOSPC} 1 3 w"] * 2
     assert steps(tmp_path / "run") == ["3"]
     run("verify", tmp_path / "run/3")
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_the_summary_of_a_gpus_tensor_tells_order_and_signs(skip):
+    from ckptfs._shares import summary_of
+
+    order = torch.arange(2 * 8192 + 3)
+    swapped, flipped = order.clone(), order.clone()
+    swapped[[5, 6]] = order[[6, 5]]
+    flipped[[5, 6]] ^= -(2**63)
+    tensors = [it.view(torch.uint8)[skip:] for it in (order, order.clone(), swapped, flipped)]
+    summaries = [bytes(summary_of(it).tolist()) for it in tensors]
+    assert summaries[0] == summaries[1]
+    assert len(set(summaries)) == 3

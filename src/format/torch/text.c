@@ -49,7 +49,7 @@ int pickle_check_depth(int depth, struct ckptfs_error *err)
 static void write_float(struct buf *out, double value)
 {
 	locale_t plain, before;
-	char text[32];
+	char text[40];
 
 	if (!isfinite(value)) {
 		buf_puts(out, isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity");

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import array
 import collections
+import functools
 import hashlib
 import math
 import sys
@@ -34,6 +35,7 @@ from ._shards import dtensor_parts, full_shape, is_sharded, own_chunks
 from ._values import stored_forms
 
 ROW = 64 << 10
+SLICE = 32 << 20  # hashing takes twice this much of a GPU's memory
 
 Key = tuple[str, Dims | None, Dims | None]
 
@@ -71,17 +73,29 @@ def items_of(name: str, nesting: str, entry: Any, ranks: int) -> Iterator[Item]:
         yield Item(name, nesting, part, shape, start, spans)
 
 
+@functools.cache
+def multipliers(device: Any) -> Any:
+    """The same on every rank."""
+    torch = sys.modules["torch"]
+    stream = bytearray(hashlib.shake_128().digest(2 * ROW))
+    return torch.frombuffer(stream, dtype=torch.int64).to(device)
+
+
 def summary_of(tensor: Any) -> Any:
-    """Bytes that stand for a GPU's tensor: the sum of each 64 KiB as integers, and the rest."""
+    """Bytes that stand for a GPU's tensor: a hash of each 64 KiB, and the rest.
+
+    The hash sums each word of 32 bits times a random one of 64. Two rows that differ in any way,
+    be it only in order, agree with a chance of at most one in 2**32.
+    """
     torch = sys.modules["torch"]
     flat = tensor.view(-1).view(torch.uint8)
-    if flat.storage_offset() % 8:
-        flat = flat.clone()
-    rows = len(flat) // ROW
-    if not rows:
-        return flat
-    sums = flat[: rows * ROW].view(torch.int64).view(rows, -1).sum(1).view(torch.uint8)
-    return torch.cat([sums, flat[rows * ROW :]]) if len(flat) % ROW else sums
+    whole = len(flat) // ROW * ROW
+    hashes = []
+    for part in flat[:whole].split(SLICE) if whole else ():
+        words = (part.clone() if part.storage_offset() % 4 else part).view(torch.int32)
+        products = words.view(-1, ROW // 4) * multipliers(flat.device)
+        hashes.append(products.sum(1).view(torch.uint8))
+    return torch.cat([*hashes, flat[whole:]]) if hashes else flat
 
 
 def hash_of(data: bytes) -> int:
