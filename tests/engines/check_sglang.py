@@ -33,7 +33,7 @@ SPLITS = {
 def results(zoo):
     plan = [
         (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | {"reload": RELOAD}),
-        (2, {f"{name} 2": case(name, **TP2) for name in MODELS}),
+        (2, {f"{name} 2": case(name, **TP2) for name in MODELS} | {"delta": kit.delta(**TP2)}),
         *((2, {name: split}) for name, split in SPLITS.items()),
     ]
     return kit.compare("sglang_compare.py", plan, zoo)
@@ -70,6 +70,10 @@ def test_reloading(results):
     kit.assert_same(results["reload"], ["loaded", "processed", "reloaded"])
     ours = results["reload"][0]["ours"]
     assert ours["reloaded"] != ours["processed"]
+
+
+def test_a_delta_is_applied_in_place(results, zoo):
+    kit.assert_updated_in_place(results["delta"], zoo)
 
 
 def test_generated_tokens(smol, monkeypatch):

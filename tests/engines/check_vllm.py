@@ -36,6 +36,7 @@ SPLITS = {
 }
 STAGES = {"stages": case("llama", pipeline_parallel_size=2)}
 ONLINE = {"online": case("llama", quantization="fp8_per_tensor", **TP2)}
+DELTA = {"delta": kit.delta(sleeps=False, **TP2)}
 RELOADS = {
     "reload": case("llama", reload="llama-later", **TP2) | {"ours": {"reload": "llama-later.pack"}},
     "reload experts": case("qwen3-moe", reload="qwen3-moe", **TP2),
@@ -51,7 +52,7 @@ def results(zoo):
     halves = {f"{name} 2": case(name, **TP2) for name in MODELS}
     plan = [
         (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | STEPS | urls),
-        (2, halves | SPLITS | SPLIT_STEPS | ONLINE | RELOADS),
+        (2, halves | SPLITS | SPLIT_STEPS | ONLINE | RELOADS | DELTA),
         (2, STAGES),
     ]
     (served := zoo / "served").mkdir()
@@ -100,6 +101,10 @@ def test_reloading(results, name):
     kit.assert_same(results[name], ["loaded", "processed", "reloaded"])
     ours = results[name][0]["ours"]
     assert (ours["reloaded"] == ours["processed"]) == (name != "reload")
+
+
+def test_a_delta_is_applied_in_place(results, zoo):
+    kit.assert_updated_in_place(results["delta"], zoo)
 
 
 def test_generated_tokens(smol):

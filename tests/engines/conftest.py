@@ -37,6 +37,7 @@ def zoo(tmp_path_factory):
     models.write(folder)
     for name in "llama", "llama-later", "llama-mistied", "llama+gptq", "qwen3-moe":
         run("pack", "--compress", folder / name, folder / f"{name}.pack")
+    run("pack", folder / "llama-stepped", folder / "delta.pack", "--base", folder / "llama.pack")
     return folder
 
 

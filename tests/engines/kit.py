@@ -33,6 +33,19 @@ def step(name, **arguments):
     return case(name, **arguments) | {"ours": {"source": f"{name}-step", **extra}}
 
 
+def delta(**arguments):
+    """ckptfs starts from a pack, and reloads from a delta on it."""
+    ours = {"source": "llama.pack", "reload": "delta.pack"}
+    return case("llama", reload="llama-stepped", **arguments) | {"ours": ours}
+
+
+def assert_updated_in_place(ranks, zoo):
+    assert_same(ranks, ["loaded", "processed", "reloaded"])
+    for ours in (rank["ours"] for rank in ranks):
+        assert ours["reloaded"] != ours["processed"]
+        assert 0 < ours["reread"] < (zoo / "llama.pack").stat().st_size / 10
+
+
 def compare(job, plan, zoo):
     """Runs the plan, in which a string that names something in the zoo stands for its path."""
 

@@ -144,6 +144,11 @@ def write(folder):
     heads = {f"{key}_cpu": count for key, count in HYBRID.items() if key.startswith("linear_num")}
     configure(folder / "qwen3-next", full_attention_interval=4, **heads)
     save("llama-later", *PLAIN["llama"], max_shard_size="1MB")
+    stepped = shutil.copytree(folder / "llama", folder / "llama-stepped") / "model.safetensors"
+    tensors = {key: it.clone() for key, it in load_file(stepped).items()}
+    for tensor in tensors.values():
+        tensor.view(torch.int16).view(-1)[::47] += 1
+    save_file(tensors, stepped, {"format": "pt"})
     for name in QUANTIZED:
         base, scheme = name.split("+")
         path, tensors = shutil.copytree(folder / base, folder / name), {}

@@ -71,6 +71,8 @@ def load(rank, store, source, reload=None, **arguments):
             config.model_path = reload
             loader.load_weights_and_postprocess(model, loader._get_all_weights(config, model), CPU)
             result["reloaded"] = digests(model)
+            for recorder in recorders[1:]:
+                result["reread"] = recorder.report.disk_bytes + recorder.report.page_cache_bytes
     return result
 
 
