@@ -37,7 +37,7 @@ def own_entries(rank: int, *tables: dict[str, int]) -> dict[str, str | None]:
     """Renames this rank's NAME@rankN to NAME, and drops those of the other ranks.
 
     A rank that saved none finds no NAME, and sees them all as they are listed. A NAME that is
-    listed beside them is a module's buffer or from an older pack, and serves each rank with no entry.
+    listed beside them is a module's buffer or from an older pack, and serves ranks with no entry.
 
     Returns the listed name that has each changed name's key path; None for another rank's entry.
     """
