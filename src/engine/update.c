@@ -226,10 +226,12 @@ static int read_share(struct update *update, struct share *share, const struct w
 				room, share->frames + first, err));
 	}
 	for (size_t i = 0; i < share->count; i++) {
+		const struct frame *frame = &share->frames[i];
+
 		share->numbers[i] = wanted->traces[i].number;
 		/* A sink may take a tensor's values one at a time. */
-		if (!share->frames[i].length && frame_changes_width(&share->frames[i]) >
-							(wanted->widths[i] & -wanted->widths[i]))
+		if (!frame->length && frame->changes &&
+		    frame_changes_width(frame) > (wanted->widths[i] & -wanted->widths[i]))
 			return pack_damaged(pack, share->numbers[i],
 					    "has changes wider than its values", err);
 	}
