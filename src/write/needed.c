@@ -1,8 +1,12 @@
 #include "write/needed.h"
 
+#include "base/workers.h"
+#include "format/faults.h"
 #include "format/folder.h"
 #include "format/pack/delta.h"
 #include "store/relative.h"
+
+#define FAR_ASKERS 32
 
 /* A part is neither a checkpoint nor ever written twice. */
 static bool is_part(const char *path)
@@ -19,26 +23,59 @@ static bool has_file(const char *checkpoint, const char *path)
 	       table_get(&catalog->file_paths, path, strlen(path));
 }
 
-/* `path` lies in `home`. What cannot be read is no delta that anything could be lost from. */
-static int search(const char *folder, const char *path, const char *home, struct ckptfs_error *err)
+struct search {
+	struct listing listing;
+	const char *path, *home; /* the file, and the folder that it lies in */
+};
+
+/* What is damaged or closed to us is passed over. A failure that may pass must not cost a base. */
+static int unless_lasting(int rc, const char *path)
 {
-	CLEANUP(listing_free) struct listing listing = { 0 };
+	bool lasts = !path_is_url(path) || is_bad_content(rc) || rc == -ENOENT || rc == -EACCES ||
+		     rc == -ESTALE;
 
-	listing_read(&listing, folder, NULL);
-	for (size_t i = 0; i < listing.names.count; i++) {
-		AUTO_FREE char *other = path_join(folder, listing.names.items[i]), *base = NULL;
+	return rc == -ENOMEM || !lasts ? rc : 0;
+}
 
-		if (!other)
-			return error_no_memory(err);
-		if (is_part(other) || delta_peek_base(other, &base, NULL) < 0 || !base)
-			continue;
-		if (!strcmp(base, path) || (!strcmp(base, home) && has_file(home, path)))
-			return error_set(err, EEXIST,
-					 "%s: is needed as the base of %s; remove that first, or "
-					 "choose another name",
-					 path, other);
-	}
-	return 0;
+static int ask(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct search *search = arg;
+	AUTO_FREE char *other = path_join(search->listing.path, search->listing.names.items[index]);
+	AUTO_FREE char *base = NULL;
+
+	if (!other)
+		return error_no_memory(err);
+	if (!is_part(other))
+		TRY(unless_lasting(delta_peek_base(other, &base, err), other));
+	if (!base)
+		return 0;
+	if (strcmp(base, search->path) != 0 &&
+	    (strcmp(base, search->home) != 0 || !has_file(search->home, search->path)))
+		return 0;
+	return error_set(
+		err, EEXIST,
+		"%s: is needed as the base of %s; remove that first, or choose another name",
+		search->path, other);
+}
+
+/* A server is asked about many at once. */
+static int search_folder(const char *folder, const char *path, const char *home,
+			 struct ckptfs_error *err)
+{
+	unsigned width = path_is_url(folder) ? FAR_ASKERS : 1;
+	struct search search = { .path = path, .home = home };
+	struct workers *workers = workers_new(width);
+	int rc;
+
+	if (!workers)
+		return error_no_memory(err);
+	rc = unless_lasting(listing_read(&search.listing, folder, err), folder);
+	if (rc == 0)
+		rc = workers_for(workers, search.listing.names.count, width, ask, &search, NULL,
+				 err);
+	listing_free(&search.listing);
+	workers_free(workers);
+	return rc;
 }
 
 int refuse_if_needed(const char *path, struct ckptfs_error *err)
@@ -57,6 +94,8 @@ int refuse_if_needed(const char *path, struct ckptfs_error *err)
 		return error_no_memory(err);
 	path_to_parent(home);
 	path_to_parent(above);
-	TRY(search(home, real, home, err));
-	return path_to_parent(above) && has_file(home, real) ? search(above, real, home, err) : 0;
+	TRY(search_folder(home, real, home, err));
+	return path_to_parent(above) && has_file(home, real) ?
+		       search_folder(above, real, home, err) :
+		       0;
 }
