@@ -10,6 +10,7 @@ import pytest
 from pack import spec_reader
 from pack.helpers import flip
 from pack.steps import stepped
+from support import ROOT
 from support import run as ckptfs_command
 
 UPDATED = "updated in place"
@@ -141,6 +142,21 @@ def test_a_renamed_tensor_is_not_taken_for_the_one_that_lay_there(tmp_path):
     done = ckptfs.load_into(target, tmp_path / "0", select="x.*", strip="x.")
     ckptfs.load_into(target, tmp_path / "1", select="y.*", strip="y.", since=done)
     assert target["w"].tobytes() == states[1]["y.w"].tobytes()
+
+
+@pytest.mark.parametrize("case", ["titan05-qwen3-moe", "megatron021-llama-tp2"])
+def test_a_recipes_model_follows_its_trainer(tmp_path, case):
+    """Its tensors are cut from the stored ones, with their rows in another order."""
+    fixture = ROOT / "tests" / "recipes" / "fixtures" / case
+    with ckptfs.open(fixture / "step-1") as step:
+        first = {k: it.numpy() for k, it in step.items() if it.dtype == "F32" and it.shape}
+    save_chain(tmp_path, [first, step_of(first, 0)])
+    options = {"recipe": "auto", "assets": fixture / "assets"}
+    old, new = (ckptfs.load(tmp_path / n, framework="numpy", **options) for n in "01")
+    done = ckptfs.load_into(target := like(old), tmp_path / "0", **options)
+    done = ckptfs.load_into(target, tmp_path / "1", since=done, **options)
+    assert bits(target) == bits(new) != bits(old)
+    assert done.report.way == UPDATED
 
 
 def test_a_result_is_still_a_tuple_that_can_be_sent(tmp_path, states):
