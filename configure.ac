@@ -52,7 +52,7 @@ AC_SUBST([WERROR])
 
 # Machine code for Ampere to Blackwell, as far as this nvcc knows them, and PTX for the rest. The
 # host's compiler only preprocesses, so its version does not matter.
-AC_ARG_VAR([NVCC], [CUDA's compiler, 12.0 or newer])
+AC_ARG_VAR([NVCC], [CUDA's compiler, 12.1 or newer])
 have_nvcc=no
 AS_IF([test "$have_cuda" = yes], [AC_PATH_PROG([NVCC], [nvcc], [], [$cuda_dir/bin:$PATH])])
 AS_IF([test "$have_cuda" = yes && test -n "$NVCC"], [
@@ -62,13 +62,13 @@ AS_IF([test "$have_cuda" = yes && test -n "$NVCC"], [
 		NVCC_FLAGS="$NVCC_FLAGS,$code"
 	done
 	AC_MSG_CHECKING([whether $NVCC can build the kernels])
-	echo '__global__ void run(const __grid_constant__ int) {}' >conftest.cu
+	echo 'struct big { char c@<:@8192@:>@; }; __global__ void run(const __grid_constant__ big) {}' >conftest.cu
 	AS_IF([$NVCC -allow-unsupported-compiler -arch=sm_80 -cubin -o conftest.cubin conftest.cu >&AS_MESSAGE_LOG_FD 2>&1],
 	      [have_nvcc=yes])
 	AC_MSG_RESULT([$have_nvcc])
 ])
 AS_IF([test "$have_cuda" = yes && test "$have_nvcc" = no],
-      [AC_MSG_WARN([building without kernels, which need nvcc 12 and g++: the processor will decode])])
+      [AC_MSG_WARN([building without kernels, which need nvcc 12.1 and g++: the processor will decode])])
 AC_SUBST([NVCC_FLAGS])
 AM_CONDITIONAL([HAVE_NVCC], [test "$have_nvcc" = yes])
 

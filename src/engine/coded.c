@@ -118,27 +118,8 @@ static int borrow_slot(struct block *block, uint64_t needed)
 	return 0;
 }
 
-/* Goes lane by lane, which stay in the shared cache until the GPU reads them. 0 if not pinned. */
-static int carry_in_lanes(struct carrier *carrier)
-{
-	struct block *block = carrier->block;
-
-	for (uint64_t left = carrier->wanted; left;) {
-		uint64_t set = take_frames(&left, LANE_SIZE / FRAME_SIZE);
-		uint8_t *room;
-		int rc = uploader_take_lane(carrier->uploader, block->gpu, &room, block->err);
-
-		if (rc <= 0)
-			return rc;
-		TRY(fetch(carrier, set, room));
-		TRY(deliver(carrier, carrier->frames, set));
-		TRY(uploader_flush(carrier->uploader, block->err));
-	}
-	return 1;
-}
-
-/* Storage wants few, large requests. 0 if the slot is not pinned. */
-static int carry_at_once(struct carrier *carrier)
+/* Storage and the GPU both want few, large requests. 0 if the slot is not pinned. */
+static int carry_to_kernel(struct carrier *carrier)
 {
 	struct block *block = carrier->block;
 	bool pinned;
@@ -272,7 +253,7 @@ int coded_try_store(struct block *block)
 	if (may_keep && (!is_cached || block_gives_little(block, &block->pages)))
 		return 0;
 	if (goes_to_kernel(block))
-		rc = is_cached ? carry_in_lanes(&carrier) : carry_at_once(&carrier);
+		rc = carry_to_kernel(&carrier);
 	else if (is_cached && goes_to_host(block))
 		rc = carry_to_host(&carrier);
 	else
@@ -293,7 +274,8 @@ static int carry_decoded(struct carrier *carrier)
 	return 1;
 }
 
-/* The cache is not pinned: that takes longer than a load, and a kernel reads lanes faster. */
+/* The cache is not pinned: that takes longer than a load, and a kernel reads a fresh copy faster.
+ */
 static int carry_cached(struct block *block, const struct slot *slot)
 {
 	struct carrier carrier = carrier_of(block);
@@ -301,7 +283,7 @@ static int carry_cached(struct block *block, const struct slot *slot)
 	carrier.cached = recoded_frames(slot);
 	if (goes_to_host(block))
 		return carry_to_host(&carrier);
-	return (goes_to_kernel(block) ? carry_in_lanes(&carrier) : 0) ?: carry_decoded(&carrier);
+	return (goes_to_kernel(block) ? carry_to_kernel(&carrier) : 0) ?: carry_decoded(&carrier);
 }
 
 int coded_try_cache(struct block *block)

@@ -8,9 +8,9 @@
 #include "codec/changes.h"
 
 #define KERNEL_THREADS (FRAME_SIZE / RANK_RUN)
-/* These keep a launch's arguments within 4 KiB. */
-#define KERNEL_FRAMES 32
-#define KERNEL_MOVES 54
+/* A launch costs about as much as a dozen frames on the link, so one takes a whole block. */
+#define KERNEL_FRAMES 64
+#define KERNEL_MOVES 86
 #define KERNEL_SOURCES 64
 #define MOVE_DIMS 3
 #define KERNEL_SLICES 8U /* the most warps that share a frame of changes */

@@ -1,6 +1,8 @@
 #include "sink/kernel.h"
 
-_Static_assert(sizeof(struct gpu_delivery) <= 4096, "what a launch can take");
+_Static_assert(sizeof(struct gpu_delivery) <= 32764, "what a launch can take");
+_Static_assert(KERNEL_MOVES * sizeof(struct gpu_move) <= KERNEL_THREADS * sizeof(word64),
+	       "a thread of `update` fetches one word of them");
 
 #define WIDEST_CELL sizeof(struct word128)
 
