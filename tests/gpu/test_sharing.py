@@ -7,6 +7,7 @@ import signal
 import subprocess
 
 import pytest
+from faults.inject import faulty
 from gpu.harness import (
     MIB,
     Client,
@@ -128,18 +129,17 @@ def test_a_killed_daemon_is_an_error(client, large, store, slow, tmp_path):
     options = [f"-o{option}" for option in slow.mount_options]
     point = tmp_path / "mount"
     point.mkdir()
-    with subprocess.Popen([CKPTFS, "mount", "-f", store, point, *options], env=slow.env) as daemon:
+    env = faulty(slow.env, call="read", at=40, kill=1)  # in its third block
+    with subprocess.Popen([CKPTFS, "mount", "-f", store, point, *options], env=env) as daemon:
         try:
             wait_until(lambda: os.path.ismount(point))
             client.open(point / large.path.name)
             load = Load(client, whole(large))
             slow.begin()
             load.start()
-            wait_for_uploads(point)
-            daemon.kill()
             with pytest.raises(Refused, match=large.path.name):
                 load.wait()
-            daemon.wait()
+            assert daemon.wait() == -signal.SIGKILL
             load.buffers[0].check_guards()
         finally:
             daemon.kill()
