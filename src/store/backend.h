@@ -4,6 +4,8 @@
 #include "store/io.h"
 #include "store/path.h"
 
+#define CLEAN_ROOM 24 /* by which `clean` may lengthen a path */
+
 struct backend {
 	const char *scheme; /* NULL for local paths */
 	uint64_t gap;	    /* the largest that costs less to read than a further request does */
@@ -11,7 +13,7 @@ struct backend {
 	bool is_encoded;    /* its paths spell some characters as %XX */
 	bool is_mount;	    /* whose daemon caches, counts, and names tensors in its messages */
 
-	/* Paths. `clean` shortens one in place. Without `pin`, a clean one is absolute. */
+	/* Paths. `clean` rewrites one in place. Without `pin`, a clean one is absolute. */
 	int (*clean)(char *path, struct ckptfs_error *err);
 	int (*pin)(const char *path, char **out, struct ckptfs_error *err);
 	size_t (*top_len)(const char *path); /* of the part that has no parent */

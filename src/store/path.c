@@ -72,6 +72,7 @@ int path_clean(const char *path, char **out, struct ckptfs_error *err)
 	if (backend->scheme) {
 		path += strlen(backend->scheme) + 1;
 		buf_printf(&clean, "%s://%s", backend->scheme, path + strspn(path, "/"));
+		buf_add(&clean, (char[CLEAN_ROOM]){ 0 }, CLEAN_ROOM);
 		TRY(buf_check(&clean, err));
 		TRY(backend->clean(clean.data, err));
 		for (size_t len = strlen(clean.data); clean.data[len - 1] == '/';)
@@ -157,15 +158,19 @@ int path_remove(const char *folder, const struct string_list *names, struct ckpt
 	return backend_of(clean)->remove(&paths, err);
 }
 
-/* A hub's file may be a local copy on one machine and not on the next. */
+/*
+ * A hub's file may be a local copy on one machine and not on the next, and each process numbers the
+ * queries of web URLs for itself.
+ */
 uint64_t file_stamp(const struct file *file)
 {
 	uint64_t facts[] = { file->id.size, (uint64_t)file->id.mtime_ns };
+	const struct backend *backend = backend_of(file->path);
+	const char *name = file->path + (backend->is_encoded ? backend->top_len(file->path) : 0);
 
 	if (path_is_url(file->path))
 		facts[1] = service_of(file->path)->is_immutable ? 0 : file->id.inode;
-	return XXH3_64bits_withSeed(file->path, strlen(file->path),
-				    XXH3_64bits(facts, sizeof(facts)));
+	return XXH3_64bits_withSeed(name, strlen(name), XXH3_64bits(facts, sizeof(facts)));
 }
 
 void path_expect(const char *folder, const struct string_list *names, next_range_fn *next)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 from formats.craft import contents
+from mount.kit import noise, safetensors_bytes
 from remote.kit import put_model, reads, write_model
-from remote.servers import Reply, files_of
+from remote.servers import Reply, files_of, send_file
 from support import CORPUS, refusal, run
 
 
@@ -101,6 +102,15 @@ def test_secrets_reach_their_server_and_nothing_else(site, serve, tensors, mount
         *(f"{request.target} {request.headers['Authorization']}" for request in site.requests),
     ]
     assert not [text for text in shown if "hunter" in text or password in text]
+
+
+def test_urls_that_differ_only_in_their_queries_are_different_files(serve, tmp_path):
+    for number, query in enumerate(["", "version=1", "version=2"]):
+        (tmp_path / f"file{query}").write_bytes(safetensors_bytes({"w": noise(number, 100)}))
+    server = serve(lambda it: send_file(it, tmp_path / it.target[1:].replace("?", "")))
+    url = f"{server.url}/file"
+    for other, status in ("", 1), ("?version=1", 0), ("?version=2", 1):
+        run("diff", f"{url}?version=1", url + other, status=status)
 
 
 def test_a_name_is_never_url_syntax(site, tmp_path, mount):

@@ -1,7 +1,45 @@
-/* https:// and http://. A URL's password and query are secrets, and are no part of its path. */
+/*
+ * https:// and http://. A URL's password and query are secrets, and are no part of its path. A
+ * query may also choose the file, so the path has its number instead: https://query-1@host/file.
+ */
+#include <stdatomic.h>
+#include <stdio.h>
+
 #include "store/net/libraries.h"
 #include "store/net/memo.h"
 #include "store/net/remote.h"
+
+#define MARK "query-"
+
+static size_t mark_len(const char *at)
+{
+	size_t len = strlen(MARK);
+
+	if (strncmp(at, MARK, len) != 0)
+		return 0;
+	len += strspn(at + len, "0123456789");
+	return at[len] == '@' ? len + 1 : 0;
+}
+
+static void note_query(char *url, const char *host, char *query)
+{
+	static atomic_uint count;
+	char *start = strstr(url, "://") + 3, *end = query++, mark[CLEAN_ROOM];
+	size_t len, query_len = strlen(query);
+	unsigned number;
+
+	if (!memo_get(MEMO_LASTING, "query number", query, 0, &number, sizeof(number))) {
+		number = ++count;
+		memo_put(MEMO_LASTING, "query number", query, &number, sizeof(number));
+	}
+	while (end[-1] == '/')
+		end--;
+	*end = '\0';
+	len = (size_t)snprintf(mark, sizeof(mark), MARK "%u@", number);
+	memmove(start + len, host, (size_t)(query - host) + query_len);
+	memcpy(start, mark, len);
+	memo_put(MEMO_LASTING, "query", url, start + len + (query - host), query_len);
+}
 
 static int note_password(char *url, char *host, char *at_sign, struct ckptfs_error *err)
 {
@@ -27,6 +65,7 @@ static int clean(char *url, struct ckptfs_error *err)
 {
 	char *host = strstr(url, "://") + 3, *query, *at_sign, *colon;
 
+	host += mark_len(host);
 	at_sign = memrchr(host, '@', strcspn(host, "/?#"));
 	if (at_sign)
 		TRY(note_password(url, host, at_sign, err));
@@ -37,14 +76,8 @@ static int clean(char *url, struct ckptfs_error *err)
 		return error_set(err, EINVAL, "a URL has no host, or a port that is not a number");
 	*strchrnul(host, '#') = '\0';
 	query = strchr(host, '?');
-	if (query) {
-		char *end = query;
-
-		while (end[-1] == '/')
-			end--;
-		*end = '\0';
-		memo_put(MEMO_LASTING, "query", url, query + 1, strlen(query + 1));
-	}
+	if (query)
+		note_query(url, host, query);
 	return 0;
 }
 
@@ -52,17 +85,20 @@ static int prepare(struct http_request *request, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf query = { 0 }, password = { 0 };
 	AUTO_FREE char *path = strdup(request->name);
+	char *host;
 
 	if (!path)
 		return error_no_memory(err);
 	while (!memo_read(MEMO_LASTING, "query", path, 0, &query) && path_to_parent(path))
 		continue;
 	path[url_origin_len(path)] = '\0';
+	host = strstr(path, "://") + 3;
+	memmove(host, host + mark_len(host), strlen(host + mark_len(host)) + 1);
 	if (memo_read(MEMO_LASTING, "password", path, 0, &password))
 		http_add_header(&request->secrets, "Authorization", password.data);
 	/* Only what no URL may hold is encoded: the rest is as the user spelt it, or signed it. */
 	buf_puts(&request->url, path);
-	url_encode(&request->url, request->name + strlen(path), "%/:@!$&'()*+,;=");
+	url_encode(&request->url, request->name + url_origin_len(request->name), "%/:@!$&'()*+,;=");
 	if (query.len)
 		buf_printf(&request->url, "?%s", query.data);
 	return 0;
