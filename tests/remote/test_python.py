@@ -9,8 +9,8 @@ import sys
 
 import pytest
 from remote.kit import first
-from remote.servers import Reply
-from support import BUILD, wait_until
+from remote.servers import Reply, files_of
+from support import BUILD, CORPUS, wait_until
 
 # Python is not built with the sanitizers, so their runs leave these out along with PyTorch's.
 pytestmark = pytest.mark.torch
@@ -106,6 +106,20 @@ def test_a_replaced_object_a_fork_and_a_secret(minio, s3, model):
         assert raised.value.errno == errno.ESTALE
     with pytest.raises(FileNotFoundError):
         ckptfs.open(f"{s3}/none")
+
+
+def test_a_urls_secrets_stay_out_of_errors_and_served_names(serve):
+    import ckptfs
+    from ckptfs._engine import public_name
+    from transformers import AutoModelForCausalLM
+
+    plain = serve(files_of(CORPUS)).url + "/st_hf_sharded/ckpt"
+    url = plain.replace("//", "//me:hunter2@") + "?sig=hunter3"
+    with pytest.raises(KeyError, match=r"st_hf_sharded/ckpt: .* needs") as raised:
+        ckptfs.from_pretrained(AutoModelForCausalLM, url, exclude="*layers.0.*")
+    assert "hunter" not in str(raised.value)
+    assert public_name(url) == plain
+    assert public_name("hf://org/name@v1") == "hf://org/name@v1"
 
 
 def test_ctrl_c_while_opening(s3, proxy):

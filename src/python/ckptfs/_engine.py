@@ -15,6 +15,7 @@ import gc
 import json
 import os
 import pathlib
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,6 +46,13 @@ def split_options(config: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     """Those of an engine's loader settings that are ckptfs's, and the rest."""
     own = {key: value for key, value in config.items() if key in Options.__annotations__}
     return cast(Options, own), {key: value for key, value in config.items() if key not in own}
+
+
+def public_name(name: str) -> str:
+    """What was typed, without a web URL's password and query. Engines tell it to their clients."""
+    if not name.lower().startswith(("http:/", "https:/")):
+        return name
+    return re.sub(r"(?<=:/)(/*)[^/?#]*@|[?#].*", r"\1", name)
 
 
 def is_stand_in(name: str) -> bool:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, cast
 
+from . import _core
 from ._arguments import Options, Path, WriteOptions
 from ._checkpoint import Checkpoint, LazyTensor
 from ._hooks import hooked
@@ -25,7 +26,8 @@ class Weights:
     def __init__(
         self, source: Path | Checkpoint, strict: bool, kwargs: dict[str, Any], options: Options
     ) -> None:
-        self.origin = source.path if isinstance(source, Checkpoint) else os.fsdecode(source)
+        given = source.path if isinstance(source, Checkpoint) else source
+        self.origin = _core.clean_path(os.fsencode(given))
         self.strict, self.options = strict, options
         self.stack = contextlib.ExitStack()
         self.found: dict[tuple[str, ...], dict[str, LazyTensor] | None] = {}

@@ -43,7 +43,8 @@ def resolve_sources(arguments: Any) -> Options:
             changes["tokenizer_path"] = changes["model_path"]
         if changes["model_path"] != given and arguments.served_model_name is None:
             # To SGLang, a colon begins the name of an adapter.
-            changes["served_model_name"] = given.split("://")[-1].replace(":", "_")
+            name = _engine.public_name(given)
+            changes["served_model_name"] = name.split("://")[-1].replace(":", "_")
         if draft := arguments.speculative_draft_model_path:
             revision = arguments.speculative_draft_model_revision
             own = _engine.without_assets(options)  # a draft has its own

@@ -38,7 +38,7 @@ def resolve_sources(arguments: Any) -> None:
     find = _engine.stand_in if arguments.hf_config_path else _engine.model_stand_in
     arguments.model = find(given, arguments.revision, options)
     if arguments.model != given:
-        arguments.served_model_name = arguments.served_model_name or given
+        arguments.served_model_name = arguments.served_model_name or _engine.public_name(given)
         if arguments.tokenizer == given:
             arguments.tokenizer = arguments.model
     options = _engine.without_assets(options)  # a draft has its own
