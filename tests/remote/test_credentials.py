@@ -102,6 +102,9 @@ def test_profiles(minio, model, monkeypatch):
     assert "profile 'play' was not found" in refusal("ls", model)
     monkeypatch.setenv("AWS_PROFILE", "work")
     assert is_readable(model)
+    keys = f"[work]\naws_access_key_id: {KEY}\naws_secret_access_key : {SECRET}\n"
+    configure(keys, "AWS_SHARED_CREDENTIALS_FILE")
+    assert is_readable(model)
 
 
 def test_a_process_is_run_once_and_again_before_its_keys_expire(model, tmp_path, mount):

@@ -82,7 +82,7 @@ static const char *find(const struct aws_profiles *profiles, const struct buf *t
 
 	for (const char *at = text->data ?: "", *end; *at; at = end + !!*end) {
 		struct piece line = trim(at, end = strchrnul(at, '\n'), ""), name, value;
-		const char *equals = memchr(line.at, '=', (size_t)(line.end - line.at));
+		const char *equals = line.at + strcspn(line.at, "=:\n");
 		size_t indent = (size_t)(line.at - at);
 
 		if (line.at < line.end && *line.at == '[') {
@@ -91,7 +91,7 @@ static const char *find(const struct aws_profiles *profiles, const struct buf *t
 		}
 		if (inside && !key)
 			return "";
-		if (!inside || !equals || strchr("#;", *line.at))
+		if (!inside || equals >= line.end || strchr("#;", *line.at))
 			continue;
 		name = trim(line.at, equals, "");
 		value = trim(equals + 1, line.end, "");
