@@ -67,6 +67,14 @@ static int take_sizes(const json_t *root, struct model_config *config, struct ck
 	return 0;
 }
 
+/* transformers 5 keeps it in an object, and earlier releases at the top. */
+static double rope_theta_of(const json_t *root)
+{
+	const json_t *own = json_object_get(json_object_get(root, "rope_parameters"), "rope_theta");
+
+	return json_number_value(own ?: json_object_get(root, "rope_theta")) ?: 10000;
+}
+
 static int take_experts(const json_t *root, struct model_config *config, struct ckptfs_error *err)
 {
 	const char *count =
@@ -106,6 +114,7 @@ int model_config_read(const struct catalog *catalog, struct model_config *config
 		return error_set(err, ENOTSUP, "config.json, line %d: %s", fault.line, fault.text);
 	TRY(find_architecture(root, config, err));
 	TRY(take_sizes(root, config, err));
+	config->rope_theta = rope_theta_of(root);
 	config->features = config->architecture->features & ~(unsigned)HAS_EXPERTS;
 	if (!json_is_true(json_object_get(root, "tie_word_embeddings")))
 		config->features |= HAS_OWN_HEAD;

@@ -10,6 +10,7 @@ struct model_config {
 	int64_t sizes[SIZE_COUNT];
 	unsigned features; /* without those that differ among layers */
 	bool is_quantized, needs_head;
+	double rope_theta;
 	bool has_experts[MAX_LAYERS];
 };
 

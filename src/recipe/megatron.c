@@ -14,16 +14,21 @@ static pickle_ref argument(const struct pickle *pickle, pickle_ref args, const c
 	return 0;
 }
 
-static int check_count(const struct pickle *pickle, pickle_ref args, const char *name,
-		       int64_t wanted, struct ckptfs_error *err)
+static int check_number(const struct pickle *pickle, pickle_ref args, const char *name,
+			double wanted, struct ckptfs_error *err)
 {
-	int64_t saved;
+	pickle_ref value = argument(pickle, args, name);
+	double saved = wanted;
+	int64_t whole;
 
-	if (!pickle_int(pickle, argument(pickle, args, name), &saved) || saved == wanted)
+	if (pickle_int(pickle, value, &whole))
+		saved = (double)whole;
+	else if (pickle_type(pickle, value) == PICKLE_FLOAT)
+		memcpy(&saved, pickle_body(pickle, value), sizeof(saved));
+	if (saved == wanted)
 		return 0;
-	return error_set(err, ENOTSUP,
-			 "it was trained with %s %" PRId64 ", but config.json has %" PRId64, name,
-			 saved, wanted);
+	return error_set(err, ENOTSUP, "it was trained with %s %.15g, but config.json has %.15g",
+			 name, saved, wanted);
 }
 
 static int judge(const struct pickle *pickle, pickle_ref args, const struct model_config *config,
@@ -37,11 +42,14 @@ static int judge(const struct pickle *pickle, pickle_ref args, const struct mode
 	for (size_t i = 0; i < COUNT_OF(unknown); i++)
 		if (pickle_is_true(pickle, argument(pickle, args, unknown[i])))
 			return error_set(err, ENOTSUP, "it was trained with %s", unknown[i]);
-	TRY(check_count(pickle, args, "num_attention_heads", config->sizes[SIZE_HEADS], err));
-	TRY(check_count(pickle, args,
-			!grouped || pickle_is_true(pickle, grouped) ? "num_query_groups" :
-								      "num_attention_heads",
-			config->sizes[SIZE_GROUPS], err));
+	TRY(check_number(pickle, args, "rotary_base", config->rope_theta, err));
+	TRY(check_number(pickle, args, "rotary_percent", 1, err));
+	TRY(check_number(pickle, args, "num_attention_heads", (double)config->sizes[SIZE_HEADS],
+			 err));
+	TRY(check_number(pickle, args,
+			 !grouped || pickle_is_true(pickle, grouped) ? "num_query_groups" :
+								       "num_attention_heads",
+			 (double)config->sizes[SIZE_GROUPS], err));
 	return pickle_is_true(pickle, argument(pickle, args, "rotary_interleaved"));
 }
 

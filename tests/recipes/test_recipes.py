@@ -124,6 +124,25 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, case, changes, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.torch
+def test_megatrons_saved_rotary_settings_must_be_the_configs(tmp_path):
+    import torch
+
+    source, assets = source_of("megatron015-qwen3-tied-interleaved")
+    step = shutil.copytree(source, tmp_path / "step")
+
+    def trained_with(**settings):
+        common = torch.load(source / "common.pt", weights_only=False)
+        vars(common["args"]).update(settings)
+        torch.save(common, step / "common.pt")
+        return "export", step, tmp_path / "out", assets
+
+    cause = "rotary_base 1000000, but config.json has 10000"
+    assert cause in refusal(*trained_with(rotary_base=1000000))
+    assert "rotary_percent 0.5, but" in refusal(*trained_with(rotary_percent=0.5))
+    run(*trained_with(rotary_base=10000, rotary_percent=1.0))
+
+
 def test_without_a_config_only_the_stored_names_are_given(tmp_path, mount):
     source = shutil.copytree(FIXTURES / "titan02-llama/step-1", tmp_path / "run/step-1")
     assert "no config.json" in refusal("export", source, tmp_path / "out")
