@@ -235,6 +235,15 @@ def fail_on_one_rank(rank):
         assert caught.value.errno == errno.EFBIG
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert ckptfs.load(saver.latest())["step"] == 1
+    if rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    saver.save(noise(2), "2")
+    if not rank:  # the ranks stay in step though only one has waited
+        with pytest.raises(OSError):
+            saver.wait()
+    with pytest.raises(OSError):
+        saver.save({}, "never")
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     saver.save(noise(3), "3")
     dist.destroy_process_group()
 

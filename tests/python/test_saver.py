@@ -193,6 +193,15 @@ def test_latest_goes_by_no_clock_and_passes_over_what_is_not_whole(tmp_path, cap
     assert saver.latest() == str(tmp_path / "e") and not (tmp_path / "d").exists()
 
 
+def test_savers_that_take_turns_in_a_folder_keep_one_order(tmp_path):
+    with ckptfs.Saver(tmp_path) as usual, ckptfs.Saver(tmp_path) as rare:
+        for name in "best", "1", "2", "3", "best":
+            saver = rare if name == "best" else usual
+            saver.save({}, name)
+            saver.wait()
+            assert usual.latest() == str(tmp_path / name)
+
+
 def test_bad_input_is_refused_at_once_and_leaves_nothing(tmp_path):
     for wrong in {"keep": 0}, {"staging": "much"}, {"io": "fast"}:
         with pytest.raises(ValueError, match=next(iter(wrong))):
@@ -208,6 +217,9 @@ def test_bad_input_is_refused_at_once_and_leaves_nothing(tmp_path):
             saver.save({"w": torch.ones(3, device="meta")}, "a")
         with pytest.raises(TypeError, match="'f' cannot be pickled"):
             saver.save({"f": lambda: 0}, "a")
+        reused = torch.zeros(3)
+        with pytest.raises(TypeError, match="an iterator"):
+            saver.save(((f"w{i}", reused.fill_(i)) for i in range(2)), "a")
     assert not steps(tmp_path)
     with pytest.raises(ValueError, match="closed"):
         saver.save({}, "a")

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, Unpack
 
 from . import _core, _steps
@@ -21,6 +21,8 @@ from ._steady import Steady
 from ._writing import Writing
 
 USUAL_DELTAS, MOST_DELTAS = 16, 64
+
+_numbers: dict[bytes, int] = {}  # the last that any Saver here has given out, by folder
 
 
 class Pending:
@@ -118,7 +120,8 @@ class Saver:
         """
         if self._staging is None or self._process != os.getpid():
             raise ValueError("the saver is closed, or belongs to the process that forked this one")
-        self.wait()
+        if self._pending:
+            self._pending.ended.wait()
         pending, peers = Pending(name), self._peers
         try:
             begun = peers.agree(lambda: self._begin(pending, state))
@@ -140,6 +143,12 @@ class Saver:
             raise
 
     def _begin(self, pending: Pending, state: Any) -> tuple[str, bytes, int, bytes | None]:
+        self.wait()  # here, so that it raises also on a rank that has had the failure from wait()
+        if isinstance(state, Iterator):
+            raise TypeError(
+                "cannot snapshot an iterator, which may change what it has yielded: "
+                "give a module or a dict, or use ckptfs.save"
+            )
         name = _steps.check_name(pending.name)
         for entry in named_entries(state, pending.flattener):
             pending.items += items_of(*entry, self._peers.size)
@@ -201,7 +210,7 @@ class Saver:
         if pending.step:
             if self._number is None:
                 self._number = max((it.number for it in _steps.steps_in(self._run)), default=0)
-            self._number += 1
+            self._number = _numbers[self._run] = max(self._number, _numbers.get(self._run, 0)) + 1
             pending.step.announce(self._number)
         assert pending.writing
         pending.writing.finish()
