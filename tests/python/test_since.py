@@ -135,6 +135,26 @@ def test_overlapping_destinations_end_as_in_a_plain_load(tmp_path, states):
         flip(tmp_path / "3", offset + 20)
 
 
+def test_the_report_tells_of_an_update_beside_a_larger_load(tmp_path, states):
+    class Schedule:  # it parts the load in two
+        def state_dict(self):
+            return {"at": 0}
+
+        def load_state_dict(self, state):
+            pass
+
+    def job(state):
+        return {"a": state["a"], "schedule": Schedule(), "b": state["b"]}
+
+    (run := tmp_path / "run").mkdir()
+    save_chain(run, [job(it) for it in states[:2]])
+    done = ckptfs.load_into(job(target := like(states[0])), run / "0")
+    target["a"][0] += 1
+    done = ckptfs.load_into(job(target), run / "1", since=done)
+    assert bits(target) == bits(states[1])
+    assert UPDATED in done.report.way
+
+
 def test_a_renamed_tensor_is_not_taken_for_the_one_that_lay_there(tmp_path):
     first = arrays(0, **{"x.w": (300, 300), "y.w": (300, 300)})
     states = save_chain(tmp_path, [first, step_of(first, 0)])

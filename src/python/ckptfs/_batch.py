@@ -23,6 +23,8 @@ from ._arrays import (
 )
 from ._overlap import Footprint, clusters, footprint, turns
 
+UPDATED = "updated in place"  # as the library words it
+
 
 class Report(NamedTuple):
     """How a load went."""
@@ -274,10 +276,13 @@ class Tally:
         return advance
 
     def add(self, report: Report) -> None:
-        """The way is that of the larger part."""
+        """The way is that of the larger part, and says if any part was updated in place."""
         sums = map(operator.add, self.report[:-2], report[:-2])
         larger = report if report.bytes >= self.report.bytes else self.report
-        self.report = Report._make([*sums, larger.way, larger.fallback])
+        way = larger.way
+        if UPDATED in self.report.way + report.way and UPDATED not in way:
+            way += f", {UPDATED}"
+        self.report = Report._make([*sums, way, larger.fallback])
 
 
 def copy_into(handle: _core.Handle, request: Request) -> None:
