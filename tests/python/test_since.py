@@ -300,6 +300,33 @@ def test_a_model_gives_the_trainers_logits(tmp_path, hooked):
 
 @pytest.mark.torch
 @pytest.mark.slow
+def test_a_bad_delta_leaves_a_model_whose_hook_parts_the_load(tmp_path):
+    import torch
+    from python.helpers import DEVICE, assert_same
+
+    def new_model():
+        layers = (torch.nn.Linear(512, 512) for _ in range(2))
+        return torch.nn.Sequential(*layers).to(DEVICE, torch.bfloat16)
+
+    trainer, follower = new_model(), new_model()
+    follower[0].register_load_state_dict_post_hook(lambda *_: None)
+    ckptfs.save(trainer, tmp_path / "0")
+    done = ckptfs.load_into(follower, tmp_path / "0")
+    trainer[0].weight.data[::7, ::9] += 0.01
+    trainer[1].weight.data.normal_()
+    ckptfs.save(trainer, delta := tmp_path / "1", base=tmp_path / "0")
+    before = {name: it.clone() for name, it in follower.state_dict().items()}
+    flip(delta, at := delta.stat().st_size * 3 // 4)
+    with pytest.raises(OSError, match="checksum"):
+        ckptfs.load_into(follower, delta, since=done)
+    assert_same({**follower.state_dict()}, before)
+    flip(delta, at)
+    assert UPDATED in ckptfs.load_into(follower, delta, since=done).report.way
+    assert_same(follower.state_dict(), trainer.state_dict())
+
+
+@pytest.mark.torch
+@pytest.mark.slow
 def test_an_engines_reload_updates_its_plain_copies(tmp_path, states, monkeypatch):
     import torch
     from ckptfs import _engine

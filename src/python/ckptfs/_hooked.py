@@ -13,7 +13,7 @@ from ._builder import Builder
 from ._modules import EXTRA_STATE, Exposure, is_lazy, paths_to
 from ._shards import is_sharded
 from ._stored import Stored, on_cpu
-from ._writes import Source, Writes
+from ._writes import Fill, Source, Writes
 
 if TYPE_CHECKING:
     from ._replay import Replay
@@ -36,6 +36,7 @@ class Hooked:
         self.fills = self.builder.fills
         self.ready: dict[str, Any] = {}  # the items that are read beforehand
         self.unread: dict[str, Source] = {}
+        self.expected: list[Fill] = []  # where those will go, unless its code does otherwise
         self.members: dict[str, list[str]] = collections.defaultdict(list)  # of stored containers
         doubts = [key for key, source in entries.items() if not self.add(key, source)]
         absent = [key for key in state if key not in self.ready and key not in self.unread]
@@ -63,6 +64,8 @@ class Hooked:
         model = like if is_shard else on_cpu()
         if not self.exposure.shows(key) and (is_dtensor(like) or not is_shard):
             self.unread[key] = lazy
+            if like is not None and fits and not like.is_meta:
+                self.expected.append((source, like))
         elif isinstance(source, str):
             self.ready[key] = self.builder.leaf(source, model)
         else:

@@ -223,7 +223,7 @@ class Loader:
             filled = set(map(memory_of, arrays))
             self.stored.missing += [name for name, it in self.absent if memory_of(it) not in filled]
 
-    def write(self, writes: Writes) -> None:
+    def write(self, writes: Writes, follows: bool) -> None:
         hooked = [it for it in self.steps if isinstance(it, Hooked)]
         if not hooked:  # one plan is faster than two
             self.steps[0][:0], self.fresh = self.fresh, []  # type: ignore[index]
@@ -233,6 +233,10 @@ class Loader:
         batches = {id(it): writes.plan(it) for it in steps if isinstance(it, list)}
         for batch in batches.values():
             batch.check(alone=len(steps) == 1)
+        for it in hooked:  # its copies are not all checked together with the first write
+            if follows and (it.exposure.awaited or len(steps) > 1):
+                with writes.plan(it.expected) as batch:
+                    batch.check(alone=False)
         if self.fresh:
             writes.run(writes.plan(self.fresh))
 
@@ -315,7 +319,7 @@ def load_into(
             team.begin(checkpoint)
             new_batch = new_batch if follows else team.batch
         with Writes(checkpoint, as_callback(progress), new_batch) as writes:
-            loader.write(writes)
+            loader.write(writes, follows)
         if team:
             team.end()
         undo.pop_all()
