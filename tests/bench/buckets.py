@@ -19,9 +19,9 @@ import warnings
 import common
 import torch
 import torch.distributed.checkpoint as dcp
+from common import CKPTFS, MIB
 from board import models, savers
 from board.slow_s3 import DELAY, slow_s3
-from common import CKPTFS, MIB
 from safetensors import safe_open
 from safetensors.torch import save_file
 

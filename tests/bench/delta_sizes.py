@@ -8,8 +8,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import ckptfs
 import common
+import ckptfs
 import numpy as np
 import torch
 import transformers

@@ -13,8 +13,8 @@ import time
 import types
 from pathlib import Path
 
-import ckptfs
 import common
+import ckptfs
 import torch
 from board import device, loaders
 from board.models import all_models

@@ -10,8 +10,8 @@ import struct
 
 import common
 import numpy as np
-from board.ceilings import write_speed
 from common import CKPTFS, MIB, make_cold, make_warm, run_timed, size_of
+from board.ceilings import write_speed
 
 SHAPE = (4096, 4096)
 TENSOR_BYTES = 32 * MIB

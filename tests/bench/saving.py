@@ -14,6 +14,7 @@ import time
 import warnings
 from pathlib import Path
 
+import common  # noqa: F401
 import ckptfs
 import torch
 import torch.distributed.checkpoint as dcp
