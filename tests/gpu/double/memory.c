@@ -84,8 +84,9 @@ static void release_bytes(const struct region *region)
 {
 	if (region->kind == REGION_PLAIN)
 		handle_of(region)->seal = 0;
+	/* Unlike shmdt(), this tells ThreadSanitizer that the addresses may be used again. */
 	if (region->kind == REGION_PLAIN || region->kind == REGION_IMPORT)
-		shmdt(handle_of(region));
+		munmap(handle_of(region), sizeof(*handle_of(region)) + region->size);
 	else if (region->kind != REGION_PINNED)
 		free(region->bytes);
 }
