@@ -340,8 +340,7 @@ static void add_on_host(struct applying *applying, struct copy *copy)
 	uint8_t *values = applying->decoded.data;
 	struct copy back;
 
-	if (copy->ndim == 1 && copy_has_rows(copy) && copy_bytes(copy) == FRAME_SIZE &&
-	    copy->to % FRAME_ALIGN == 0) {
+	if (host_is_whole_frame(copy)) {
 		changes_apply(frame->changes, frame->changes_length, as_pointer(copy->to));
 		return;
 	}

@@ -218,12 +218,17 @@ void host_copy(struct copy *copy)
 	}
 }
 
+bool host_is_whole_frame(const struct copy *copy)
+{
+	return copy->ndim == 1 && copy_has_rows(copy) && copy_bytes(copy) == FRAME_SIZE &&
+	       copy->to % FRAME_ALIGN == 0;
+}
+
 void host_decode(struct host_frame *decoded, const struct frame *frame, struct copy *copy)
 {
 	bool is_plain = !frame->coded && !frame->changes_length;
 
-	if (!is_plain && copy->ndim == 1 && copy_has_rows(copy) && conversion_is_copy(copy->how) &&
-	    copy_bytes(copy) == FRAME_SIZE && copy->to % FRAME_ALIGN == 0) {
+	if (!is_plain && host_is_whole_frame(copy) && conversion_is_copy(copy->how)) {
 		frame_decode(frame, as_pointer(copy->to));
 		return;
 	}

@@ -15,3 +15,5 @@ struct host_frame {
 
 /* The same for a copy whose `from` is an offset in a frame. */
 void host_decode(struct host_frame *decoded, const struct frame *frame, struct copy *copy);
+/* Whether a codec can work on the destination itself: it takes all of a frame, and is aligned. */
+bool host_is_whole_frame(const struct copy *copy);

@@ -28,7 +28,6 @@ def installed(tmp_path_factory):
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("CKPTFS", None)
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job compiles the engine anew
 
 
 @pytest.fixture(scope="session")

@@ -78,6 +78,11 @@ int pack_damaged(const struct pack *pack, uint64_t number, const char *cause,
 			 (uint64_t)pack_frame_at(pack, number)->offset, cause);
 }
 
+static int misplaced(const struct pack *pack, uint64_t number, struct ckptfs_error *err)
+{
+	return pack_damaged(pack, number, "has an impossible place, length or codec", err);
+}
+
 static int check_sum(const struct pack *pack, uint64_t number, const void *stored,
 		     struct ckptfs_error *err)
 {
@@ -156,7 +161,7 @@ static int add_frame(struct group *group, uint64_t number, uint8_t *data, struct
 
 	if (offset < group->end || offset + length > pack->header.index_offset || length > size ||
 	    !can_lie_at(codec, offset, length))
-		return pack_damaged(pack, number, "has an impossible place, length or codec", err);
+		return misplaced(pack, number, err);
 	if (!data && codec != PACK_RANKS) {
 		data = group->room.next;
 		group->room = (struct area){ data + size, 0 };
@@ -277,7 +282,7 @@ int pack_check_changes(const struct pack *pack, uint64_t number, struct ckptfs_e
 	if (!(pack->header.features & PACK_FEATURE_DELTA) || length > CHANGES_MAX ||
 	    (frame->offset | length) % FRAME_ALIGN ||
 	    frame->offset + length > pack->header.index_offset)
-		return pack_damaged(pack, number, "has an impossible place, length or codec", err);
+		return misplaced(pack, number, err);
 	return 0;
 }
 
@@ -297,8 +302,7 @@ int pack_read_changes(const struct pack *pack, struct io *io, const struct span 
 		uint32_t length = pack_frame_length(frame);
 
 		if (frame->offset < group.scratch.end)
-			return pack_damaged(pack, number,
-					    "has an impossible place, length or codec", err);
+			return misplaced(pack, number, err);
 		changes[got] =
 			(struct frame){ add_coded(&group, &group.scratch, frame->offset, length),
 					length, .coded = true };
