@@ -8,5 +8,5 @@ $(MAN_PAGES): %: %.scd
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && scdoc <$< >$@.tmp && mv $@.tmp $@
 
 dist_doc_DATA = $(wildcard $(srcdir)/docs/*.md $(srcdir)/docs/*.svg)
-EXTRA_DIST += $(MAN_PAGES:=.scd)
+EXTRA_DIST += $(MAN_PAGES:=.scd) tests/docs
 CLEANFILES += $(MAN_PAGES)

@@ -1,0 +1,53 @@
+"""What holds for every page of the manual."""
+
+import itertools
+import re
+import urllib.parse
+
+import pytest
+from markdown_it import MarkdownIt
+from support import ROOT
+
+from docs import pages
+
+MARKDOWN = [page for page in pages.PAGES if page.endswith(".md")]
+CODE = re.compile(r"^(\$ |ckptfs [a-z]+ |sudo |import |#include)|ckptfs[._]\w+\(| 0 0$", re.M)
+
+
+def parsed(path):
+    return MarkdownIt("commonmark").enable("table").parse(path.read_text())
+
+
+def anchors(path):
+    """As GitHub names the headings."""
+    tokens, found = parsed(path), []
+    for opening, heading in itertools.pairwise(tokens):
+        if opening.type == "heading_open":
+            text = "".join(part.content for part in heading.children)
+            found.append(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-"))
+    return {f"{name}-{n}" if n else name for name in found for n in range(found.count(name))}
+
+
+@pytest.mark.parametrize("name", MARKDOWN)
+def test_links_lead_somewhere(name):
+    path, broken = ROOT / name, []
+    for token in (part for it in parsed(path) for part in it.children or []):
+        link = token.attrs.get("href") or token.attrs.get("src")
+        if link and not (url := urllib.parse.urlsplit(link)).scheme:
+            target = path.parent / url.path if url.path else path
+            if not target.exists() or (url.fragment and url.fragment not in anchors(target)):
+                broken.append(link)
+    assert not broken
+
+
+@pytest.mark.parametrize("name", MARKDOWN)
+def test_every_block_is_found(name):
+    lines = {it.map[0] + 2 for it in parsed(ROOT / name) if it.type in ("fence", "code_block")}
+    assert lines <= {block.line for block in pages.blocks(name)}
+
+
+@pytest.mark.parametrize("name", MARKDOWN)
+def test_no_code_passes_for_data(name):
+    for block in pages.blocks(name):
+        if block.language in pages.DATA:
+            assert not CODE.search(block.text), block
