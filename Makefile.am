@@ -14,7 +14,9 @@ libcore_la_LIBADD = $(LIB_LIBS) -lm
 lib_LTLIBRARIES = libckptfs.la
 libckptfs_la_SOURCES =
 libckptfs_la_LIBADD = libcore.la
-libckptfs_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/src/libckptfs.map
+# The soname follows the major version.
+libckptfs_la_LDFLAGS = -version-number $(subst .,:,$(VERSION)) \
+	-Wl,--version-script=$(srcdir)/src/libckptfs.map
 EXTRA_libckptfs_la_DEPENDENCIES = src/libckptfs.map
 pkginclude_HEADERS = src/include/ckptfs/ckptfs.h src/include/ckptfs/ioctl.h
 pkgconfig_DATA = src/ckptfs.pc
