@@ -1,6 +1,10 @@
 libcore_la_SOURCES += \
+	src/analyze/census.c \
+	src/analyze/census.h \
 	src/analyze/diff.c \
 	src/analyze/diff.h \
+	src/analyze/distance.c \
+	src/analyze/distance.h \
 	src/analyze/numbers.c \
 	src/analyze/numbers.h \
 	src/analyze/scan.c \
@@ -12,5 +16,7 @@ libcore_la_SOURCES += \
 	src/analyze/steps.c \
 	src/analyze/steps.h \
 	src/analyze/trainer.c \
-	src/analyze/trainer.h
+	src/analyze/trainer.h \
+	src/analyze/weights.c \
+	src/analyze/weights.h
 EXTRA_DIST += $(wildcard $(srcdir)/tests/analyze/*.py)

@@ -1,6 +1,7 @@
 /* Compares two checkpoints by value, whatever their formats and shardings. */
 #pragma once
 
+#include "analyze/distance.h"
 #include "catalog/catalog.h"
 #include "engine/engine.h"
 
@@ -15,19 +16,6 @@ enum verdict {
 	DIFF_UNSURE, /* a value that is the same as far as it can be read */
 	DIFF_CLOSE,  /* within the tolerance */
 	DIFF_EQUAL,
-};
-
-/* Elements match if |a - b| <= absolute + relative * |b|, or if both are NaN or the same Inf. */
-struct tolerance {
-	double absolute, relative;
-};
-
-struct distance {
-	uint64_t mismatches;
-	uint64_t unmeasured; /* of those: with a NaN or Inf, or F6. The rest leaves them out. */
-	uint64_t skipped;    /* values with the same bytes, which `reference` lacks */
-	long double max_abs;
-	long double squares, reference; /* the sums of |a - b|^2 and of |b|^2 */
 };
 
 struct diff_entry {
@@ -62,6 +50,3 @@ int diff_run(struct diff *diff, struct progress *progress, struct ckptfs_error *
 int diff_measure(struct diff *diff, struct progress *progress, long double *out,
 		 struct ckptfs_error *err);
 void diff_free(struct diff *diff);
-
-/* The L2 norm of a - b over that of b. */
-long double distance_relative(const struct distance *distance);

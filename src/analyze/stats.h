@@ -1,18 +1,10 @@
 /* What a tensor's values are like: their range, their spread, and any NaN or Inf. */
 #pragma once
 
+#include "analyze/census.h"
 #include "base/buf.h"
 #include "catalog/catalog.h"
 #include "engine/engine.h"
-
-/* Of the finite values; for complex ones, of their magnitudes. Zero is that of no values. */
-struct moments {
-	uint64_t count, zeros;
-	long double min, max, mean;
-	long double squares; /* the sum of squared distances from the mean */
-};
-
-void moments_join(struct moments *total, const struct moments *part);
 
 struct bad_chunk {
 	const struct chunk *chunk;
@@ -20,9 +12,8 @@ struct bad_chunk {
 };
 
 struct stats {
-	struct moments finite;
-	uint64_t nans, infs;
-	ARRAY(struct bad_chunk) bad; /* the chunks that hold them */
+	struct census values;
+	ARRAY(struct bad_chunk) bad; /* the chunks that hold NaN or Inf */
 };
 
 struct stats_list {

@@ -1,8 +1,9 @@
-/* The progress bar, and the signals that cancel the work behind it. */
+#include "cli/bar.h"
+
 #include <signal.h>
+#include <stdio.h>
 
 #include "base/buf.h"
-#include "cli/cli.h"
 
 #define BAR_WIDTH 24
 #define QUIET_FOR (200 * NS_PER_MS) /* quick work gets no bar */

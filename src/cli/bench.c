@@ -3,7 +3,8 @@
 
 #include "bench/report.h"
 #include "catalog/build.h"
-#include "cli/cli.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "cli/print.h"
 #include "view/columns.h"
 
@@ -32,11 +33,10 @@ static void session_free(struct session *session)
 static int list_flag(const struct args *args, const char *name, struct string_list *list,
 		     struct ckptfs_error *err)
 {
-	for (size_t i = 0; i < args->flags.count; i++) {
-		if (strcmp(args->flags.items[i].name, name) != 0)
-			continue;
+	const char *value;
 
-		AUTO_FREE char *copy = strdup(args->flags.items[i].value);
+	for (size_t at = 0; (value = args_next(args, name, &at));) {
+		AUTO_FREE char *copy = strdup(value);
 
 		if (!copy)
 			return error_no_memory(err);
@@ -100,8 +100,8 @@ static int pair_targets(struct bench *bench, const struct args *args, struct ckp
 		*target = (struct target){ args->operands[bench->count % paths],
 					   .device = DEVICE_CPU };
 		if (devices.count)
-			TRY(cli_parse_device(devices.items[bench->count % devices.count],
-					     &target->device, err));
+			TRY(parse_device(devices.items[bench->count % devices.count],
+					 &target->device, err));
 	}
 	return 0;
 }

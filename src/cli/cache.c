@@ -1,6 +1,8 @@
 /* ckptfs warm and evict: fill or empty a mount's cache, or on a plain path the page cache. */
 #include <ckptfs/ioctl.h>
 
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "cli/page_cache.h"
 #include "cli/visit.h"
 #include "store/file.h"

@@ -1,6 +1,6 @@
 /* ckptfs cat: a tensor's bytes, or a value's text. */
 #include "base/memory.h"
-#include "cli/cli.h"
+#include "cli/command.h"
 #include "cli/print.h"
 #include "client/checkpoint.h"
 #include "view/names.h"

@@ -4,66 +4,19 @@
 #include <math.h>
 
 #include "analyze/numbers.h"
-#include "cli/cli.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "cli/print.h"
-#include "format/faults.h"
-#include "format/format.h"
-#include "format/torch/blob.h"
+#include "cli/values.h"
 #include "recipe/recipe.h"
 #include "view/columns.h"
 #include "view/fold.h"
-#include "view/view.h"
 
 static const char *const verdict_names[] = {
 	[DIFF_SHAPE] = "shape",	  [DIFF_DTYPE] = "dtype",   [DIFF_NUMBERS] = "numbers",
 	[DIFF_VALUE] = "value",	  [DIFF_ONLY_A] = "only_a", [DIFF_ONLY_B] = "only_b",
 	[DIFF_UNSURE] = "unsure", [DIFF_CLOSE] = "close",   [DIFF_EQUAL] = "equal",
 };
-
-/* ---- Entries that are no tensors ---- */
-
-static int read_value(const struct diff *diff, int side, const struct value *value, bool blob,
-		      struct buf *out, struct ckptfs_error *err)
-{
-	CLEANUP(view_freep) struct view *view = NULL;
-
-	out->len = 0;
-	TRY(blob ? view_bytes(diff->catalogs[side], &value->blob, &view, err) :
-		   view_value(diff->engine, diff->catalogs[side], value, &view, err));
-	return view_read_all(view, diff->engine, out, err);
-}
-
-static bool same_bytes(const struct buf *a, const struct buf *b)
-{
-	return a->len == b->len && (!a->len || !memcmp(a->data, b->data, a->len));
-}
-
-static int judge_values(const struct diff *diff, const struct value *const values[2],
-			struct ckptfs_error *err)
-{
-	CLEANUP(buf_free) struct buf a = { 0 }, b = { 0 };
-	int omits;
-
-	TRY(read_value(diff, 0, values[0], false, &a, err));
-	TRY(read_value(diff, 1, values[1], false, &b, err));
-	if (!same_bytes(&a, &b))
-		return DIFF_VALUE;
-	if (values[0]->kind == VALUE_DESCRIBED || values[1]->kind == VALUE_DESCRIBED)
-		return DIFF_UNSURE;
-	if (!bytes_exist(&values[0]->blob) || !bytes_exist(&values[1]->blob))
-		return DIFF_EQUAL;
-	TRY(read_value(diff, 0, values[0], true, &a, err));
-	TRY(read_value(diff, 1, values[1], true, &b, err));
-	if (same_bytes(&a, &b))
-		return DIFF_EQUAL;
-	/* An object can be pickled in many ways, so blobs decide only what text cannot. */
-	omits = view_value_omits(diff->engine, diff->catalogs[0], values[0], err);
-	if (omits < 0)
-		return is_bad_content(omits) ? DIFF_VALUE : omits;
-	if (!omits)
-		return DIFF_EQUAL;
-	return blob_is_rewritten(&a) == blob_is_rewritten(&b) ? DIFF_VALUE : DIFF_UNSURE;
-}
 
 /* ---- Output ---- */
 
@@ -302,11 +255,11 @@ static int parse_tolerance(const struct args *args, const char *flag, double *ou
 static int side_list(const struct args *args, const char *flag, const struct string_list *shared,
 		     struct string_list *out, struct ckptfs_error *err)
 {
+	const char *value;
 	int rc = 0;
 
-	for (size_t i = 0; i < args->flags.count; i++)
-		if (!strcmp(args->flags.items[i].name, flag))
-			rc |= string_list_add(out, args->flags.items[i].value);
+	for (size_t at = 0; (value = args_next(args, flag, &at));)
+		rc |= string_list_add(out, value);
 	for (size_t i = 0; i < shared->count; i++)
 		rc |= string_list_add(out, shared->items[i]);
 	return rc ? error_no_memory(err) : 0;

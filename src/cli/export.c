@@ -1,8 +1,9 @@
 /* ckptfs export: writes the safetensors/ view, or one in DCP's format, to a folder. */
 #include "base/memory.h"
 #include "cli/assets.h"
-#include "cli/cli.h"
-#include "cli/source.h"
+#include "cli/bar.h"
+#include "cli/command.h"
+#include "cli/original.h"
 #include "client/checkpoint.h"
 #include "format/model/assets.h"
 #include "view/dcp.h"
@@ -17,7 +18,7 @@
 
 struct exporter {
 	struct engine *engine;
-	struct copied source;
+	struct original source;
 	struct view_folder folder;
 	const char *path;
 	struct audience readers; /* of the assets, and so of each file */
@@ -89,7 +90,7 @@ static int write_folder(void *arg, struct progress *progress, struct ckptfs_erro
 	TRY(output_open_folder(&output, exporter->path, err));
 	for (size_t i = 0; i < exporter->folder.files.count; i++)
 		TRY(write_file(exporter, &files[i], &output, progress, err));
-	TRY(source_approve(&exporter->source, progress, err));
+	TRY(original_approve(&exporter->source, progress, err));
 	TRY(progress_check(progress, err));
 	return output_publish(&output, 0, err);
 }
@@ -118,9 +119,9 @@ static int run_export(const struct args *args, struct ckptfs_error *err)
 	exporter.batches = batches = alloc_for_io(2 * exporter.batch_size);
 	if (!batches)
 		return error_no_memory(err);
-	exporter.source = (struct copied){ ckpt->catalog, &args->options->engine };
-	TRY(source_refuse_rank_weights(ckpt->catalog, err));
-	TRY(source_guard(&exporter.source, err));
+	exporter.source = (struct original){ ckpt->catalog, &args->options->engine };
+	TRY(original_refuse_rank_weights(ckpt->catalog, err));
+	TRY(original_guard(&exporter.source, err));
 	rc = as_dcp ? view_dcp(exporter.engine, ckpt->catalog, &arena, &exporter.folder, err) :
 		      view_safetensors(ckpt->catalog, &ckpt->catalog->tensors, &exporter.folder,
 				       err);

@@ -2,6 +2,8 @@
 #include <sys/mman.h>
 
 #include "base/memory.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "cli/split.h"
 #include "client/checkpoint.h"
 
@@ -29,7 +31,7 @@ static int choose_device(struct memory *memory, const char *device, struct ckptf
 {
 	int ordinal;
 
-	TRY(cli_parse_device(device ? device : "cuda", &ordinal, err));
+	TRY(parse_device(device ? device : "cuda", &ordinal, err));
 	if (ordinal == DEVICE_CPU)
 		return 0;
 	memory->gpus = gpus_new(false);

@@ -1,6 +1,6 @@
 /* ckptfs ls: a checkpoint's summary or manifest, or the checkpoints of a tree. */
 #include "analyze/steps.h"
-#include "cli/cli.h"
+#include "cli/command.h"
 #include "cli/print.h"
 #include "format/faults.h"
 #include "format/folder.h"

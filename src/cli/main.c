@@ -1,38 +1,16 @@
-/* The ckptfs command: finds the subcommand, parses its arguments, and reports its failure. */
-#include <getopt.h>
+/* The ckptfs command: finds the subcommand, and reports its failure. */
 #include <signal.h>
 
-#include "cli/cli.h"
-#include "store/path.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 
 #define EXIT_TROUBLE 2
-#define MAX_FLAGS 48
-#define FIRST_LONG 256 /* getopt's value for flag 0, past every letter */
 
 static const struct command *const commands[] = {
 	&command_mount, &command_umount, &command_ls,	  &command_cat,	   &command_stats,
 	&command_diff,	&command_export, &command_pack,	  &command_verify, &command_load,
 	&command_warm,	&command_evict,	 &command_status, &command_bench,
 };
-
-/* A command's own flags, then the shared options that it takes, then --help. */
-struct flag_table {
-	struct flag flags[MAX_FLAGS];
-	int own, count;
-};
-
-static void list_flags(const struct command *command, struct flag_table *table)
-{
-	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
-		table->flags[table->count++] = *flag;
-	table->own = table->count;
-	for (const struct option_spec *spec = option_specs; spec->key; spec++)
-		if (command->takes &
-		    (spec->is_engine_setting ? TAKES_ENGINE_SETTINGS : TAKES_SELECTION))
-			table->flags[table->count++] =
-				(struct flag){ spec->key, 0, spec->operand, spec->help };
-	table->flags[table->count++] = (struct flag){ "help", 'h', NULL, "show this text" };
-}
 
 static void print_usage(FILE *out)
 {
@@ -43,117 +21,6 @@ static void print_usage(FILE *out)
 		fprintf(out, "  %-7s %-17s %s\n", commands[i]->name, commands[i]->operands,
 			commands[i]->summary);
 	fputs("\nSee 'ckptfs COMMAND --help' or 'man ckptfs'.\n", out);
-}
-
-static void print_help(const struct command *command, const struct flag_table *table)
-{
-	printf("Usage: ckptfs %s [OPTIONS] %s\n\n%s\n\n", command->name, command->operands,
-	       command->details ? command->details : command->summary);
-	for (const struct flag *flag = table->flags; flag < table->flags + table->count; flag++) {
-		int width = flag->letter ? printf("  -%c, ", flag->letter) : printf("      ");
-
-		width += printf("--%s %s", flag->name, flag->operand ? flag->operand : "");
-		printf("%*s%s\n", MAX(28 - width, 1), "", flag->help);
-	}
-}
-
-const char *args_flag(const struct args *args, const char *name)
-{
-	for (size_t i = args->flags.count; i-- > 0;)
-		if (!strcmp(args->flags.items[i].name, name))
-			return args->flags.items[i].value;
-	return NULL;
-}
-
-int cli_parse_device(const char *text, int *ordinal, struct ckptfs_error *err)
-{
-	uint64_t number = 0;
-
-	if (!strncasecmp(text, "cuda:", strlen("cuda:")))
-		TRY(parse_number("--device", text + strlen("cuda:"), 0, 1023, &number, err));
-	else if (strcasecmp(text, "cuda") != 0 && strcasecmp(text, "cpu") != 0)
-		return error_set(err, EINVAL, "--device: '%s' is not cpu or cuda:N", text);
-	*ordinal = strcasecmp(text, "cpu") ? (int)number : DEVICE_CPU;
-	return 0;
-}
-
-/* The index of the next flag given; -1 at the end; or -EINVAL. */
-static int next_flag(const struct flag_table *table, int argc, char **argv,
-		     struct ckptfs_error *err)
-{
-	struct option longs[MAX_FLAGS + 1] = { 0 };
-	char letters[2 * MAX_FLAGS + 2] = ":", *end = letters + 1;
-	int found;
-
-	for (int i = 0; i < table->count; i++) {
-		const struct flag *flag = &table->flags[i];
-
-		longs[i] =
-			(struct option){ flag->name, flag->operand != NULL, NULL, FIRST_LONG + i };
-		if (flag->letter)
-			end += sprintf(end, "%c%s", flag->letter, flag->operand ? ":" : "");
-	}
-	found = getopt_long(argc, argv, letters, longs, NULL);
-	if (found == -1)
-		return -1;
-	for (int i = 0; i < table->count; i++)
-		if (found == FIRST_LONG + i || found == table->flags[i].letter)
-			return i;
-	/* Inside a group of letters, such as -json, optind has not moved on yet. */
-	if (found == '?' && optopt && optopt < FIRST_LONG)
-		return error_set(err, EINVAL, "unknown option '-%c'; see 'ckptfs %s --help'",
-				 optopt, argv[0]);
-	return error_set(err, EINVAL, "%s '%s'; see 'ckptfs %s --help'",
-			 found == ':' ? "no value given for" : "unknown option", argv[optind - 1],
-			 argv[0]);
-}
-
-static void args_free(struct args *args)
-{
-	ckptfs_options_free(args->options);
-	free(args->flags.items);
-}
-
-static int run_command(const struct command *command, int argc, char **argv,
-		       struct ckptfs_error *err)
-{
-	CLEANUP(args_free) struct args args = { .options = ckptfs_options_new() };
-	CLEANUP(string_list_free) struct string_list operands = { 0 };
-	struct flag_table table = { 0 };
-
-	if (!args.options)
-		return error_no_memory(err);
-	list_flags(command, &table);
-	for (int i; (i = next_flag(&table, argc, argv, err)) != -1;) {
-		struct given_flag *given;
-
-		TRY(i);
-		if (i == table.count - 1) {
-			print_help(command, &table);
-			return 0;
-		}
-		if (i >= table.own) {
-			TRY(ckptfs_options_set(args.options, table.flags[i].name, optarg, err));
-			continue;
-		}
-		given = ARRAY_PUSH(&args.flags);
-		if (!given)
-			return error_no_memory(err);
-		*given = (struct given_flag){ table.flags[i].name, optarg ? optarg : "" };
-	}
-	args.operands = argv + optind;
-	args.count = argc - optind;
-	if (args.count < command->min_operands || args.count > command->max_operands)
-		return error_set(err, EINVAL, "usage: ckptfs %s [OPTIONS] %s", command->name,
-				 command->operands);
-	/* From here on, no message can show a URL's secrets. */
-	for (int i = 0; i < args.count; i++) {
-		char **clean = ARRAY_PUSH(&operands);
-
-		TRY(clean ? path_clean(args.operands[i], clean, err) : error_no_memory(err));
-		args.operands[i] = *clean;
-	}
-	return command->run(&args, err);
 }
 
 static int dispatch(int argc, char **argv, struct ckptfs_error *err)
@@ -172,7 +39,7 @@ static int dispatch(int argc, char **argv, struct ckptfs_error *err)
 	}
 	for (size_t i = 0; i < COUNT_OF(commands); i++)
 		if (!strcmp(argv[0], commands[i]->name))
-			return run_command(commands[i], argc, argv, err);
+			return command_run(commands[i], argc, argv, err);
 	return error_set(err, EINVAL, "unknown command '%s'; see 'ckptfs --help'", argv[0]);
 }
 

@@ -1,5 +1,5 @@
 /* ckptfs mount and ckptfs umount. */
-#include "cli/cli.h"
+#include "cli/command.h"
 #include "fs/daemon.h"
 #include "fs/mountpoint.h"
 
@@ -11,10 +11,10 @@ static int run_mount(const struct args *args, struct ckptfs_error *err)
 				       .keep_gpu = args_flag(args, "keep_gpu"),
 				       .allow_other = args_flag(args, "allow_other"),
 				       .owner = getuid() };
+	const char *list;
 
-	for (size_t i = 0; i < args->flags.count; i++)
-		if (!strcmp(args->flags.items[i].name, "options"))
-			TRY(config_parse(&config, args->flags.items[i].value, err));
+	for (size_t at = 0; (list = args_next(args, "options", &at));)
+		TRY(config_parse(&config, list, err));
 	if (args_flag(args, "dry-run"))
 		return 0;
 	TRY(config_set_paths(&config, args->operands[0], args->operands[1], err));

@@ -1,6 +1,8 @@
 /* ckptfs pack: write any checkpoint as a pack. */
 #include "cli/assets.h"
-#include "cli/source.h"
+#include "cli/bar.h"
+#include "cli/command.h"
+#include "cli/original.h"
 #include "cli/split.h"
 #include "format/model/assets.h"
 #include "recipe/recipe.h"
@@ -62,9 +64,9 @@ static int write_pack(const struct args *args, struct catalog *catalog, const st
 	const struct ckptfs_options settings = { .engine = args->options->engine };
 	unsigned flags = args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
-	struct copied source = { catalog, &settings.engine };
+	struct original source = { catalog, &settings.engine };
 
-	TRY(source_guard(&source, err));
+	TRY(original_guard(&source, err));
 	TRY(writer_new_for(args->operands[1], flags, &settings, assets_audience(catalog), &writer,
 			   err));
 	if (args_flag(args, "base"))
@@ -75,7 +77,7 @@ static int write_pack(const struct args *args, struct catalog *catalog, const st
 	for (int64_t rank = -1; rank < split->ways; rank++)
 		TRY(add_tiles(writer, catalog, split, rank, err));
 	TRY(writer_add_values_and_assets(writer, catalog, err));
-	writer->approve = source_approve;
+	writer->approve = original_approve;
 	writer->approve_arg = &source;
 	return ckptfs_writer_finish(writer, cli_bar_update, bar, err);
 }

@@ -1,6 +1,6 @@
 #include "cli/page_cache.h"
 
-#include "cli/cli.h"
+#include "cli/bar.h"
 #include "engine/warm.h"
 #include "format/format.h"
 #include "store/residency.h"

@@ -40,7 +40,7 @@ static int apply_rule(struct split *split, const char *rule, const struct catalo
 int split_parse(struct split *split, const struct args *args, const struct catalog *catalog,
 		struct ckptfs_error *err)
 {
-	const char *ways = args_flag(args, "ways");
+	const char *ways = args_flag(args, "ways"), *rule;
 	uint64_t number = 1;
 
 	if (!ways != !args_flag(args, "split"))
@@ -53,9 +53,8 @@ int split_parse(struct split *split, const struct args *args, const struct catal
 		return error_no_memory(err);
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		split->dims[i] = -1;
-	for (size_t i = 0; i < args->flags.count; i++)
-		if (!strcmp(args->flags.items[i].name, "split"))
-			TRY(apply_rule(split, args->flags.items[i].value, catalog, err));
+	for (size_t at = 0; (rule = args_next(args, "split", &at));)
+		TRY(apply_rule(split, rule, catalog, err));
 	return 0;
 }
 

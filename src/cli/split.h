@@ -2,7 +2,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
-#include "cli/cli.h"
+#include "cli/args.h"
 
 #define SPLIT_FLAGS                                                                              \
 	{ "ways", 0, "N", "the number of ranks" },                                               \

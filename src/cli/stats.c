@@ -5,7 +5,9 @@
 
 #include "analyze/numbers.h"
 #include "analyze/steps.h"
-#include "cli/cli.h"
+#include "analyze/weights.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "cli/print.h"
 #include "recipe/recipe.h"
 #include "view/columns.h"
@@ -56,8 +58,8 @@ static int read_checkpoint(void *arg, struct progress *progress, struct ckptfs_e
 			stats_of(&reading->list, reading->catalog->tensors.items[i]);
 
 		reading->bad_tensors += stats->bad.count > 0;
-		reading->nans += stats->nans;
-		reading->infs += stats->infs;
+		reading->nans += stats->values.nans;
+		reading->infs += stats->values.infs;
 	}
 	reading->norm = weights_norm(reading->catalog, &reading->list);
 	reading->distance = NAN;
@@ -84,9 +86,9 @@ static void add_tensor_json(const struct tensor *tensor, const struct stats *sta
 	for (int i = 0; i < STATS_FIGURES; i++)
 		number_add_json(out, figures[i].name, figures[i].value, figures[i].integer);
 	if (numbers_known(tensor->dtype))
-		number_add_json(out, "zero", stats->finite.zeros, true);
+		number_add_json(out, "zero", stats->values.finite.zeros, true);
 	buf_printf(out, ", \"nan\": %" PRIu64 ", \"inf\": %" PRIu64 ", \"bad_chunks\": [",
-		   stats->nans, stats->infs);
+		   stats->values.nans, stats->values.infs);
 	for (size_t i = 0; i < stats->bad.count; i++) {
 		const struct bad_chunk *bad = &stats->bad.items[i];
 
@@ -131,15 +133,16 @@ static void add_row(struct columns *table, const struct buf *name, const struct 
 	stats_figures(tensor, stats, figures);
 	for (int i = 0; i < STATS_FIGURES; i++)
 		columns_printf(table, "%s",
-			       stats->finite.count ?
+			       stats->values.finite.count ?
 				       number_text(figures[i].value, figures[i].integer).text :
 				       "-");
 	columns_printf(table, "%s",
-		       numbers_known(tensor->dtype) ? number_text(stats->finite.zeros, true).text :
-						      "-");
-	columns_printf(table, "%" PRIu64, stats->nans);
-	columns_printf(table, "%" PRIu64, stats->infs);
-	columns_end_row(table, stats->nans || stats->infs ? ROW_BAD : ROW_PLAIN);
+		       numbers_known(tensor->dtype) ?
+			       number_text(stats->values.finite.zeros, true).text :
+			       "-");
+	columns_printf(table, "%" PRIu64, stats->values.nans);
+	columns_printf(table, "%" PRIu64, stats->values.infs);
+	columns_end_row(table, stats->values.nans || stats->values.infs ? ROW_BAD : ROW_PLAIN);
 }
 
 /* A folded row describes its tensors' values taken together. Bad and sound ones stay apart. */
@@ -161,9 +164,7 @@ static int add_table(const struct reading *reading, struct buf *out, struct ckpt
 
 		if (!group || !rows)
 			return error_no_memory(err);
-		moments_join(&rows[group->index].finite, &stats->finite);
-		rows[group->index].nans += stats->nans;
-		rows[group->index].infs += stats->infs;
+		census_join(&rows[group->index].values, &stats->values);
 	}
 	columns_heading(&table, "TENSOR\tDTYPE\tMIN\tMAX\tMEAN\tSTD\tZERO\tNAN\tINF");
 	for (size_t i = 0; i < fold.groups.count; i++) {

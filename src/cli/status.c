@@ -3,6 +3,7 @@
 #include <stddef.h>
 
 #include "base/buf.h"
+#include "cli/command.h"
 #include "cli/page_cache.h"
 #include "cli/visit.h"
 

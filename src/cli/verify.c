@@ -1,7 +1,8 @@
 /* ckptfs verify: read all of a checkpoint, or of a tree of them, and name what is damaged. */
 #include "analyze/series.h"
 #include "analyze/trainer.h"
-#include "cli/cli.h"
+#include "cli/bar.h"
+#include "cli/command.h"
 #include "engine/transfer.h"
 #include "format/audit.h"
 #include "format/folder.h"

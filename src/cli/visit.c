@@ -1,5 +1,7 @@
 #include "cli/visit.h"
 
+#include <stdio.h>
+
 #include "format/format.h"
 
 bool ask_mount(const char *path, unsigned long command, void *answer)

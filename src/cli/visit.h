@@ -1,7 +1,7 @@
 /* Goes through the checkpoints under a command's PATH, in a mount or on a plain path. */
 #pragma once
 
-#include "cli/cli.h"
+#include "base/error.h"
 
 #define VISIT_ENOUGH (-EALREADY) /* from `act`: ends the walk early, which returns it */
 

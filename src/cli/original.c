@@ -1,28 +1,28 @@
-#include "cli/source.h"
+#include "cli/original.h"
 
 #include "catalog/select.h"
 #include "engine/engine.h"
 #include "format/audit.h"
 
-int source_guard(const struct copied *source, struct ckptfs_error *err)
+int original_guard(const struct original *source, struct ckptfs_error *err)
 {
 	source->catalog->refuses_overflow = true;
 	return audit_watch(source->catalog, err);
 }
 
-int source_approve(void *source, struct progress *progress, struct ckptfs_error *err)
+int original_approve(void *source, struct progress *progress, struct ckptfs_error *err)
 {
-	const struct copied *copied = source;
+	const struct original *original = source;
 	CLEANUP(engine_freep) struct engine *engine = NULL;
-	struct audit audit = { .catalog = copied->catalog, .progress = progress };
+	struct audit audit = { .catalog = original->catalog, .progress = progress };
 
-	TRY(engine_new(copied->settings, 0, &engine, err));
+	TRY(engine_new(original->settings, 0, &engine, err));
 	audit.workers = engine->workers;
-	audit.width = engine_width(engine, copied->catalog);
+	audit.width = engine_width(engine, original->catalog);
 	return audit_run(&audit, err);
 }
 
-int source_refuse_rank_weights(const struct catalog *catalog, struct ckptfs_error *err)
+int original_refuse_rank_weights(const struct catalog *catalog, struct ckptfs_error *err)
 {
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		const struct tensor *tensor = catalog->tensors.items[i];
