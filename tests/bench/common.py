@@ -140,18 +140,18 @@ class Results:
             extra.setdefault("peak_bytes", max(run.peak_bytes for run in runs))
             extra.setdefault("disk_bytes", max(run.disk_bytes for run in runs))
         self.write("time", row=row, who=who, seconds=seconds, runs=times, **extra)
-        print(f"{row:11} {who:44} {seconds:8.3f} s  {describe(extra)}", flush=True)
+        print(f"{row:21} {who:44} {seconds:8.3f} s  {describe(extra)}", flush=True)
         return seconds
 
     def failed(self, row, who, reason):
         self.write("failure", row=row, who=who, reason=reason)
-        print(f"{row:11} {who:44} FAILED: {reason}", flush=True)
+        print(f"{row:21} {who:44} FAILED: {reason}", flush=True)
 
     def judge(self, row, what, value, *, at_least=None, at_most=None, unit="x"):
         """Notes a figure beside its target. Without a target it is only reported."""
         verdict = make_verdict(row, what, value, at_least=at_least, at_most=at_most, unit=unit)
         self.write("verdict", **verdict)
-        print("{:11} {:44} {:>10}  {} {}".format(*verdict_cells(verdict)), flush=True)
+        print("{:21} {:44} {:>10}  {} {}".format(*verdict_cells(verdict)), flush=True)
 
 
 def make_verdict(row, what, value, *, at_least=None, at_most=None, unit="x"):
@@ -189,14 +189,20 @@ def common_options(description):
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to measure")
     parser.add_argument("--out", help="append the results to this file, as JSON lines")
     parser.add_argument("--repeat", type=int, default=3, help="runs for each median")
+    parser.add_argument("--layers", type=int, default=32, help="of Llama; others shrink in step")
     parser.add_argument("--tiny", action="store_true", help="rehearse in seconds on tiny inputs")
     return parser
+
+
+def depth(args):
+    return 2 if args.tiny else args.layers
 
 
 class Bench(Results):
     def __init__(self, args, folder):
         super().__init__(args.out)
         self.folder, self.repeat, self.tiny = folder, args.repeat, args.tiny
+        self.layers = depth(args)
 
 
 @contextlib.contextmanager

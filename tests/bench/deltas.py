@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The Deltas rows: a Llama of which each step changes 2% of the elements, nine in ten by one unit.
+"""A Llama of which each step changes 2% of the elements, nine in ten by one unit.
 
 One process holds the trainer's weights and a follower's, as a serving process would hold its own
 between reloads. After each load the two are compared. The peers that are installed take part.
@@ -8,10 +8,8 @@ between reloads. After each load the two are compared. The peers that are instal
 import importlib.util
 import os
 import statistics
-import tempfile
 import time
 import types
-from pathlib import Path
 
 import common
 import ckptfs
@@ -47,9 +45,9 @@ def train(weights):
 
 
 class Run:
-    def __init__(self, bench, layers):
+    def __init__(self, bench):
         self.bench, self.folder = bench, bench.folder / "run"
-        self.model = all_models(layers, bench.tiny)["llama"]
+        self.model = all_models(bench.layers, bench.tiny)["llama"]
         self.trainer = {name: it.mul_(0.02) for name, it in self.model.values(device.name())}
         self.follower = {name: torch.empty_like(it) for name, it in self.trainer.items()}
         self.times = {}
@@ -81,7 +79,7 @@ class Run:
         common.make_warm(self.path(0))
         for _ in range(self.bench.repeat):
             done = self.load("its full pack", lambda: ckptfs.load_into(self.follower, self.path(0)))
-        self.median("chain", "its full pack")
+        self.median("delta-chain", "its full pack")
         sizes = []
         for step, place in enumerate(PLACES, 1):
             changed, path, base = train(self.trainer), self.path(step), self.path(step - 1)
@@ -93,7 +91,7 @@ class Run:
             done = self.load(f"update, {place}", update)
             assert done.report.way == "updated in place"
             self.times.setdefault(f"of that in C, {place}", []).append(done.report.seconds)
-        self.median("update", "of that in C, warm")
+        self.median("delta-update", "of that in C, warm")
         size = statistics.median(sizes)
         self.bench.judge("delta-size", "for each changed element", size, at_most=2, unit="bytes")
         full, delta = (
@@ -103,14 +101,17 @@ class Run:
         self.bench.judge(
             "delta-write", "speed of writing a delta beside a full pack", full / delta, at_least=1
         )
-        return {place: self.median("update", f"update, {place}") for place in dict.fromkeys(PLACES)}
+        return {
+            place: self.median("delta-update", f"update, {place}")
+            for place in dict.fromkeys(PLACES)
+        }
 
     def afresh(self):
         common.make_warm(self.folder)
         for _ in range(self.bench.repeat):
             load = lambda: ckptfs.load_into(self.follower, self.path(STEPS))  # noqa: E731
             self.load(what := f"afresh through {STEPS} deltas", load, afresh=True)
-        return self.median("chain", what)
+        return self.median("delta-chain", what)
 
     def best_peer(self, place):
         folder, seconds = self.bench.folder / "model", []
@@ -128,7 +129,7 @@ class Run:
                 self.load(what, loaders.LOADERS[name](job), afresh=True)
             for variable in variables:
                 del os.environ[variable]
-            seconds.append(self.median("update", what))
+            seconds.append(self.median("delta-update", what))
         return min(seconds)
 
     def from_bucket(self):
@@ -140,37 +141,31 @@ class Run:
             loads["Run:ai, bucket"] = loaders.by_runai(job)
         for what, load in loads.items():
             self.load(what, load, afresh=True)
-            yield what, self.median("update", what)
+            yield what, self.median("delta-update", what)
 
     def fill(self, pairs):
         for name, tensor in pairs:
             self.follower[name].copy_(tensor)
 
 
-def measure(bench, layers):
-    run = Run(bench, layers)
+def measure(bench):
+    run = Run(bench)
     device.warm_up()
     print(f"{run.model.nbytes / 1e9:.2f} GB on {device.name()}", flush=True)
     updates, afresh = run.follow(), run.afresh()
     ckptfs.save(run.trainer, bench.folder / "model" / "model.safetensors")
     cold, warm = run.best_peer("cold"), run.best_peer("warm")
     bench.judge(
-        "update", "an update beside the best peer, warm", warm / updates["warm"], at_least=8
+        "delta-update", "an update beside the best peer, warm", warm / updates["warm"], at_least=8
     )
     bench.judge(
-        "update", "an update beside the best peer, cold", cold / updates["cold"], at_least=25
+        "delta-update", "an update beside the best peer, cold", cold / updates["cold"], at_least=25
     )
-    bench.judge("chain", "a chain beside the best peer, warm", warm / afresh, at_least=1)
+    bench.judge("delta-chain", "a chain beside the best peer, warm", warm / afresh, at_least=1)
     for what, seconds in run.from_bucket():
-        bench.judge("update", f"an update beside {what}", seconds / updates["bucket"])
+        bench.judge("delta-update", f"an update beside {what}", seconds / updates["bucket"])
 
 
 if __name__ == "__main__":
-    parser = common.common_options(__doc__)
-    parser.add_argument("--layers", type=int, default=32, help="Llama's depth")
-    args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory(prefix="ckptfs-bench-", dir=args.dir) as name,
-        slow_s3(root := Path(name).resolve()),
-    ):
-        measure(common.Bench(args, root), 2 if args.tiny else args.layers)
+    with common.benchmark(__doc__) as given, slow_s3(given.folder):
+        measure(given)

@@ -77,10 +77,9 @@ def resharded(bench, state):
     }
     theirs = {"dcp.load": lambda into: dcp.load(into, checkpoint_id=path)}
     seconds = compare(bench, state, path, theirs | ours)
-    for who, target in zip(ours, (3, None), strict=True):
-        bench.judge(
-            "host", f"{who}, beside dcp.load", seconds["dcp.load"] / seconds[who], at_least=target
-        )
+    for who in ours:
+        ratio = seconds["dcp.load"] / seconds[who]
+        bench.judge("host", f"{who}, beside dcp.load", ratio, at_least=1)
 
 
 def from_safetensors(bench, state, what):

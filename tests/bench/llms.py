@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""The models that vllm_load.py and pretrained.py load. Run alone, it writes them into --models."""
+"""The models that vllm_load.py and pretrained.py load."""
 
 import contextlib
 import json
@@ -21,18 +20,17 @@ SHARD = 2 << 30
 
 def configs(args):
     """Some layers of Llama-3-8B, and of Qwen3-30B-A3B."""
-    tiny = args.tiny
+    tiny, layers = args.tiny, common.depth(args)
     llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     llama |= {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-    llama |= {"num_hidden_layers": args.llama_layers, "num_key_value_heads": 8}
+    llama |= {"num_hidden_layers": layers, "num_key_value_heads": 8}
     moe = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
     moe |= {"hidden_size": 2048, "moe_intermediate_size": 768, "vocab_size": 151936}
-    moe |= {"num_hidden_layers": args.moe_layers, "num_key_value_heads": 4, "num_experts": 128}
+    moe |= {"num_hidden_layers": max(layers // 4, 1), "num_key_value_heads": 4, "num_experts": 128}
     both = {"dtype": "bfloat16", "num_attention_heads": 32, "head_dim": 128}
     return {
         name: both | {k: v // 8 if tiny and k.endswith("_size") else v for k, v in own.items()}
         for name, own in (("llama", llama), ("moe", moe))
-        if own["num_hidden_layers"]
     }
 
 
@@ -86,12 +84,11 @@ def write(folder, configs):
         list(pool.map(write_model, configs, configs.values()))
 
 
-def options(description, rows=()):
+def options(description, models):
     parser = common.common_options(description)
-    parser.add_argument("rows", nargs="*", default=rows, help=" ".join(rows))
-    parser.add_argument("--llama-layers", type=int, default=32)
-    parser.add_argument("--moe-layers", type=int, default=8)
-    parser.add_argument("--models", type=Path, help="a folder that llms.py has filled")
+    warm = [f"{it}-warm" for it in models]
+    parser.add_argument("rows", nargs="*", default=warm, help=f"{' '.join(warm)}, or with -cold")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the models between runs")
     return parser.parse_args()
 
 
@@ -100,8 +97,8 @@ def benchmark(args):
     """Yields a Bench whose folder has the models."""
     with tempfile.TemporaryDirectory(prefix="ckptfs-bench-", dir=args.dir) as name:
         os.environ["XDG_CACHE_HOME"] = name
-        folder = (args.models or Path(name)).resolve()
-        if not args.models:
+        folder = (args.models or Path(name, "models")).resolve()
+        if not folder.exists():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 pool.submit(write, folder, configs(args)).result()
         yield common.Bench(args, folder)
@@ -136,8 +133,3 @@ def gpu_peak(figures):
         finally:
             done.set()
     figures["gpu_bytes"] = free[0] - min(*free, torch.cuda.mem_get_info()[0])
-
-
-if __name__ == "__main__":
-    given = options(__doc__)
-    write(given.models, configs(given))

@@ -3,6 +3,7 @@
 
 A first load of each kind measures peak memory, and the median of the next ones is the warm time.
 Every parameter of every load is compared with that of transformers' first load.
+On a CPU, transformers only maps the files, so it has no cold load there.
 """
 
 import contextlib
@@ -19,8 +20,6 @@ from transformers import AutoModelForCausalLM
 
 import ckptfs  # isort: skip (common finds the build)
 
-# On the CPU, transformers only maps the files, so it has no cold load.
-ROWS = ["llama-cold", "moe-cold"] * (DEVICE == "cuda") + ["llama-warm", "moe-warm"]
 TARGETS = {"llama-warm": 6, "moe-warm": 4}
 
 
@@ -60,7 +59,7 @@ def contenders(folder):
 
 
 def measure(bench, row):
-    name, cache = row.split("-")
+    (name, cache), shown = row.split("-"), f"pretrained-{row}"
     seconds, expected = {}, {}
     for who, path, load in contenders(bench.folder / name):
         figures = {}
@@ -71,17 +70,17 @@ def measure(bench, row):
         else:
             llms.require_cold(first, path)
         figures |= {"peak_bytes": first.peak_bytes, "first": first.seconds}
-        seconds[who] = bench.record(row, who, runs, **figures)
+        seconds[who] = bench.record(shown, who, runs, **figures)
     theirs = seconds.pop("transformers")
     for who, ours in seconds.items():
-        bench.judge(row, f"{who}: beside transformers", theirs / ours, at_least=TARGETS.get(row))
+        bench.judge(shown, f"{who}: beside transformers", theirs / ours, at_least=TARGETS.get(row))
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     for module in "transformers.models.llama.modeling_llama", "ckptfs._transformers":
         importlib.import_module(module)  # so that no cold load pays for it
-    args = llms.options(__doc__, ROWS)
+    args = llms.options(__doc__, ["llama", "moe"])
     with llms.benchmark(args) as results:
         for given in args.rows:
             measure(results, given)

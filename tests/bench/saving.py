@@ -1,43 +1,42 @@
 """What a save costs a training loop, with ckptfs and with PyTorch's own ways.
 
 It trains a model with Llama-3-8B's shapes in BF16. For each way, it saves the weights and trains on
-until the save is durable. It prints how long the call stalled, when the save was durable, the
-mean time of the steps until then with the stall included, and the time that training lost.
+until the save is durable. It notes how long the call stalled, when the save was durable, and the
+time that training lost: by how much the steps until then, and the stall, exceed as many usual ones.
 """
 
-import argparse
 import concurrent.futures
 import contextlib
 import shutil
 import statistics
 import time
 import warnings
-from pathlib import Path
 
-import common  # noqa: F401
+import common
 import ckptfs
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WAITER = concurrent.futures.ThreadPoolExecutor(1)
 
 
 class Training:
-    def __init__(self, args):
+    def __init__(self, width, layers):
         config = transformers.LlamaConfig(
-            hidden_size=args.width,
-            intermediate_size=args.width * 7 // 2,
-            num_hidden_layers=args.layers,
+            hidden_size=width,
+            intermediate_size=width * 7 // 2,
+            num_hidden_layers=layers,
             num_attention_heads=32,
             num_key_value_heads=8,
-            vocab_size=args.width * 128256 // 4096,
+            vocab_size=width * 128256 // 4096,
             use_cache=False,
         )
-        with torch.device(args.device):
+        with torch.device(DEVICE):
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            self.tokens = torch.randint(config.vocab_size, (2, args.width // 2))
+            self.tokens = torch.randint(config.vocab_size, (2, width // 2))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3)
         self.before_update = lambda: None
 
@@ -56,7 +55,7 @@ class Training:
 def saver(training, folder, **options):
     with ckptfs.Saver(folder, **options) as it:
         yield lambda state: it.save(state, "step") or it.wait
-        print(f"{'':14}{it.staging_bytes / 1e9:.2f} GB of staging")
+        print(f"{it.staging_bytes / 1e9:.2f} GB of staging")
 
 
 def overlapped(training, folder):
@@ -89,7 +88,13 @@ def torch_overlapped(training, folder):
     stager.close()
 
 
-WAYS = {it.__name__: it for it in (saver, overlapped, writer, torch_cached, torch_overlapped)}
+WAYS = {
+    "Saver": saver,
+    "Saver with the optimizer": overlapped,
+    "async_save with our Writer": writer,
+    "async_save, cached staging": torch_cached,
+    "async_save, DefaultStager": torch_overlapped,
+}
 
 
 def timed(work):
@@ -107,43 +112,49 @@ def measure(training, begin, usual):
     while not steps or not durable.done():
         training.step()
         steps += 1
-    took = time.perf_counter() - began
-    return (
-        f"stall {stall:.3f} s, durable {durable.result() - began:.2f} s, {steps} steps of "
-        f"{took / steps * 1e3:.1f} ms, lost {took - steps * usual:.3f} s"
-    )
+    lost = time.perf_counter() - began - steps * usual
+    return {"stall": stall, "durable": durable.result() - began, "lost": lost}
 
 
-def run_way(training, name, runs, folder, usual):
-    with contextlib.contextmanager(WAYS[name])(training, folder) as begin:
-        for run in range(runs):
+def run_way(bench, training, who, usual):
+    """The medians, by whether a save is the first and by figure."""
+    way, folder, runs = WAYS[who], bench.folder / "run", []
+    with contextlib.contextmanager(way)(training, folder) as begin:
+        for _ in range(1 if way is torch_overlapped else 1 + bench.repeat):
             shutil.rmtree(folder, ignore_errors=True)
             want = {k: it.clone() for k, it in training.model.state_dict().items()}
             training.tokens.sum().item()  # the device is idle
-            print(f"{name:18}{run}: {measure(training, begin, usual)}", flush=True)
-    if not name.startswith("torch"):
-        got = ckptfs.load(folder / "step", training.tokens.device)
-        assert all(torch.equal(got[k], it) for k, it in want.items()), name
+            runs.append(measure(training, begin, usual))
+    if way not in (torch_cached, torch_overlapped):
+        got = ckptfs.load(folder / "step", DEVICE)
+        assert all(torch.equal(got[k], it) for k, it in want.items()), who
     shutil.rmtree(folder)
+    return {
+        (when, what): bench.record(f"saving-{what}", f"{who}, {when}", [it[what] for it in some])
+        for when, some in (("first", runs[:1]), ("later", runs[1:]))
+        for what in runs[0]
+        if some
+    }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new one")
-    parser.add_argument("ways", nargs="*", default=[*WAYS], help="NAME or NAME=RUNS")
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--width", type=int, default=4096)
-    parser.add_argument("--device", default="cuda")
-    args = parser.parse_args()
-    args.folder.mkdir()
-    warnings.simplefilter("ignore")
-    training = Training(args)
-    times = [timed(training.step) for _ in range(13)][3:]
-    usual, size = statistics.mean(times), sum(it.nbytes for it in training.model.parameters())
-    print(f"{size / 1e9:.2f} GB; without saves, steps of {usual * 1e3:.1f} ms", flush=True)
-    for name, _, runs in (it.partition("=") for it in args.ways):
-        run_way(training, name, int(runs or 3), args.folder, usual)
+def compare(bench):
+    training = Training(128 if bench.tiny else 4096, min(bench.layers, 12))
+    usual = statistics.mean([timed(training.step) for _ in range(13)][3:])
+    size = sum(it.nbytes for it in training.model.parameters())
+    bench.record("saving", "a step without saves", [usual], size_bytes=size)
+    got = {way: run_way(bench, training, who, usual) for who, way in WAYS.items()}
+    for way, when, what, target in [
+        (saver, "first", "stall", 5),
+        (saver, "later", "stall", 1.3),
+        (overlapped, "later", "stall", 10),
+        (saver, "later", "durable", 2),
+    ]:
+        ratio = got[torch_cached][when, what] / got[way][when, what]
+        label = f"{way.__name__}, {when} save, beside async_save"
+        bench.judge(f"saving-{what}", label, ratio, at_least=target)
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    with common.benchmark(__doc__) as given:
+        compare(given)

@@ -47,7 +47,6 @@ def parse():
     add("rows", nargs="*", metavar="ROW", help=", ".join(names))
     add("--cold-repeat", type=int, default=3, help="runs for each median of cold loads")
     add("--save-repeat", type=int, default=3, help="runs for each median of saves")
-    add("--layers", type=int, help="shrink the models: Llama has 32 layers")
     add("--only", default="", metavar="REGEX", help="run just the contenders that match")
     add("--skip", metavar="REGEX", help="leave out the contenders that match")
     add("--try", dest="extra", nargs="+", default=[], metavar="WHO", help="add contenders")
@@ -67,7 +66,7 @@ def parse():
         parser.error(f"unknown: {' '.join(unknown)}" if unknown else "name a row, or use --from")
     args.rows = list(dict.fromkeys(row for name in args.rows for row in GROUPS.get(name, [name])))
     args.keep = re.findall(r"[^,]+", args.keep)
-    args.layers = args.layers or (2 if args.tiny else 32)
+    args.layers = common.depth(args)
     args.repeats = dict.fromkeys(["warm", "held", "again"], args.repeat)
     args.repeats |= {"cold": args.cold_repeat, "save": args.save_repeat}
     return args
@@ -75,7 +74,8 @@ def parse():
 
 def versions():
     found = {}
-    for name in ["torch", *re.findall(r"(.*)==", (HERE / "peers.txt").read_text())]:
+    peers = re.findall(r"(.*)==", (HERE / "peers.txt").read_text())
+    for name in ["torch", "transformers", "vllm", *peers]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
@@ -92,11 +92,15 @@ def work_folder(parent, keep):
             yield Path(folder).resolve()
 
 
-def run_script(session, name):
+def run_script(session, name, models):
+    """The engines' scripts share their models. A bucket's files lie in memory."""
     args = session.args
     with tempfile.NamedTemporaryFile("r") as out:
-        command = [sys.executable, HERE / f"{name}.py", "--dir", args.dir, "--out", out.name]
-        command += ["--repeat", str(args.repeat), *["--tiny"] * args.tiny]
+        command = [sys.executable, HERE / f"{name}.py", "--out", out.name, *["--tiny"] * args.tiny]
+        command += [f"--repeat={args.repeat}", f"--layers={args.layers}"]
+        command += ["--dir", args.tmpfs if name == "buckets" else args.dir]
+        command += ["--models", models] * (name in GROUPS["engines"])
+        session.say(name)
         status = subprocess.run(command, check=False).returncode
         for line in out:
             session.write(**json.loads(line))
@@ -123,9 +127,9 @@ def measure(args, models, cases):
             cases = [case for case in cases if not case.needs_gpu]
         judged = {case for row in args.rows for goal in ROWS.get(row, []) for case in goal.cases}
         session.run(cases, schedule.ceilings_for(args.rows, cases), judged)
-    for name in args.rows:
-        if name in SCRIPTS and session.time_left() > 0:
-            run_script(session, name)
+        for name in args.rows:
+            if name in SCRIPTS and session.time_left() > 0:
+                run_script(session, name, disk / "models")
     return session.figures
 
 

@@ -125,30 +125,34 @@ def zero3(bench):
         list(pool.map(save, range(ZERO_RANKS)))
     os.sync()
 
-    def convert(who, command):
+    def convert(who, command, repeat):
         runs, syncs = [], []
-        for _ in range(bench.repeat):
+        for _ in range(repeat):
             timed, cpu = run_counted(command, env=os.environ | ON_CPU)
             runs.append(timed)
             syncs.append(timed.seconds + common.call_timed(os.sync).seconds)
             check(load_folder(out), weights)
             shutil.rmtree(out)
-        seconds = bench.record("ZeRO-3", who, runs, cpu_seconds=cpu, size_bytes=common.size_of(run))
-        return seconds, bench.record("ZeRO-3", "... until synced", syncs), runs
+        seconds = bench.record(
+            "zero3-export", who, runs, cpu_seconds=cpu, size_bytes=common.size_of(run)
+        )
+        return seconds, bench.record("zero3-export", "... until synced", syncs), runs
 
-    ours, _, runs = convert("ckptfs export", [common.CKPTFS, "export", run, out])
+    ours, _, runs = convert("ckptfs export", [common.CKPTFS, "export", run, out], bench.repeat)
     peak = max(it.peak_bytes for it in runs) / common.MIB
-    bench.judge("ZeRO-3", "peak memory", peak, at_most=512, unit="MiB")
+    bench.judge("zero3-export", "peak memory", peak, at_most=512, unit="MiB")
     if not importlib.util.find_spec("deepspeed"):
-        bench.failed("ZeRO-3", "zero_to_fp32.py", "DeepSpeed is not installed")
+        bench.failed("zero3-export", "zero_to_fp32.py", "DeepSpeed is not installed")
         return
     command = [sys.executable, "-c", PEER, run, out]
-    theirs, synced, runs = convert("zero_to_fp32.py", command)
+    theirs, synced, runs = convert("zero_to_fp32.py", command, 1)
     alone = bench.record(
-        "ZeRO-3", "... its conversion alone", [float(r.output.split()[-1]) for r in runs]
+        "zero3-export", "... its conversion alone", [float(r.output.split()[-1]) for r in runs]
     )
-    bench.judge("ZeRO-3", "speed beside zero_to_fp32.py", theirs / ours, at_least=5)
-    bench.judge("ZeRO-3", "... beside its conversion and a sync", (alone + synced - theirs) / ours)
+    bench.judge("zero3-export", "speed beside zero_to_fp32.py", theirs / ours, at_least=5)
+    bench.judge(
+        "zero3-export", "... beside its conversion and a sync", (alone + synced - theirs) / ours
+    )
 
 
 def titan_name(name):
@@ -211,13 +215,13 @@ def titan(bench):
     turns = [(load(out), load(step, recipe="auto")) for _ in range(2 * bench.repeat + 4)][1:]
     size = sum(it.nbytes for it in weights.values())
     plain = bench.record(
-        "torchtitan", f"safetensors onto {device}", [t[0] for t in turns], size_bytes=size
+        "torchtitan-load", f"safetensors onto {device}", [t[0] for t in turns], size_bytes=size
     )
-    ours = bench.record("torchtitan", "torchtitan's step", [t[1] for t in turns])
-    bench.record("torchtitan", "converting first, not synced", [converting])
-    bench.judge("torchtitan", "speed beside safetensors", plain / ours, at_least=0.85)
+    ours = bench.record("torchtitan-load", "torchtitan's step", [t[1] for t in turns])
+    bench.record("torchtitan-load", "converting first, not synced", [converting])
+    bench.judge("torchtitan-load", "speed beside safetensors", plain / ours, at_least=0.85)
     bench.judge(
-        "torchtitan", "speed beside converting first", (converting + plain) / ours, at_least=20
+        "torchtitan-load", "speed beside converting first", (converting + plain) / ours, at_least=20
     )
     for folder in step.parent, out:
         shutil.rmtree(folder)

@@ -2,7 +2,8 @@
 """Times vLLM's load_weights on a GPU, with each load format, and compares every parameter.
 
 Needs vLLM, the installed ckptfs plug-in, and the loaders of peers.txt. tp4 is one rank of four,
-alone on its GPU. wake loads into memory that vLLM's sleep mode has given up and mapped again.
+alone on its GPU. The row wake-warm loads into memory that vLLM's sleep mode has given up and mapped
+again.
 """
 
 import contextlib
@@ -23,8 +24,6 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLI
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", VLLM_LOGGING_LEVEL="ERROR")
 
 SLOW = 1.5  # a load that takes more seconds is not repeated
-ROWS = [f"{it}-{cache}" for cache in ("cold", "warm") for it in ("llama", "moe", "tp4")]
-ROWS.append("wake-warm")
 WAYS = {"tp4": 4}
 PACK = "ckptfs, compressed pack"
 
@@ -128,11 +127,11 @@ class Contest:
         if self.row.endswith("warm") and first.seconds < SLOW:
             runs = [self.run(who, source, unwatched) for _ in range(self.bench.repeat)]
         figures |= {"peak_bytes": first.peak_bytes, "first": first.seconds}
-        return self.bench.record(self.row, who[:44], runs, **figures)
+        return self.bench.record(f"vllm-{self.row}", who[:44], runs, **figures)
 
 
 def measure(bench, row):
-    name, cache = row.split("-")
+    (name, cache), shown = row.split("-"), f"vllm-{row}"
     folder, allocator = bench.folder / ("moe" if name == "moe" else "llama"), None
     with contextlib.ExitStack() as stack:
         if name == "wake":
@@ -149,14 +148,14 @@ def measure(bench, row):
             try:
                 theirs.append(contest.time(who, folder))
             except Exception as error:
-                bench.failed(row, who, repr(error)[:200])
+                bench.failed(shown, who, repr(error)[:200])
         if row == "moe-warm":
             runs = [python_alone(model, folder).seconds for _ in range(bench.repeat)]
-            bench.record(row, "vLLM's Python, with no copies", runs)
+            bench.record(shown, "vLLM's Python, with no copies", runs)
     for who, seconds in ours.items():
         default, best = TARGETS.get((row, who), (None, None))
-        bench.judge(row, f"{who}: beside the default", theirs[0] / seconds, at_least=default)
-        bench.judge(row, f"{who}: beside the best", min(theirs) / seconds, at_least=best)
+        bench.judge(shown, f"{who}: beside the default", theirs[0] / seconds, at_least=default)
+        bench.judge(shown, f"{who}: beside the best", min(theirs) / seconds, at_least=best)
 
 
 def import_all():
@@ -171,7 +170,7 @@ def import_all():
 
 
 if __name__ == "__main__":
-    args = llms.options(__doc__, ROWS)
+    args = llms.options(__doc__, ["llama", "moe", "tp4"])
     with llms.benchmark(args) as results:
         import_all()
         for given in args.rows:

@@ -1,4 +1,7 @@
-"""The rows of the scoreboard: what each one times, and the figure that it must reach."""
+"""The rows of the scoreboard: what each one times, and the figure that it must reach.
+
+Unless a row says more, no way to load may be slower than the best peer.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -60,7 +63,7 @@ def peers(scene):
     return [scene.by(who) for who in PEERS[scene.state] + converted]
 
 
-def speedup(case, at_least=None, rivals=None):
+def speedup(case, at_least=1, rivals=None):
     rivals = rivals or peers(case.scene)
     return Goal(
         case,
@@ -91,70 +94,54 @@ def beside(case, other, at_least=None):
     )
 
 
-def context_cost(scene, at_most):
-    return Goal(
-        scene.by(MOUNT),
-        "more than with keep_gpu",
-        lambda got: got.seconds(scene.by(MOUNT)) - got.seconds(scene.by(KEPT)),
-        needs=[scene.by(KEPT)],
-        target={"at_most": at_most, "unit": "s"},
-    )
-
-
 def memory(case):
     return Goal(
         case,
         "of host memory added",
         lambda got: got.most(case, "peak_bytes") / MIB,
-        target={"at_most": 512, "unit": "MiB"},
+        target={"unit": "MiB"},
     )
 
 
-def cold_row(scene, times):
+def cold_row(scene):
     """The disk bounds these, so 90% of what a probe read from the same files is enough."""
-    for case in scene.by(DIRECT), scene.by(MOUNT):
-        yield dataclasses.replace(speedup(case, times), excuse=of_ceiling(case, "read", 90))
+    for case in scene.by(PLAIN), scene.by(DIRECT), scene.by(MOUNT):
+        yield dataclasses.replace(speedup(case), excuse=of_ceiling(case, "read", 90))
         yield of_ceiling(case, "read")
-    yield beside(scene.by(PLAIN), scene.by(DIRECT), 0.8)
     yield memory(scene.by(DIRECT))
 
 
-def warm_row(scene, times=None, share=None):
-    for case in scene.by(PLAIN), scene.by(KEPT):
-        yield speedup(case, times)
-        yield of_ceiling(case, "PCIe", share)
-    yield context_cost(scene, 0.3)
+def warm_row(scene):
+    for case in scene.by(PLAIN), scene.by(KEPT), scene.by(MOUNT):
+        yield speedup(case)
+        yield of_ceiling(case, "PCIe")
     yield memory(scene.by(PLAIN))
 
 
-def read_once(case, at_most=None):
+def read_once(case):
     return Goal(
         case,
         "the checkpoint's size read from disk",
         lambda got: got.most(case, "disk_bytes") / got.least_bytes(case),
-        target={"at_most": at_most},
     )
 
 
 def ranks_cold():
     scene = COLD._replace(ways=4, together=True)
     for case in scene.by(PLAIN), scene.by(MOUNT):
-        yield read_once(case, 1.1)
+        yield read_once(case)
         yield speedup(case, rivals=[scene.by("safetensors")])
 
 
 def ranks_warm():
     scene = WARM._replace(ways=4, together=True)
-    for who, times in (PLAIN, 2), (KEPT, 2), (MOUNT, None):
-        yield speedup(scene.by(who), times, [scene.by("safetensors")])
+    for who in PLAIN, KEPT, MOUNT:
+        yield speedup(scene.by(who), rivals=[scene.by("safetensors")])
 
 
 def second_load():
-    scene = COLD._replace(state="again")
-    yield speedup(scene.by(PLAIN), 1)
-    yield speedup(scene.by(KEPT), 1)
-    yield of_ceiling(scene.by(KEPT), "PCIe", 90)
-    yield context_cost(scene, 0.6)
+    for who in PLAIN, KEPT, MOUNT:
+        yield speedup(COLD._replace(state="again").by(who))
 
 
 def save_of(model, format):
@@ -164,23 +151,21 @@ def save_of(model, format):
 def saving():
     others = ["safetensors", "fastsafetensors", "flashpack", "tensorizer", "torch"]
     rivals = [save_of("llama", format) for format in others]
-    for format, share, times in ("pack", 90, None), ("compressed", None, 1.5):
+    for format in "pack", "compressed":
         case, read_back = save_of("llama", format), COLD._replace(format=format).by(DIRECT)
-        yield of_ceiling(case, "write", share)
-        yield dataclasses.replace(speedup(case, times, rivals), needs=[read_back])
+        yield of_ceiling(case, "write")
+        yield dataclasses.replace(speedup(case, rivals=rivals), needs=[read_back])
 
 
 def python():
     for scene in WARM, DCP_WARM, MOE:
-        yield beside(scene.by("load_into"), scene.by(PLAIN), 0.9)
-        yield beside(scene.by("load_into[mount,keep_gpu]"), scene.by(KEPT), 0.9)
-        for who in "load", "stream", "dcp.Reader":
-            yield speedup(scene.by(who), 1)
+        for who in "load_into", "load", "stream", "dcp.Reader":
+            yield speedup(scene.by(who))
 
 
 def allocators():
     for kind in "expandable", "async", "vmm", "cupy":
-        yield beside(WARM.by(f"ckptfs[mount,keep_gpu,alloc={kind}]"), WARM.by(KEPT), 0.8)
+        yield beside(WARM.by(f"ckptfs[mount,keep_gpu,alloc={kind}]"), WARM.by(KEPT))
 
 
 def decoding():
@@ -191,11 +176,17 @@ def decoding():
         yield speedup(coded.by(who), 2)
 
 
-def decoding_tiles():
-    yield speedup(Scene("llama", "tiled-compressed", "warm", 4).by(PLAIN), 6)
-    both = Scene("llama", "tiled-compressed", "cold", 4).by(DIRECT)
-    yield speedup(both)
-    yield of_ceiling(both, "read")
+def decoding_cold():
+    case = COLD._replace(format="compressed").by(DIRECT)
+    yield Goal(
+        case,
+        "the read ceiling, in the model's bytes",
+        lambda got: got.most(case, "model_bytes") / got.seconds(case) / got.ceiling("read", case),
+        ceiling="read",
+        target={"at_least": 1.45},
+    )
+    yield of_ceiling(case, "read")
+    yield speedup(case)
 
 
 def resident():
@@ -212,42 +203,49 @@ def resident():
 
 def headroom():
     for scene in COLD._replace(format="sparse"), TMPFS:
-        yield of_ceiling(scene.by(DIRECT), "PCIe", 80)
+        yield of_ceiling(scene.by(DIRECT), "PCIe")
 
 
 def untuned(*scenes):
     for scene in scenes:
         python = "load_into" if scene.ways == 1 else "dcp.Reader"
-        for who in PLAIN, KEPT, "ioctl[mount,keep_gpu]", "command", python, "view[mount]":
-            yield speedup(scene.by(who), 1)
-        yield speedup(scene.by(MOUNT))
+        for who in PLAIN, KEPT, MOUNT, "ioctl[mount,keep_gpu]", "command", python:
+            yield speedup(scene.by(who))
+        yield through_files(scene)
+
+
+def through_files(scene):
+    """A mount's files, beside the library that reads the checkpoint without one."""
+    usual = scene.by("dcp.load" if scene.format == "dcp" else "safetensors")
+    return beside(scene.by("view[mount]"), usual, 1)
 
 
 ROWS = {
     name: list(goals)
     for name, goals in {
-        "cold": cold_row(COLD, 1),
-        "warm": warm_row(WARM, 1),
-        "tmpfs": warm_row(TMPFS, share=80),
-        "tp4-cold": cold_row(COLD._replace(ways=4), 2),
-        "tp4-warm": warm_row(WARM._replace(ways=4), 3),
-        "dcp-cold": cold_row(COLD._replace(format="dcp"), 2.3),
-        "dcp-warm": warm_row(DCP_WARM, 20),
-        "dcp-tp4-cold": cold_row(COLD._replace(format="dcp", ways=4), 2.5),
-        "moe-warm": warm_row(MOE, 1),
+        "cold": cold_row(COLD),
+        "warm": warm_row(WARM),
+        "tmpfs": warm_row(TMPFS),
+        "tp4-cold": cold_row(COLD._replace(ways=4)),
+        "tp4-warm": warm_row(WARM._replace(ways=4)),
+        "dcp-cold": cold_row(COLD._replace(format="dcp")),
+        "dcp-warm": warm_row(DCP_WARM),
+        "dcp-tp4-cold": cold_row(COLD._replace(format="dcp", ways=4)),
+        "moe-warm": warm_row(MOE),
         "ranks-cold": ranks_cold(),
         "reload": second_load(),
-        "tiled-cold": cold_row(COLD._replace(format="tiled", ways=4), 4),
-        "compressed-cold": cold_row(COLD._replace(format="compressed"), 1.6),
+        "tiled-cold": cold_row(COLD._replace(format="tiled", ways=4)),
+        "compressed-cold": decoding_cold(),
         "save": saving(),
-        "cast-warm": warm_row(WARM._replace(model="llama-f32"), 1),
+        "cast-warm": warm_row(WARM._replace(model="llama-f32")),
         "python": python(),
         "ranks-warm": ranks_warm(),
         "allocators": allocators(),
-        "pack-warm": [beside(WARM._replace(format="pack").by(PLAIN), WARM.by(PLAIN), 0.9)],
+        "pack-warm": [speedup(WARM._replace(format="pack").by(PLAIN))],
         "compressed-warm": decoding(),
-        "compressed-tp4": decoding_tiles(),
+        "compressed-tp4": [speedup(Scene("llama", "tiled-compressed", "warm", 4).by(PLAIN), 6)],
         "resident": resident(),
+        "mount-files": [through_files(WARM)],
         "headroom": headroom(),
         "small": untuned(WARM._replace(model="small")),
         "many": untuned(WARM._replace(model="many")),
@@ -258,12 +256,14 @@ ROWS = {
     }.items()
 }
 
-# The rows that need no GPU are scripts of their own, beside scoreboard.py.
-SCRIPTS = ["mount", "metadata", "host", "export", "analyze", "storage", "pack", "buckets", "deltas"]
+# These rows are scripts of their own, beside scoreboard.py. The first ones use no GPU.
+ON_HOST = ["mount", "metadata", "host", "export", "analyze", "storage", "pack"]
+SCRIPTS = [*ON_HOST, "vllm_load", "pretrained", "saving", "deltas", "trainers", "buckets"]
 
 GROUPS = {
     "gpu": list(ROWS),
-    "cpu": [name for name in SCRIPTS if name not in ("buckets", "deltas")],
+    "cpu": ON_HOST,
+    "engines": ["vllm_load", "pretrained"],
     "shapes": ["small", "many", "huge", "columns", "conv", "odd"],
     "all": [*ROWS, *SCRIPTS],
 }

@@ -4,16 +4,19 @@ from html import escape
 
 from common import MIB, verdict_cells
 
+# The chart's rows. Those of scripts name our contender, and the other with a label for it.
+SCRIPT_HEADLINES = {
+    "vLLM, Llama": ("vllm-llama-warm", "ckptfs", "auto", "vLLM's default"),
+    "from_pretrained, Llama": ("pretrained-llama-warm", "ckptfs", "transformers", "transformers"),
+}
 HEADLINES = {
-    "cold": "safetensors, cold",
-    "compressed-cold": "compressed pack, cold",
-    "tp4-cold": "one rank of four, cold",
-    "tiled-cold": "... from a tiled pack",
-    "warm": "safetensors, warm",
-    "compressed-warm": "compressed pack, warm",
-    "tp4-warm": "one rank of four, warm",
-    "dcp-warm": "8-rank DCP, warm",
-    "moe-warm": "3,122-tensor MoE, warm",
+    "warm": "safetensors",
+    "compressed-warm": "compressed pack",
+    "moe-warm": "mixture of experts",
+    "tp4-warm": "one rank of four",
+    "dcp-warm": "DCP, saved by 8 ranks",
+    "cold": "safetensors, from disk",
+    "compressed-cold": "compressed pack, from disk",
 }
 
 
@@ -45,9 +48,9 @@ def summary(verdicts):
         if case:
             scenes = {c.scene for r, c in groups if r == row and c}
             who = f"{case.who}, {case.scene}" if len(scenes) > 1 else case.who
-            yield f"{row:15} {who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
+            yield f"{row:21} {who:23} {v['seconds']:7.3f} s  {'; '.join(figures)}"
         else:
-            yield from (f"{row:15} {text}" for text in figures)
+            yield from (f"{row:21} {text}" for text in figures)
 
 
 def verdict_table(verdicts):
@@ -120,13 +123,26 @@ def markdown(runs):
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def chart(runs):
-    """Two bars for each headline row: ckptfs without a mount, and the best peer."""
+def headlines(runs):
+    """For each row that was measured: its label, our seconds, and the other's name and seconds."""
+    for label, (row, ours, theirs, name) in SCRIPT_HEADLINES.items():
+        for run in reversed(runs):
+            timed = [it for it in run.others if it["kind"] == "time"]
+            times = {it["who"]: it["seconds"] for it in timed if it["row"] == row}
+            if ours in times and theirs in times:
+                yield label, times[ours], name, times[theirs]
+                break
     verdicts = [v for v in latest_verdicts(runs) if "peer" in v and "mount" not in v["case"].who]
-    shown = [v for row in HEADLINES for v in verdicts if v["row"] == row]
-    longest = max((max(v["seconds"], v["peer_seconds"]) for v in shown), default=1)
+    for row, label in HEADLINES.items():
+        if v := next((v for v in verdicts if v["row"] == row), None):
+            yield label, v["seconds"], v["peer"], v["peer_seconds"]
+
+
+def chart(runs):
+    """Two bars for each headline row, to its own scale: ckptfs without a mount, and a peer."""
+    shown = list(headlines(runs))
     devices = " or ".join(dict.fromkeys(str(run.machine.get("device")) for run in runs))
-    title = f"Seconds to load onto one {devices}; shorter is better"
+    title = f"Seconds to load onto one {devices}; each pair has its own scale"
     height = 52 + 46 * len(shown)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {height}" width="800" '
@@ -134,15 +150,12 @@ def chart(runs):
         f'<rect width="800" height="{height}" rx="6" fill="#fff"/>',
         f'<text x="16" y="26" font-size="15" font-weight="bold">{escape(title)}</text>',
     ]
-    for index, v in enumerate(shown):
+    for index, (row, ours, peer, theirs) in enumerate(shown):
         top = 46 + 46 * index
-        parts.append(f'<text x="190" y="{top + 22}" text-anchor="end">{HEADLINES[v["row"]]}</text>')
-        bars = [
-            (v["seconds"], f"ckptfs, {v['value']:.3g}x", "#0969da"),
-            (v["peer_seconds"], v["peer"], "#afb8c1"),
-        ]
+        parts.append(f'<text x="190" y="{top + 22}" text-anchor="end">{row}</text>')
+        bars = [(ours, f"ckptfs, {theirs / ours:.3g}x", "#0969da"), (theirs, peer, "#afb8c1")]
         for y, (seconds, label, colour) in zip((top, top + 18), bars, strict=True):
-            width = 430 * seconds / longest
+            width = 430 * seconds / max(ours, theirs)
             parts += [
                 f'<rect x="200" y="{y}" width="{width:.1f}" height="16" fill="{colour}"/>',
                 f'<text x="{206 + width:.1f}" y="{y + 13}">{seconds:.2f} {escape(label)}</text>',

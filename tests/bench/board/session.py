@@ -17,6 +17,7 @@ from board.savers import FORMATS
 # A peer further behind the best than this is not run again. Runs from or to the disk take long, and
 # only the leader's are repeated; whoever then takes the lead gets its repeats too.
 CLOSE_ENOUGH = {"warm": 1.25, "held": 1.25, "again": 1.25, "cold": 1, "save": 1}
+SLOW_SECONDS = 3  # nor is a peer that takes this long with warm files
 
 
 class Session(common.Results):
@@ -112,6 +113,7 @@ class Session(common.Results):
 
     def note_run(self, case, seconds, details):
         fields = {"seconds": seconds, "least_bytes": self.least_bytes(case), **details}
+        fields["model_bytes"] = self.models[case.scene.model].nbytes
         self.write("run", scene=case.scene, who=case.who, **fields)
         self.say(f"{case.scene}: {case.who}: {seconds:.3f} s; {common.describe(details)}")
 
@@ -169,6 +171,8 @@ class Session(common.Results):
         if not got.has(case) or len(got.runs[case]) >= self.args.repeats[state]:
             return False
         if state == "cold" and case.scene.together:  # its target is a count of bytes
+            return False
+        if state == "warm" and not case.is_ours and got.seconds(case) > SLOW_SECONDS:
             return False
         saves = [
             c for c in got.runs if (c.scene.model, c.scene.state) == (case.scene.model, "save")
