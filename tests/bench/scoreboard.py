@@ -48,7 +48,7 @@ def parse():
     add("--cold-repeat", type=int, default=3, help="runs for each median of cold loads")
     add("--save-repeat", type=int, default=3, help="runs for each median of saves")
     add("--only", default="", metavar="REGEX", help="run just the contenders that match")
-    add("--skip", metavar="REGEX", help="leave out the contenders that match")
+    add("--skip", metavar="REGEX", help="leave out the contenders and scripts that match")
     add("--try", dest="extra", nargs="+", default=[], metavar="WHO", help="add contenders")
     add("--budget", type=float, default=math.inf, help="start nothing that would end later (s)")
     add("--timeout", type=float, default=120, help="for one run, in seconds")
@@ -65,6 +65,8 @@ def parse():
     if unknown or not (args.rows or args.earlier):
         parser.error(f"unknown: {' '.join(unknown)}" if unknown else "name a row, or use --from")
     args.rows = list(dict.fromkeys(row for name in args.rows for row in GROUPS.get(name, [name])))
+    if args.skip:
+        args.rows = [it for it in args.rows if not (it in SCRIPTS and re.search(args.skip, it))]
     args.keep = re.findall(r"[^,]+", args.keep)
     args.layers = common.depth(args)
     args.repeats = dict.fromkeys(["warm", "held", "again"], args.repeat)

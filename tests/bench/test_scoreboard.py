@@ -50,7 +50,7 @@ def test_verdicts_use_medians_the_best_peer_and_one_run(tmp_path):
         run("runai", 4),
         run("ckptfs[io=direct]", 4.2, ways=4),
         run("ckptfs[mount]", 4.8, ways=4),
-        run("safetensors", 3.99, ways=4),
+        run("safetensors", 4, ways=4),
         machine("cold"),
         run("ckptfs[mount]", 1),
     ]
@@ -67,7 +67,7 @@ def test_verdicts_use_medians_the_best_peer_and_one_run(tmp_path):
     # runai read at 3 GB/s, which raises these files' ceiling. 90% of it excuses a ratio.
     assert found["cold", "ckptfs[io=direct]", "0.8x as fast as the best peer"] == "MISSED"
     assert found["cold", "ckptfs[io=direct]", "80% of the read ceiling"] == ""
-    assert found["tp4-cold", "ckptfs[io=direct]", "0.95x as fast as the best peer"] == "met"
-    assert found["tp4-cold", "ckptfs[mount]", "0.831x as fast as the best peer"] == "MISSED"
+    assert found["tp4-cold", "ckptfs[io=direct]", "0.952x as fast as the best peer"] == "met"
+    assert found["tp4-cold", "ckptfs[mount]", "0.833x as fast as the best peer"] == "MISSED"
     assert not any(key[:2] == ("cold", "ckptfs[mount]") for key in found)
     assert "5.00 ckptfs, 0.8x" in chart.read_text()
