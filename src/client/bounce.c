@@ -1,10 +1,5 @@
-/*
- * Fills memory that legacy IPC cannot export (VMM, memory pools). The daemon uploads into an
- * exportable buffer, and this process copies on from there, which costs next to nothing on the
- * device. Each filling costs about 3 ms, and several buffers at once only get in one another's way
- * in the driver, so there is one, sized to the load.
- */
-#include "client/load.h"
+#include "client/bounce.h"
+
 #include "sink/dma.h"
 
 #define BUFFER_SHARE 8 /* of the load's bytes, within these bounds */

@@ -1,6 +1,6 @@
-/* Has a mount's daemon write straight into the caller's allocations. */
+#include "client/ipc.h"
+
 #include "base/table.h"
-#include "client/load.h"
 
 struct export
 {

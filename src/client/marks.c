@@ -1,9 +1,7 @@
-/*
- * What earlier loads left in their destinations, and the loads that go on from there. Such a load
- * updates in place what it can, checks the rest, and only then writes.
- */
+#include "client/marks.h"
+
 #include "catalog/derive.h"
-#include "client/load.h"
+#include "client/route.h"
 #include "engine/fingerprint.h"
 #include "engine/update.h"
 #include "format/pack/delta.h"

@@ -1,5 +1,7 @@
-/* Chooses a way for each of a load's requests, and takes it. */
-#include "client/load.h"
+#include "client/route.h"
+
+#include "client/bounce.h"
+#include "client/ipc.h"
 #include "plan/plan.h"
 
 /* A context takes the daemon a tenth of a second. Reading this much from a mount takes less. */

@@ -77,14 +77,6 @@ PORTABLE uint32_t changes_sum(uint32_t a, uint32_t b, uint32_t width)
 
 /* ---- Applying changes that changes_are_sound() has passed ---- */
 
-/* The 32 bits from bit `at` of a section on. */
-PORTABLE uint32_t changes_bits(const uint8_t *section, uint32_t at)
-{
-	const word32 *words = (const word32 *)section + at / 32;
-
-	return (uint32_t)(((uint64_t)words[1] << 32 | words[0]) >> at % 32);
-}
-
 PORTABLE uint32_t changes_marks(const uint8_t *changes, uint32_t word)
 {
 	return ((const word32 *)(changes + sizeof(struct changes_head)))[word];
@@ -95,7 +87,7 @@ PORTABLE void changes_skip(const uint8_t *changes, const struct changes_layout *
 			   struct changes_place *place, uint32_t count)
 {
 	for (uint32_t done = 0; done < count; done += 16) {
-		uint32_t kinds = changes_bits(changes + layout->kinds, 2 * (place->at + done));
+		uint32_t kinds = section_bits(changes + layout->kinds, 2 * (place->at + done));
 		uint32_t stored = kinds >> 1 & 0x55555555U;
 
 		if (count - done < 16)
@@ -136,7 +128,7 @@ PORTABLE void changes_apply_word(const uint8_t *changes, const struct changes_la
 
 	for (; marks; marks &= marks - 1) {
 		uint32_t at = place->at++, group = 32 * word + lowest_one(marks) - at;
-		uint32_t low = changes_bits(changes + layout->lows, at * low_bits);
+		uint32_t low = section_bits(changes + layout->lows, at * low_bits);
 		uint32_t position = group << low_bits | (low & ((1U << low_bits) - 1));
 		uint32_t kind = changes[layout->kinds + at / 4] >> at % 4 * 2 & 3;
 		uint32_t difference = 1 - 2 * kind;

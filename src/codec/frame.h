@@ -118,14 +118,20 @@ PORTABLE uint32_t rank_item(const word32 *words, uint32_t i, uint32_t width)
 	return words[i * width / 4] >> (i * width % 4 * 8) & 0xffffffffU >> (32 - 8 * width);
 }
 
+/* The 32 bits from bit `at` of a section on. */
+PORTABLE uint32_t section_bits(const uint8_t *section, uint32_t at)
+{
+	const word32 *words = (const word32 *)section + at / 32;
+
+	return (uint32_t)(((uint64_t)words[1] << 32 | words[0]) >> at % 32);
+}
+
 /* ---- Decoding, of a frame that rank_is_sound() has passed ---- */
 
 /* The RANK_STEP codes from number `at` of a round on. */
 PORTABLE uint32_t rank_codes(const uint8_t *round, uint32_t at)
 {
-	const word32 *words = (const word32 *)round + at / RANK_STEP;
-
-	return (uint32_t)(((uint64_t)words[1] << 32 | words[0]) >> (at % RANK_STEP * 2));
+	return section_bits(round, 2 * at);
 }
 
 /* How many of `count` codes from number `at` on ask the next round. */

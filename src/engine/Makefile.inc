@@ -10,8 +10,11 @@ libcore_la_SOURCES += \
 	src/engine/fingerprint.c \
 	src/engine/fingerprint.h \
 	src/engine/ipc.c \
+	src/engine/ipc.h \
 	src/engine/locate.c \
 	src/engine/locate.h \
+	src/engine/order.c \
+	src/engine/order.h \
 	src/engine/pool.c \
 	src/engine/pool.h \
 	src/engine/readers.c \
@@ -20,7 +23,8 @@ libcore_la_SOURCES += \
 	src/engine/recode.h \
 	src/engine/shortcut.c \
 	src/engine/shortcut.h \
-	src/engine/slot.c \
+	src/engine/slabs.c \
+	src/engine/slabs.h \
 	src/engine/slot.h \
 	src/engine/transfer.c \
 	src/engine/transfer.h \

@@ -1,6 +1,5 @@
 #include "engine/block.h"
 
-#include "engine/chain.h"
 #include "sink/host.h"
 
 #define SCATTER_MIN_ROW 512
@@ -87,6 +86,7 @@ bool block_bypasses_page_cache(const struct block *block)
 static int decode(struct block *block, struct pages *pages, const struct pages *valid)
 {
 	const struct store *store = block->unit->store;
+	const struct chain_reader reader = worker_chain_reader(block->worker);
 	struct span spans[SLOT_PAGES / 2];
 	size_t count = 0;
 
@@ -96,8 +96,7 @@ static int decode(struct block *block, struct pages *pages, const struct pages *
 		spans[count++] = (struct span){ block->base + begin, end - begin,
 						slot_data(block->slot) + begin };
 	if (store->codec->has_base)
-		return chain_decode(block->worker->transfer, block->worker->io, store, spans, count,
-				    block->err);
+		return chain_decode(&reader, store, spans, count, block->err);
 	return store_read(store, block->worker->io, spans, count, block->err);
 }
 

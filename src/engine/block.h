@@ -1,7 +1,24 @@
 /* A block on its way: what its copies need, and the steps that all ways of carrying it share. */
 #pragma once
 
-#include "engine/unit.h"
+#include "engine/chain.h"
+#include "engine/upload.h"
+#include "plan/plan.h"
+
+/* One thread of a transfer. */
+struct worker {
+	const struct transfer *transfer;
+	transfer_fn *run; /* for the tensors of a delta's base */
+	const struct plan *plan;
+	struct io *io;
+	struct uploader uploader;
+	struct tally tally; /* not yet added to the transfer's */
+};
+
+static inline struct chain_reader worker_chain_reader(const struct worker *worker)
+{
+	return (struct chain_reader){ worker->run, worker->transfer, worker->io };
+}
 
 struct block {
 	struct worker *worker;

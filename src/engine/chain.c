@@ -1,9 +1,6 @@
 #include "engine/chain.h"
 
 #include "codec/differ.h"
-#include "engine/upload.h"
-
-_Static_assert(FRAME_SIZE + MAX_DELTAS * CHANGES_MAX <= LANE_SIZE, "any one frame fits in a lane");
 
 int chain_trace(const struct pack *pack, uint64_t number, uint64_t since, struct trace *trace,
 		struct ckptfs_error *err)
@@ -70,11 +67,12 @@ static int ask_for_span(const struct extents *extents, const struct span *span,
 	return 0;
 }
 
-int chain_read_base(const struct transfer *outer, const struct catalog *base,
+int chain_read_base(const struct chain_reader *reader, const struct catalog *base,
 		    const struct extents *extents, const struct span *spans, size_t count,
 		    struct ckptfs_error *err)
 {
 	CLEANUP(requests_free) struct requests requests = { 0 };
+	const struct transfer *outer = reader->outer;
 	struct tally tally = { 0 };
 	struct transfer transfer = {
 		.engine = outer->engine, .catalog = base, .width = 1, .tally = &tally
@@ -85,7 +83,7 @@ int chain_read_base(const struct transfer *outer, const struct catalog *base,
 		TRY(ask_for_span(extents, &spans[i], &requests, err));
 	transfer.requests = requests.items;
 	transfer.count = requests.count;
-	rc = transfer_run(&transfer, err);
+	rc = reader->run(&transfer, err);
 	if (outer->tally) {
 		outer->tally->disk += tally.disk;
 		outer->tally->page_cache += tally.page_cache;
@@ -99,8 +97,7 @@ int chain_read_base(const struct transfer *outer, const struct catalog *base,
 
 /* One call's work, which goes down the packs one at a time. */
 struct descent {
-	const struct transfer *transfer;
-	struct io *io;
+	const struct chain_reader *reader;
 	const struct pack *pack;
 	uint32_t level; /* of `pack`, from 0 */
 	const struct trace *traces;
@@ -135,9 +132,9 @@ static int fetch_frames(struct descent *descent)
 	}
 	if (!count)
 		return 0;
-	TRY(io_open(descent->io, descent->pack->store.file, descent->err));
-	TRY(pack_read_frames(&descent->pack->store, descent->io, descent->spans, count, room,
-			     descent->fetched, descent->err));
+	TRY(io_open(descent->reader->io, descent->pack->store.file, descent->err));
+	TRY(pack_read_frames(&descent->pack->store, descent->reader->io, descent->spans, count,
+			     room, descent->fetched, descent->err));
 	for (size_t i = 0; i < descent->count; i++) {
 		if (!ends_here(descent, &descent->traces[i], ON_FRAME))
 			continue;
@@ -166,7 +163,7 @@ static int fetch_tensors(struct descent *descent)
 		descent->frames[i].length = MIN(FRAME_SIZE, pack->store.size - offset);
 		descent->room += FRAME_SIZE;
 	}
-	return count ? chain_read_base(descent->transfer, pack->packs->base, &pack->sources, spans,
+	return count ? chain_read_base(descent->reader, pack->packs->base, &pack->sources, spans,
 				       count, descent->err) :
 		       0;
 }
@@ -206,8 +203,9 @@ static int fetch_changes(struct descent *descent)
 		goes_on |= it->depth > descent->level + (it->footing != ON_FRAME);
 	}
 	for (size_t done = 0; done < count;) {
-		int got = pack_read_changes(descent->pack, descent->io, descent->spans + done,
-					    count - done, descent->fetched, descent->err);
+		int got =
+			pack_read_changes(descent->pack, descent->reader->io, descent->spans + done,
+					  count - done, descent->fetched, descent->err);
 
 		TRY(got);
 		for (int i = 0; i < got; next++)
@@ -218,14 +216,15 @@ static int fetch_changes(struct descent *descent)
 	return goes_on;
 }
 
-int chain_fetch(const struct transfer *transfer, struct io *io, const struct pack *pack,
+int chain_fetch(const struct chain_reader *reader, const struct pack *pack,
 		const struct trace *traces, size_t count, uint8_t *room, struct frame *frames,
 		struct ckptfs_error *err)
 {
 	AUTO_FREE struct span *spans = calloc(count + 1, sizeof(*spans));
 	AUTO_FREE struct frame *fetched = calloc(count + 1, sizeof(*fetched));
-	struct descent descent = { transfer, io,   pack,  0,	   traces, count,
-				   frames,   room, spans, fetched, err };
+	struct descent descent = {
+		reader, pack, 0, traces, count, frames, room, spans, fetched, err
+	};
 
 	if (!spans || !fetched)
 		return error_no_memory(err);
@@ -258,25 +257,25 @@ static void decoding_free(struct decoding *decoding)
 	pool_release(decoding->pool, decoding->slot);
 }
 
-static int decode_traced(const struct transfer *transfer, struct io *io, const struct pack *pack,
+static int decode_traced(const struct chain_reader *reader, const struct pack *pack,
 			 struct decoding *decoding, struct ckptfs_error *err)
 {
 	struct frame frames[SLOT_FRAMES];
 
 	if (!decoding->slot && !(decoding->slot = pool_borrow(decoding->pool, -1, decoding->room)))
 		return error_no_memory(err);
-	TRY(chain_fetch(transfer, io, pack, decoding->traces, decoding->count,
-			slot_data(decoding->slot), frames, err));
+	TRY(chain_fetch(reader, pack, decoding->traces, decoding->count, slot_data(decoding->slot),
+			frames, err));
 	for (size_t i = 0; i < decoding->count; i++)
 		frame_decode(&frames[i], decoding->places[i]);
 	decoding->count = decoding->room = 0;
 	return 0;
 }
 
-int chain_decode(const struct transfer *transfer, struct io *io, const struct store *store,
+int chain_decode(const struct chain_reader *reader, const struct store *store,
 		 const struct span *spans, size_t count, struct ckptfs_error *err)
 {
-	CLEANUP(decoding_free) struct decoding decoding = { .pool = transfer->engine->pool };
+	CLEANUP(decoding_free) struct decoding decoding = { .pool = reader->outer->engine->pool };
 
 	for (const struct span *span = spans; span < spans + count; span++) {
 		uint64_t end = MIN(span->offset + span->length, store->size);
@@ -286,11 +285,11 @@ int chain_decode(const struct transfer *transfer, struct io *io, const struct st
 
 			TRY(chain_trace(store->state, at / FRAME_SIZE, 0, &trace, err));
 			if (decoding.room + trace_room(&trace) > SLOT_SIZE)
-				TRY(decode_traced(transfer, io, store->state, &decoding, err));
+				TRY(decode_traced(reader, store->state, &decoding, err));
 			decoding.places[decoding.count] = span->data + (at - span->offset);
 			decoding.traces[decoding.count++] = trace;
 			decoding.room += trace_room(&trace);
 		}
 	}
-	return decoding.count ? decode_traced(transfer, io, store->state, &decoding, err) : 0;
+	return decoding.count ? decode_traced(reader, store->state, &decoding, err) : 0;
 }

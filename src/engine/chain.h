@@ -6,8 +6,15 @@
 #pragma once
 
 #include "codec/rank.h"
-#include "engine/transfer.h"
+#include "engine/order.h"
 #include "format/pack/delta.h"
+
+/* Reading a base of another layout is a transfer of its own, within the `outer` one. */
+struct chain_reader {
+	transfer_fn *run;
+	const struct transfer *outer; /* gives the engine and the tally */
+	struct io *io;
+};
 
 struct trace {
 	uint64_t number;
@@ -34,18 +41,18 @@ int chain_trace(const struct pack *pack, uint64_t number, uint64_t since, struct
  * Fills a frame for each trace, in ascending order. `room` is aligned to IO_ALIGN, and as large as
  * the traces' rooms together. No byte may be trusted before io_check().
  */
-int chain_fetch(const struct transfer *transfer, struct io *io, const struct pack *pack,
+int chain_fetch(const struct chain_reader *reader, const struct pack *pack,
 		const struct trace *traces, size_t count, uint8_t *room, struct frame *frames,
 		struct ckptfs_error *err);
 
 /* As a codec's `decode`, for a store that has a base. */
-int chain_decode(const struct transfer *transfer, struct io *io, const struct store *store,
+int chain_decode(const struct chain_reader *reader, const struct store *store,
 		 const struct span *spans, size_t count, struct ckptfs_error *err);
 
 /*
  * Fills ascending spans of a pack's data with what the base's tensors hold for its matched
- * extents, and the rest with zeros. `outer` gives the engine and the tally.
+ * extents, and the rest with zeros. It needs no `io`.
  */
-int chain_read_base(const struct transfer *outer, const struct catalog *base,
+int chain_read_base(const struct chain_reader *reader, const struct catalog *base,
 		    const struct extents *extents, const struct span *spans, size_t count,
 		    struct ckptfs_error *err);

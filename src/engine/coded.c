@@ -1,11 +1,12 @@
 #include "engine/coded.h"
 
-#include "engine/chain.h"
 #include "engine/recode.h"
 #include "sink/host.h"
 
 /* Frames that stay in a core's own cache until it decodes them. */
 #define HOST_STEP 4U
+
+_Static_assert(FRAME_SIZE + MAX_DELTAS * CHANGES_MAX <= LANE_SIZE, "any one frame fits in a lane");
 
 struct carrier {
 	struct block *block;
@@ -173,6 +174,7 @@ static int carry_traced(struct carrier *carrier, uint64_t *left, uint8_t *room, 
 {
 	struct block *block = carrier->block;
 	const struct pack *pack = block->unit->store->state;
+	const struct chain_reader reader = worker_chain_reader(block->worker);
 	struct frame fetched[SLOT_FRAMES], *next = fetched;
 	struct trace traces[SLOT_FRAMES];
 	unsigned count = 0;
@@ -186,8 +188,7 @@ static int carry_traced(struct carrier *carrier, uint64_t *left, uint8_t *room, 
 		size -= trace_room(&traces[count++]);
 	}
 	set = take_frames(left, count);
-	TRY(chain_fetch(block->worker->transfer, block->worker->io, pack, traces, count, room,
-			fetched, block->err));
+	TRY(chain_fetch(&reader, pack, traces, count, room, fetched, block->err));
 	FOR_EACH_FRAME(f, set)
 	carrier->frames[f] = *next++;
 	TRY(deliver(carrier, carrier->frames, set));

@@ -16,6 +16,8 @@
 #define DEFAULT_REQUEST_SIZE MIB
 #define DEFAULT_QUEUE_DEPTH 16
 #define CACHE_SHARE 4 /* of the available memory */
+/* Finding out the available memory would be a good part of such a load's time. */
+#define SURE_TO_FIT (16 * MIB)
 
 #define RECODE_IDLE_TIME NS_PER_S
 #define GPU_IDLE_TIME (2 * NS_PER_S)
@@ -113,6 +115,26 @@ void engine_free(struct engine *engine)
 	free(engine);
 }
 
+struct io *engine_take_io(struct engine *engine, const struct catalog *catalog, struct tally *tally)
+{
+	struct io *io = readers_take(engine->readers);
+
+	if (io)
+		io->policy = (struct io_policy){
+			.settings = &engine->settings,
+			.tally = tally,
+			.has_cache = engine->flags & ENGINE_DAEMON,
+			.fits = catalog->file_bytes <= SURE_TO_FIT ||
+				catalog->file_bytes <= engine_available_memory(engine),
+		};
+	return io;
+}
+
+void engine_return_io(struct engine *engine, struct io *io)
+{
+	readers_return(engine->readers, io);
+}
+
 void engine_hold_gpus(struct engine *engine)
 {
 	LOCKED(&engine->gpu_lock);
@@ -135,6 +157,34 @@ void engine_release_gpus(struct engine *engine, bool now)
 	engine->gpu_holders--;
 	engine->gpu_idle_since = now_ns();
 	close_gpus_if_idle(engine, now);
+}
+
+struct sweep {
+	struct engine *engine;
+	uint64_t deadline;
+};
+
+static int recode_next(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct sweep *sweep = arg;
+	struct block_id id;
+
+	(void)index;
+	(void)err;
+	while (!sweep->engine->transfers && now_ns() < sweep->deadline &&
+	       pool_next_changed(sweep->engine->pool, &id))
+		recode_block(sweep->engine->pool, &id, KEEP_NOTHING);
+	return 0;
+}
+
+/* Stops when a transfer begins. Half of the processors are left to other programs. */
+static void recode_cache(struct engine *engine, uint64_t deadline)
+{
+	unsigned width = (unsigned)div_up(engine->cpus, 2);
+
+	if (pool_next_changed(engine->pool, NULL))
+		workers_for(engine->workers, width, width, recode_next,
+			    &(struct sweep){ engine, deadline }, NULL, NULL);
 }
 
 void engine_tend(struct engine *engine)

@@ -44,6 +44,12 @@ unsigned engine_width(struct engine *engine, const struct catalog *catalog);
 /* As of the first call, or of the last engine_tend(). */
 uint64_t engine_available_memory(struct engine *engine);
 
+/* A reader of that catalog's files, which counts in `tally`. NULL when out of memory. */
+struct io *engine_take_io(struct engine *engine, const struct catalog *catalog,
+			  struct tally *tally);
+/* Closes its file. */
+void engine_return_io(struct engine *engine, struct io *io);
+
 void engine_hold_gpus(struct engine *engine);
 /* With `now`, the last holder also closes the contexts, unless the engine keeps them. */
 void engine_release_gpus(struct engine *engine, bool now);

@@ -1,9 +1,7 @@
-/*
- * The daemon's side of a load over CUDA IPC. Importing or closing an allocation stalls the copies
- * in flight, so nothing is gained by overlapping them.
- */
+/* Importing or closing an allocation stalls the copies in flight, so none overlaps them. */
+#include "engine/ipc.h"
+
 #include "base/table.h"
-#include "engine/transfer.h"
 
 #define ALLOCATION_KEY_SIZE offsetof(struct ckptfs_ioc_buffer, offset)
 

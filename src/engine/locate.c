@@ -1,7 +1,6 @@
 #include "engine/locate.h"
 
 #include "catalog/derive.h"
-#include "engine/readers.h"
 #include "plan/plan.h"
 #include "store/backend.h"
 
@@ -99,14 +98,14 @@ static int locate_batch(void *arg, size_t index, struct ckptfs_error *err)
 	const struct transfer *transfer = state->transfer;
 	size_t first = index ? state->batch_ends.items[index - 1] : 0;
 	struct tally tally = { 0 };
-	struct io *io = readers_take(transfer->engine, transfer->catalog, &tally);
+	struct io *io = engine_take_io(transfer->engine, transfer->catalog, &tally);
 	int rc;
 
 	if (!io)
 		return error_no_memory(err);
 	rc = locate_refs(transfer->catalog, io, state->refs.items + first,
 			 state->batch_ends.items[index] - first, err);
-	readers_return(transfer->engine, io);
+	engine_return_io(transfer->engine, io);
 	transfer_count(transfer, &tally);
 	return rc;
 }

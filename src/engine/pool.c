@@ -4,8 +4,10 @@
  * stable blocks. Its surplus turns over in an eighth of the cache, where ranks that run close
  * together still find one another's reads.
  */
+#include "engine/pool.h"
+
 #include "base/table.h"
-#include "engine/slot.h"
+#include "engine/slabs.h"
 
 #define KEY_SIZE offsetof(struct block_id, owner)
 

@@ -6,14 +6,12 @@
  */
 #pragma once
 
-#include "gpu/gpu.h"
-#include "store/pages.h"
+#include "engine/slot.h"
 
 /* However full the cache is, one part in this many holds the blocks read last. */
 #define POOL_PASSING_SHARE 8
 
 struct pool;
-struct slot;
 
 /* What becomes of a block once nobody uses it. */
 enum keep {
@@ -42,22 +40,6 @@ struct slot *pool_borrow(struct pool *pool, int node, uint64_t needed);
 struct slot *pool_borrow_sized(struct pool *pool, int node, uint64_t size);
 /* Gives back a borrowed slot or a block. */
 void pool_release(struct pool *pool, struct slot *slot);
-uint8_t *slot_data(const struct slot *slot);
-int slot_node(const struct slot *slot);
-/* For each of a block's frames, the dtype that it mostly holds, or 0. Its users keep this. */
-_Atomic uint8_t *slot_dtypes(struct slot *slot);
-
-/* Names a block. `owner` is its checkpoint's generation. */
-struct block_id {
-	uint64_t store, block, owner;
-};
-
-/* Names the block's coded form; see engine/recode.h. */
-static inline struct block_id block_id_coded(struct block_id id)
-{
-	id.block |= 1ULL << 63;
-	return id;
-}
 
 /*
  * Takes the slot of a block, and removes from `pages` those that it holds. If any are left, the
@@ -80,11 +62,9 @@ bool pool_next_changed(struct pool *pool, struct block_id *id);
  */
 int pool_replace(struct pool *pool, struct slot *block, struct slot *coded,
 		 const struct pages *valid, enum keep keep);
-bool slot_is_kept(const struct slot *slot);
 
 /* Pins the slot if it is not yet; false if that is refused. It stays so until pool_unpin_all(). */
 bool pool_pin(struct pool *pool, struct slot *slot, struct gpu *gpu);
-bool slot_is_pinned(const struct slot *slot);
 void pool_unpin_all(struct pool *pool);
 
 /* Drops the blocks of one checkpoint, held or not; of all, if `owner` is 0. */

@@ -1,8 +1,5 @@
 #include "engine/readers.h"
 
-/* Finding out the available memory would be a good part of such a load's time. */
-#define SURE_TO_FIT (16 * MIB)
-
 struct readers {
 	pthread_mutex_t lock;
 	SLIST_HEAD(, io) idle;
@@ -40,24 +37,14 @@ void readers_free(struct readers *readers)
 	free(readers);
 }
 
-struct io *readers_take(struct engine *engine, const struct catalog *catalog, struct tally *tally)
+struct io *readers_take(struct readers *readers)
 {
-	struct io *io = take_idle(engine->readers) ?: calloc(1, sizeof(*io));
-
-	if (io)
-		io->policy = (struct io_policy){
-			.settings = &engine->settings,
-			.tally = tally,
-			.has_cache = engine->flags & ENGINE_DAEMON,
-			.fits = catalog->file_bytes <= SURE_TO_FIT ||
-				catalog->file_bytes <= engine_available_memory(engine),
-		};
-	return io;
+	return take_idle(readers) ?: calloc(1, sizeof(struct io));
 }
 
-void readers_return(struct engine *engine, struct io *io)
+void readers_return(struct readers *readers, struct io *io)
 {
 	io_close(io);
-	LOCKED(&engine->readers->lock);
-	SLIST_INSERT_HEAD(&engine->readers->idle, io, link);
+	LOCKED(&readers->lock);
+	SLIST_INSERT_HEAD(&readers->idle, io, link);
 }

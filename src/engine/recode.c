@@ -109,31 +109,3 @@ int recode_block(struct pool *pool, const struct block_id *id, enum keep keep)
 	pages_unite(&recoding.old_pages, &recoding.plain_pages);
 	return pool_replace(pool, recoding.plain, recoding.coded, &recoding.old_pages, keep);
 }
-
-struct sweep {
-	struct engine *engine;
-	uint64_t deadline;
-};
-
-static int recode_next(void *arg, size_t index, struct ckptfs_error *err)
-{
-	const struct sweep *sweep = arg;
-	struct block_id id;
-
-	(void)index;
-	(void)err;
-	while (!sweep->engine->transfers && now_ns() < sweep->deadline &&
-	       pool_next_changed(sweep->engine->pool, &id))
-		recode_block(sweep->engine->pool, &id, KEEP_NOTHING);
-	return 0;
-}
-
-/* Half of the processors are left to other programs. */
-void recode_cache(struct engine *engine, uint64_t deadline)
-{
-	unsigned width = (unsigned)div_up(engine->cpus, 2);
-
-	if (pool_next_changed(engine->pool, NULL))
-		workers_for(engine->workers, width, width, recode_next,
-			    &(struct sweep){ engine, deadline }, NULL, NULL);
-}

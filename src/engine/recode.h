@@ -5,16 +5,13 @@
 #pragma once
 
 #include "codec/rank.h"
-#include "engine/engine.h"
+#include "engine/pool.h"
 
 /*
  * Replaces a block with its coded form, which is kept as the block was, and at least as `keep`.
  * 1 if it did, 0 if that is not worthwhile or memory is short, and -ENOSPC if it cannot be held.
  */
 int recode_block(struct pool *pool, const struct block_id *id, enum keep keep);
-
-/* Does so for the whole cache, until a transfer begins or `deadline` (now_ns) has passed. */
-void recode_cache(struct engine *engine, uint64_t deadline);
 
 /* The SLOT_FRAMES frames of a coded block. Those without a valid page have no `data`. */
 static inline const struct frame *recoded_frames(const struct slot *slot)

@@ -1,10 +1,23 @@
-/* A slot's memory: mapping it, pinning it, and letting it go. Private to the pool. */
+/* A buffer of the pool. Only the pool uses its fields; others have the functions below. */
 #pragma once
 
 #include <stdatomic.h>
 #include <sys/queue.h>
 
-#include "engine/pool.h"
+#include "gpu/gpu.h"
+#include "store/pages.h"
+
+/* Names a block. `owner` is its checkpoint's generation. */
+struct block_id {
+	uint64_t store, block, owner;
+};
+
+/* Names the block's coded form; see engine/recode.h. */
+static inline struct block_id block_id_coded(struct block_id id)
+{
+	id.block |= 1ULL << 63;
+	return id;
+}
 
 /* Where a slot waits while nobody uses it. The cache evicts from them in this order. */
 enum shelf {
@@ -35,29 +48,28 @@ struct slot {
 	LIST_ENTRY(slot) on_pins;
 };
 
-/* Has a lock of its own, so that a slow driver call holds up no reader. */
-struct pins {
-	pthread_mutex_t lock;
-	LIST_HEAD(, slot) slots;
-	_Atomic uint64_t bytes;
-	bool refused; /* since the last pins_clear() */
-};
+static inline uint8_t *slot_data(const struct slot *slot)
+{
+	return slot->data;
+}
 
-#define MAX_NODES 64
+static inline int slot_node(const struct slot *slot)
+{
+	return slot->node;
+}
 
-/* The address space that slots are cut from. */
-struct slabs {
-	pthread_mutex_t lock;
-	SLIST_HEAD(, slab) all;
-	/* Slots without memory: for no node, then each; by their size in frames, from one. */
-	LIST_HEAD(, slot) empty[MAX_NODES + 1][SLOT_FRAMES];
-};
+/* For each of a block's frames, the dtype that it mostly holds, or 0. Its users keep this. */
+static inline _Atomic uint8_t *slot_dtypes(struct slot *slot)
+{
+	return slot->dtypes;
+}
 
-/* `size` is a multiple of FRAME_SIZE. Its first `needed` bytes are given memory at once. */
-struct slot *slot_new(struct slabs *slabs, int node, uint64_t size, uint64_t needed);
-/* Gives the slot's memory back to the system. */
-void slot_free(struct slabs *slabs, struct pins *pins, struct slot *slot);
-/* No slot may be pinned. */
-void slabs_free(struct slabs *slabs);
-bool pins_add(struct pins *pins, struct slot *slot, struct gpu *gpu);
-void pins_clear(struct pins *pins);
+static inline bool slot_is_kept(const struct slot *slot)
+{
+	return slot->shelf != SHELF_SPARE;
+}
+
+static inline bool slot_is_pinned(const struct slot *slot)
+{
+	return slot->pinned_by;
+}

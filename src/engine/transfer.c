@@ -1,5 +1,6 @@
+#include "engine/transfer.h"
+
 #include "engine/locate.h"
-#include "engine/readers.h"
 #include "engine/unit.h"
 #include "store/backend.h"
 
@@ -20,24 +21,6 @@ struct run {
 	struct gate gate;
 	struct first_error failure;
 };
-
-static void add_tally(struct tally *to, const struct tally *counts)
-{
-	to->disk += counts->disk;
-	to->page_cache += counts->page_cache;
-	to->cache += counts->cache;
-	to->delivered += counts->delivered;
-	to->uploaded += counts->uploaded;
-	to->paths |= counts->paths;
-}
-
-void transfer_count(const struct transfer *transfer, struct tally *counts)
-{
-	add_tally(&transfer->engine->tally, counts);
-	if (transfer->tally)
-		add_tally(transfer->tally, counts);
-	*counts = (struct tally){ 0 };
-}
 
 /* Takes the next unit, or all of a sequential store's, and returns how many that is. */
 static size_t take_units(struct run *run, struct unit *first)
@@ -78,7 +61,7 @@ static bool work(struct job *job)
 {
 	struct run *run = (struct run *)job;
 	const struct transfer *transfer = run->transfer;
-	struct worker worker = { .transfer = transfer, .plan = &run->plan };
+	struct worker worker = { .transfer = transfer, .run = transfer_run, .plan = &run->plan };
 	struct ckptfs_error err;
 	int rc;
 
@@ -89,14 +72,14 @@ static bool work(struct job *job)
 				   .has_many_pieces = run->plan.pieces.count >= MANY_PIECES,
 				   .brief = run->plan.bytes <= BRIEF_UPLOAD,
 				   .one_lane = run->is_far };
-	worker.io = readers_take(transfer->engine, transfer->catalog, &worker.tally);
+	worker.io = engine_take_io(transfer->engine, transfer->catalog, &worker.tally);
 	if (worker.io) {
 		worker.io->policy.gate = transfer->width ? NULL : &run->gate;
 		worker.io->policy.sweeps = run->sweeps;
 		do
 			rc = run_some(run, &worker, &err);
 		while (rc == 0 && !job_is_crowded(job));
-		readers_return(transfer->engine, worker.io);
+		engine_return_io(transfer->engine, worker.io);
 	} else {
 		rc = error_no_memory(&err);
 	}

@@ -2,7 +2,6 @@
 
 #include "codec/differ.h"
 #include "engine/chain.h"
-#include "engine/readers.h"
 #include "plan/plan.h"
 #include "sink/host.h"
 #include "sink/kernel.h"
@@ -212,6 +211,7 @@ static int read_share(struct update *update, struct share *share, const struct w
 		      struct io *io, struct ckptfs_error *err)
 {
 	const struct pack *pack = share->first.store->state;
+	const struct chain_reader reader = { transfer_run, &update->transfer, io };
 
 	for (size_t first = 0, end = 0; first < share->count; first = end) {
 		uint64_t size = 0;
@@ -222,8 +222,8 @@ static int read_share(struct update *update, struct share *share, const struct w
 		room = hold_take(update, size);
 		if (!room)
 			return error_no_memory(err);
-		TRY(chain_fetch(&update->transfer, io, pack, wanted->traces + first, end - first,
-				room, share->frames + first, err));
+		TRY(chain_fetch(&reader, pack, wanted->traces + first, end - first, room,
+				share->frames + first, err));
 	}
 	for (size_t i = 0; i < share->count; i++) {
 		const struct frame *frame = &share->frames[i];
@@ -257,11 +257,11 @@ static int fetch_share(void *arg, size_t index, struct ckptfs_error *err)
 		share->table = (void *)hold_take(update, share->capacity * sizeof(*share->table));
 	}
 	if (!share->numbers || !share->frames || (share->uses_gpu && !share->table) ||
-	    !(io = readers_take(transfer->engine, transfer->catalog, &tally)))
+	    !(io = engine_take_io(transfer->engine, transfer->catalog, &tally)))
 		return error_no_memory(err);
 	rc = read_share(update, share, &wanted, io, err);
 	rc = io_check(io, err) ?: rc;
-	readers_return(transfer->engine, io);
+	engine_return_io(transfer->engine, io);
 	transfer_count(transfer, &tally);
 	return rc;
 }

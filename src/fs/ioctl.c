@@ -1,5 +1,6 @@
 /* The ioctls of ckptfs/ioctl.h. */
 #include "catalog/build.h"
+#include "engine/ipc.h"
 #include "engine/warm.h"
 #include "fs/lookup.h"
 

@@ -6,6 +6,7 @@ EXTRA_DIST += src/gpu/kernels.cu
 if HAVE_CUDA
 libcore_la_SOURCES += \
 	src/gpu/cufile.c \
+	src/gpu/device.h \
 	src/gpu/driver.c \
 	src/gpu/driver.h \
 	src/gpu/gpu.c \

@@ -1,5 +1,6 @@
 /* gpu/gpu.h in a build without the CUDA headers. No device opens, so the rest is never reached. */
 #include "gpu/cufile.h"
+#include "gpu/gpu.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter) */

@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include "gpu/driver.h"
+#include "gpu/device.h"
 
 struct status {
 	int error, cuda_error;

@@ -4,9 +4,11 @@
  */
 #pragma once
 
-#include "gpu/gpu.h"
+#include "base/error.h"
 
 struct cufile;
+struct gpu;
+struct gpus;
 
 /*
  * Registers a descriptor. -ENOTSUP without a working libcufile. Leaves `*out` NULL if the library
@@ -19,3 +21,6 @@ bool cufile_is_real(const struct cufile *file);
 /* Reads a range into device memory. False if that failed, perhaps after writing some of it. */
 bool cufile_read(struct cufile *file, struct gpu *gpu, uint64_t address, uint64_t length,
 		 uint64_t offset);
+
+/* For gpus_close(): stops the library, if it was started. */
+void gpus_close_cufile(struct gpus *gpus);

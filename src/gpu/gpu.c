@@ -1,8 +1,11 @@
 /* Devices and their primary contexts. */
+#include "gpu/gpu.h"
+
 #include <ctype.h>
 
 #include "base/memory.h"
-#include "gpu/driver.h"
+#include "gpu/cufile.h"
+#include "gpu/device.h"
 
 struct gpus *gpus_new(bool daemon)
 {

@@ -1,5 +1,6 @@
 /* Device allocations, their sharing between processes, and pinned host memory. */
-#include "gpu/driver.h"
+#include "gpu/device.h"
+#include "gpu/gpu.h"
 
 _Static_assert(sizeof(CUipcMemHandle) == sizeof(((struct ckptfs_ioc_buffer *)NULL)->handle),
 	       "the ioctl carries a handle as plain bytes");

@@ -1,5 +1,6 @@
 /* Loads the kernels, which the build has embedded, into a device's context. */
-#include "gpu/driver.h"
+#include "gpu/device.h"
+#include "gpu/gpu.h"
 #include "gpu/kernels.h"
 
 static CUresult find_kernel(struct gpu *gpu, const char *name, CUfunction *kernel)

@@ -3,7 +3,8 @@
  * the oldest copy first: by then its bytes have left the cache of the core that wrote them, from
  * which DMA reads at less than half its speed. An event marks where each queue's copies end.
  */
-#include "gpu/driver.h"
+#include "gpu/device.h"
+#include "gpu/gpu.h"
 #include "gpu/kernels.h"
 
 #define SMALL_COPY (256 * KIB) /* below this, the call costs about as much as the copy */

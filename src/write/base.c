@@ -1,9 +1,10 @@
 #include "write/base.h"
 
 #include "codec/differ.h"
+#include "engine/chain.h"
+#include "engine/transfer.h"
 #include "format/format.h"
 #include "store/relative.h"
-#include "write/writer.h"
 
 /* Changes within this share of their frame are taken without trying the usual codecs. */
 #define SURELY_SMALLER 32
@@ -194,6 +195,8 @@ int base_prepare(struct ckptfs_writer *writer, struct ckptfs_error *err)
 int base_read(const struct base *base, struct engine *engine, const struct span *span,
 	      struct ckptfs_error *err)
 {
+	const struct chain_reader reader = { transfer_run, &(struct transfer){ .engine = engine },
+					     NULL };
 	struct span unknown[SLOT_FRAMES];
 	size_t count = 0;
 
@@ -213,8 +216,7 @@ int base_read(const struct base *base, struct engine *engine, const struct span 
 			unknown[count++] = frame;
 		}
 	}
-	return chain_read_base(&(struct transfer){ .engine = engine }, base->catalog,
-			       &base->extents, unknown, count, err);
+	return chain_read_base(&reader, base->catalog, &base->extents, unknown, count, err);
 }
 
 int base_encode(struct base *base, struct encoder *encoder, uint64_t number, const uint8_t *before,

@@ -1,10 +1,9 @@
 /* The base of a delta that is being written, and the frames that store only changes to it. */
 #pragma once
 
-#include "engine/chain.h"
+#include "format/pack/extents.h"
 #include "write/recall.h"
-
-struct ckptfs_writer;
+#include "write/state.h"
 
 struct base {
 	char *path, *own_path; /* real ones: its own, and the delta's */

@@ -1,7 +1,5 @@
-/*
- * Writes a pack's frames in batches of one slot. A worker takes a batch all the way: it fills,
- * compresses, checksums and writes it, so some batches are being written while others are read.
- */
+#include "write/batches.h"
+
 #include "base/gate.h"
 #include "engine/transfer.h"
 #include "gpu/kernels.h"
@@ -52,22 +50,6 @@ static void batch_free(struct batch *batch)
 		pool_release(batch->run->engine->pool, batch->before);
 	free(batch->requests.items);
 	encoder_free(&batch->encoder);
-}
-
-const struct piece *writer_piece_after(const struct ckptfs_writer *writer, uint64_t offset)
-{
-	size_t low = 0, high = writer->pieces.count;
-
-	while (low < high) {
-		size_t middle = (low + high) / 2;
-		const struct piece *piece = &writer->pieces.items[middle];
-
-		if (piece->offset + piece->size > offset)
-			high = middle;
-		else
-			low = middle + 1;
-	}
-	return writer->pieces.items + low;
 }
 
 static uint64_t overlap(const struct piece *piece, uint64_t begin, uint64_t size)
@@ -239,7 +221,7 @@ static int fill(struct batch *batch, struct ckptfs_error *err)
 static struct draft draft_frame(const struct batch *batch, uint64_t at, uint32_t size)
 {
 	uint64_t begin = batch->begin + at, end = begin;
-	const struct piece *piece = writer_piece_after(batch->run->writer, begin);
+	const struct piece *piece = pieces_after(&batch->run->writer->pieces, begin);
 	struct draft draft = { .data = batch->data + at, .size = size, .dtype = piece->dtype };
 
 	for (; piece < batch->stop && piece->offset < begin + size; piece++)
@@ -370,7 +352,7 @@ static int write_batch(struct run *run, size_t index, struct ckptfs_error *err)
 
 	TRY(progress_check(run->progress, err));
 	batch.size = MIN(BATCH_SIZE, writer->header.data_size - batch.begin);
-	batch.first = writer_piece_after(writer, batch.begin);
+	batch.first = pieces_after(&writer->pieces, batch.begin);
 	batch.stop = writer->pieces.items + writer->pieces.count;
 	batch.slot = pool_borrow(run->engine->pool, -1, batch.size);
 	if (!batch.slot)
@@ -392,38 +374,6 @@ static int step(void *arg, size_t index, struct ckptfs_error *err)
 	if (rc < 0)
 		give_up(arg);
 	return rc;
-}
-
-static int find_gpus(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err)
-{
-	struct gpu_allocation awaited = { 0 };
-
-	for (size_t i = 0; i < writer->pieces.count; i++) {
-		struct piece *piece = &writer->pieces.items[i];
-		struct gpu_allocation allocation;
-
-		if (piece->origin.memory != CKPTFS_MEMORY_CUDA)
-			continue;
-		TRY(gpu_find_allocation(gpus, (uintptr_t)piece->origin.data, &allocation, err));
-		piece->gpu = allocation.gpu;
-		if (allocation.gpu != awaited.gpu || allocation.context != awaited.context)
-			TRY(gpu_wait_for_caller(&allocation, &writer->streams, err));
-		awaited = allocation;
-	}
-	return 0;
-}
-
-static int compare_pieces(const void *left, const void *right)
-{
-	return COMPARE(((const struct piece *)left)->offset, ((const struct piece *)right)->offset);
-}
-
-int writer_find_sources(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err)
-{
-	if (writer->pieces.count)
-		qsort(writer->pieces.items, writer->pieces.count, sizeof(struct piece),
-		      compare_pieces);
-	return error_prefix(err, find_gpus(writer, gpus, err), "%s", writer->file.path);
 }
 
 /* A batch that reads from a server holds a second slot meanwhile. */

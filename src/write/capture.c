@@ -192,11 +192,11 @@ static int capture_piece(struct capture *capture, const struct piece *piece, boo
 
 static int capture_pieces(struct capture *capture, struct ckptfs_error *err)
 {
-	const struct ckptfs_writer *writer = capture->by->writer;
-	const struct piece *stop = writer->pieces.items + writer->pieces.count;
+	const struct pieces *pieces = capture->by->pieces;
+	const struct piece *stop = pieces->items + pieces->count;
 	bool asked = false, pinned = false;
 
-	for (const struct piece *piece = writer_piece_after(writer, capture->begin);
+	for (const struct piece *piece = pieces_after(pieces, capture->begin);
 	     piece < stop && piece->offset < capture->begin + BATCH_SIZE; piece++) {
 		if (piece->gpu && !asked) {
 			asked = true;

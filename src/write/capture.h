@@ -3,8 +3,8 @@
 #pragma once
 
 #include "codec/rank.h"
+#include "write/pieces.h"
 #include "write/staging.h"
-#include "write/writer.h"
 
 /* What a tray must have left. The last page takes the lengths of the frames that a GPU codes. */
 #define CAPTURE_ROOM (BATCH_SIZE + IO_ALIGN)
@@ -14,7 +14,7 @@
 
 /* One thread's means. Zero is the start of each field after `seat`. */
 struct capturer {
-	const struct ckptfs_writer *writer;
+	const struct pieces *pieces;
 	struct ckptfs_staging *staging;
 	unsigned seat;
 	struct gpu *gpu;

@@ -188,7 +188,7 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 		return failed(out, err);
 	out->sequential =
 		!fstatfs(out->parent_fd, &filesystem) && filesystem.f_type == FUSE_SUPER_MAGIC;
-	out->in_place = !replaces && strstr(parent, "/" OUTPUT_TEMP_PREFIX);
+	out->in_place = !replaces && strstr(parent, "/" TEMP_PREFIX);
 	temp_sweep(out->parent_fd);
 	while (!made)
 		made = try_create(out, parent, replaces ? mode & 0700 : mode, err);

@@ -10,8 +10,6 @@
 #include "store/audience.h"
 #include "store/file.h"
 
-#define OUTPUT_TEMP_PREFIX ".ckptfs-tmp-"
-
 /* Zero is a closed output: `CLEANUP(output_close) struct output out = { 0 };`. */
 struct output {
 	char *path; /* the final name, for messages; NULL when closed */

@@ -1,6 +1,7 @@
 #include "write/safetensors.h"
 
 #include "format/safetensors/draft.h"
+#include "write/batches.h"
 
 static int compare_tensors(const void *a, const void *b)
 {

@@ -124,12 +124,12 @@ static void *copy(void *arg)
  * Loading kernels and allocating may wait for a whole device, so the caller's thread does them,
  * where they cannot come between its collectives. Returns whether any source is on a GPU.
  */
-static bool survey(struct snapshot *snapshot, const struct ckptfs_writer *writer)
+static bool survey(struct snapshot *snapshot, const struct pieces *pieces)
 {
 	struct gpu *ready = NULL;
 
-	for (size_t i = 0; i < writer->pieces.count; i++) {
-		const struct piece *piece = &writer->pieces.items[i];
+	for (size_t i = 0; i < pieces->count; i++) {
+		const struct piece *piece = &pieces->items[i];
 
 		if (piece->gpu && piece->gpu != ready)
 			staging_scratch(snapshot->staging, ready = piece->gpu, CAPTURE_SCRATCH);
@@ -146,11 +146,11 @@ static bool survey(struct snapshot *snapshot, const struct ckptfs_writer *writer
 }
 
 /* Each has a tray to itself, so a small state gets few. With none, the writer reads it all. */
-static void start_copiers(struct snapshot *snapshot, const struct ckptfs_writer *writer,
+static void start_copiers(struct snapshot *snapshot, const struct pieces *pieces, uint64_t end,
 			  unsigned most)
 {
 	struct ckptfs_staging *staging = snapshot->staging;
-	uint64_t wanted = MIN(div_up(writer->end, 2 * TRAY_SIZE), MIN(most, staging->engine->cpus));
+	uint64_t wanted = MIN(div_up(end, 2 * TRAY_SIZE), MIN(most, staging->engine->cpus));
 
 	LOCKED(&staging->lock);
 	while (staging->copiers)
@@ -159,7 +159,7 @@ static void start_copiers(struct snapshot *snapshot, const struct ckptfs_writer 
 		struct copier *copier = &snapshot->copiers[snapshot->started];
 
 		copier->snapshot = snapshot;
-		copier->capturer = (struct capturer){ .writer = writer,
+		copier->capturer = (struct capturer){ .pieces = pieces,
 						      .staging = staging,
 						      .seat = snapshot->started };
 		if (thread_start(&copier->thread, copy, copier) < 0)
@@ -171,7 +171,7 @@ static void start_copiers(struct snapshot *snapshot, const struct ckptfs_writer 
 
 DEFINE_CLEANUP(struct snapshot, snapshot_free)
 
-int snapshot_start(const struct ckptfs_writer *writer, struct ckptfs_staging *staging,
+int snapshot_start(const struct pieces *pieces, uint64_t end, struct ckptfs_staging *staging,
 		   struct snapshot **out, struct ckptfs_error *err)
 {
 	CLEANUP(snapshot_freep) struct snapshot *snapshot = calloc(1, sizeof(*snapshot));
@@ -179,12 +179,13 @@ int snapshot_start(const struct ckptfs_writer *writer, struct ckptfs_staging *st
 	if (!snapshot)
 		return error_no_memory(err);
 	snapshot->staging = staging;
-	snapshot->count = div_up(writer->end, BATCH_SIZE);
+	snapshot->count = div_up(end, BATCH_SIZE);
 	snapshot->batches = calloc(snapshot->count + 1, sizeof(*snapshot->batches));
 	snapshot->frames = calloc(snapshot->count * BATCH_FRAMES + 1, sizeof(*snapshot->frames));
 	if (!snapshot->batches || !snapshot->frames)
 		return error_no_memory(err);
-	start_copiers(snapshot, writer, survey(snapshot, writer) ? CAPTURE_SEATS : MAX_COPIERS);
+	start_copiers(snapshot, pieces, end,
+		      survey(snapshot, pieces) ? CAPTURE_SEATS : MAX_COPIERS);
 	*out = TAKE(snapshot);
 	return 0;
 }

@@ -6,11 +6,13 @@
 #pragma once
 
 #include "codec/rank.h"
+#include "write/pieces.h"
 #include "write/staging.h"
-#include "write/writer.h"
 
-/* The writer's pieces are in order and have their devices. Waits while another is being taken. */
-int snapshot_start(const struct ckptfs_writer *writer, struct ckptfs_staging *staging,
+struct snapshot;
+
+/* The pieces are prepared, and lie before `end`. Waits while another is being taken. */
+int snapshot_start(const struct pieces *pieces, uint64_t end, struct ckptfs_staging *staging,
 		   struct snapshot **out, struct ckptfs_error *err);
 struct ckptfs_staging *snapshot_staging(const struct snapshot *snapshot);
 

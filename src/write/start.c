@@ -1,5 +1,6 @@
 /* The writer's start-then-wait form. */
 #include "base/memory.h"
+#include "write/finish.h"
 #include "write/recall.h"
 #include "write/snapshot.h"
 
@@ -39,7 +40,7 @@ int ckptfs_writer_start(struct ckptfs_writer *writer, struct ckptfs_staging *sta
 
 	TRY(writer_close(writer, err));
 	TRY(writer_find_sources(writer, staging->engine->gpus, err));
-	TRY(snapshot_start(writer, staging, &writer->snapshot, err));
+	TRY(snapshot_start(&writer->pieces, writer->end, staging, &writer->snapshot, err));
 	writer->task = (struct task){ .run = run, .arg = writer };
 	rc = task_start(&writer->task, err);
 	writer->running = rc == 0;

@@ -13,7 +13,6 @@
 #include <xxhash.h>
 
 #include "format/folder.h"
-#include "write/output.h"
 
 #define ABANDONED_AFTER_S 3600
 
@@ -38,7 +37,7 @@ int temp_name_new(int folder_fd, struct temp_name *name)
 	if (getrandom(&random, sizeof(random), 0) < 0)
 		return -1;
 	snprintf(name->text, sizeof(name->text),
-		 OUTPUT_TEMP_PREFIX "%08" PRIx32 "-%" PRIx64 "-%016" PRIx64, lock_domain(folder_fd),
+		 TEMP_PREFIX "%08" PRIx32 "-%" PRIx64 "-%016" PRIx64, lock_domain(folder_fd),
 		 (uint64_t)time(NULL), random);
 	return 0;
 }
@@ -202,7 +201,7 @@ static void remove_if_abandoned(int folder_fd, const char *name)
 	AUTO_CLOSE int fd = openat(folder_fd, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	time_t since = time(NULL) - ABANDONED_AFTER_S;
 	char *rest;
-	uint64_t domain = strtoull(name + strlen(OUTPUT_TEMP_PREFIX), &rest, 16);
+	uint64_t domain = strtoull(name + strlen(TEMP_PREFIX), &rest, 16);
 	uint64_t began = *rest == '-' ? strtoull(rest + 1, &rest, 16) : 0;
 	bool local = domain && domain == lock_domain(folder_fd);
 

@@ -1,6 +1,8 @@
 /* The hidden names of unfinished outputs. What can fail gives -1 and sets errno. */
 #pragma once
 
+#define TEMP_PREFIX ".ckptfs-tmp-"
+
 struct temp_name {
 	char text[80];
 };

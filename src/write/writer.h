@@ -1,68 +1,8 @@
-/*
- * The writer behind ckptfs.h. Each thing added becomes a piece: a range of the pack's address
- * space, and the place from which to fill it. Nothing is read or written until the end.
- */
+/* Collects what a pack will hold. Nothing is read or written until the end. */
 #pragma once
 
-#include "engine/engine.h"
-#include "format/pack/stored.h"
-#include "plan/request.h"
 #include "store/audience.h"
-#include "write/output.h"
-
-/* What one thread fills, codes and writes at a time. */
-#define BATCH_SIZE BLOCK_SIZE_BYTES
-#define BATCH_FRAMES (BATCH_SIZE / FRAME_SIZE)
-
-/* A box of a catalog's tensor or, without a catalog, bytes in memory. Unused fields are zero. */
-struct origin {
-	const struct catalog *catalog;
-	const struct tensor *tensor;
-	const int64_t *start, *size;
-	const void *data;
-	enum ckptfs_memory memory;
-	bool steady; /* as for ckptfs_writer_add_steady() */
-};
-
-struct piece {
-	uint64_t offset, size;
-	enum ckptfs_dtype dtype;
-	struct origin origin;
-	struct gpu *gpu; /* found when writing begins */
-};
-
-/* A list of the index, in its stored form. */
-struct entry_list {
-	uint32_t count;
-	struct buf entries;
-};
-
-struct ckptfs_writer {
-	struct output out;
-	struct pack_header header;
-	struct engine_settings settings;
-	bool compress, in_series, finished;
-	struct base *base;     /* of a delta */
-	struct recall *recall; /* of a series, while it is written */
-	/* Checks names and boxes as the reader will. A chunk's item holds its piece's offset. */
-	struct catalog *contents;
-	struct file file;
-	struct store space;
-	struct entry_list values, assets;
-	ARRAY(struct piece) pieces;	  /* in ascending order, once writing begins */
-	uint64_t end, bytes;		  /* of the last piece, and of all together */
-	uint64_t dtype_ends[DTYPE_COUNT]; /* of the last piece in each dtype's newest frame */
-	struct table stored;		  /* from the identity of a piece's bytes to its offset */
-	struct catalog *asset_files;
-	bool has_subfolders; /* some asset lies in one */
-	/* If set, it can veto the pack once all has been read. */
-	int (*approve)(void *arg, struct progress *progress, struct ckptfs_error *err);
-	void *approve_arg;
-	struct caller_streams streams;
-	struct task task;
-	bool running;		   /* the task is yet to be waited for */
-	struct snapshot *snapshot; /* of a writer that was started */
-};
+#include "write/state.h"
 
 DEFINE_CLEANUP(struct ckptfs_writer, ckptfs_writer_free)
 
@@ -90,16 +30,3 @@ int writer_check_tensors(struct catalog *contents, bool whole, bool replicas,
 
 /* Ends the adding; -EINVAL if it has ended before. */
 int writer_close(struct ckptfs_writer *writer, struct ckptfs_error *err);
-/* Puts the pieces in order, finds their devices, and waits for the work queued there. */
-int writer_find_sources(struct ckptfs_writer *writer, struct gpus *gpus, struct ckptfs_error *err);
-/* The first piece that ends after `offset`, once they are in order. */
-const struct piece *writer_piece_after(const struct ckptfs_writer *writer, uint64_t offset);
-/* A task's work: all from the header to the name. */
-int writer_write_pack(void *writer, struct progress *progress, struct ckptfs_error *err);
-
-/*
- * Fills, encodes and writes every frame, in order if the output needs that.
- * Gives their table and the aligned offset after them.
- */
-int writer_write_frames(struct ckptfs_writer *writer, struct pack_frame *frames, uint64_t *end,
-			struct progress *progress, struct ckptfs_error *err);

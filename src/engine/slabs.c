@@ -1,4 +1,4 @@
-#include "engine/slot.h"
+#include "engine/slabs.h"
 
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
@@ -130,29 +130,4 @@ void pins_clear(struct pins *pins)
 	while (!LIST_EMPTY(&pins->slots))
 		unpin(pins, LIST_FIRST(&pins->slots));
 	pins->refused = false;
-}
-
-uint8_t *slot_data(const struct slot *slot)
-{
-	return slot->data;
-}
-
-int slot_node(const struct slot *slot)
-{
-	return slot->node;
-}
-
-_Atomic uint8_t *slot_dtypes(struct slot *slot)
-{
-	return slot->dtypes;
-}
-
-bool slot_is_kept(const struct slot *slot)
-{
-	return slot->shelf != SHELF_SPARE;
-}
-
-bool slot_is_pinned(const struct slot *slot)
-{
-	return slot->pinned_by;
 }

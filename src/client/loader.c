@@ -1,7 +1,8 @@
 /* Collects a load's requests, runs them in the background, and reports on that. */
-#include "client/load.h"
-
 #include <stdio.h>
+
+#include "client/marks.h"
+#include "client/route.h"
 
 int ckptfs_load_new(struct ckptfs *ckpt, struct ckptfs_load **out, struct ckptfs_error *err)
 {
