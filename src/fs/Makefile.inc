@@ -5,12 +5,15 @@ ckptfs_SOURCES += \
 	src/fs/daemon.h \
 	src/fs/directory.c \
 	src/fs/directory.h \
+	src/fs/fs.c \
 	src/fs/fs.h \
 	src/fs/handle.c \
 	src/fs/handle.h \
 	src/fs/history.c \
 	src/fs/history.h \
 	src/fs/ioctl.c \
+	src/fs/keeper.c \
+	src/fs/keeper.h \
 	src/fs/lookup.c \
 	src/fs/lookup.h \
 	src/fs/loop.c \
@@ -20,6 +23,7 @@ ckptfs_SOURCES += \
 	src/fs/node.c \
 	src/fs/node.h \
 	src/fs/operations.c \
+	src/fs/operations.h \
 	src/fs/privileges.c \
 	src/fs/privileges.h \
 	src/fs/requests.c \

@@ -5,18 +5,18 @@
 #include "view/names.h"
 
 enum kind {
-	KIND_PLACE, /* a folder of the tree, or a checkpoint's own directory */
+	KIND_PLACE, /* a folder of the tree, or a checkpoint's own directory; it has a site */
 	KIND_TENSORS,
 	KIND_CHUNKS,
 	KIND_VALUES,
 	KIND_BLOBS,
 	KIND_NPYS,
 	KIND_STATS,
-	KIND_MODEL,
+	KIND_MODEL, /* safetensors/, or a folder in it */
 	KIND_BOXES, /* chunks/FQN, the last kind of folder */
 	KIND_SUMMARY,
 	KIND_MANIFEST,
-	KIND_DATA,
+	KIND_DATA, /* the file that the library reads */
 	KIND_ERROR,
 	KIND_MODEL_ERROR,
 	KIND_MODEL_FILE,

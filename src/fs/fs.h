@@ -25,8 +25,6 @@ struct fs {
 	bool greeted; /* the kernel's INIT has been accepted */
 };
 
-extern const struct fuse_lowlevel_ops fs_operations;
-
 /* FUSE carries our pointers as numbers. */
 static inline struct node *fs_node(const struct fs *fs, fuse_ino_t id)
 {

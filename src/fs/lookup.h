@@ -1,4 +1,4 @@
-/* Names and attributes: joins the source's tree and each checkpoint's layout into one directory. */
+/* Names and attributes: joins the source's tree and each checkpoint's files into one directory. */
 #pragma once
 
 #include "fs/fs.h"

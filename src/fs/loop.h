@@ -8,6 +8,5 @@ void loop_hold_signals(void);
 
 enum loop_end { LOOP_SIGNALLED, LOOP_DISCONNECTED };
 
-/* Calls `ready`, and serves until one of those signals arrives or the kernel ends the connection.
- */
+/* Calls `ready`, and serves until one of those signals or the end of the connection. */
 int loop_run(struct fs *fs, void (*ready)(void *arg), void *arg, struct ckptfs_error *err);

@@ -1,4 +1,5 @@
-/* The FUSE operations. Each has a thread to itself for as long as it takes. */
+#include "fs/operations.h"
+
 #include <signal.h>
 
 #include "fs/lookup.h"
@@ -30,8 +31,7 @@ static void fs_init(void *arg, struct fuse_conn_info *connection)
 	fs->greeted = true;
 	/* A node's bytes never change. */
 	connection->want &= ~(unsigned)FUSE_CAP_AUTO_INVAL_DATA;
-	/* Or one slow lookup holds up the others in its folder. libfuse 3.14 never passes this on.
-	 */
+	/* Or one slow lookup holds up the others in its folder. libfuse 3.14 ignores this. */
 	connection->want |= connection->capable & FUSE_CAP_PARALLEL_DIROPS;
 	connection->max_read = MAX_READ;
 	connection->max_background = MAX_BACKGROUND;
@@ -75,41 +75,6 @@ static void fs_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 		fuse_reply_err(req, errno_for(rc, &err, true));
 	else
 		fuse_reply_attr(req, &status, lookup_attr_timeout(fs, node));
-}
-
-static void note_interrupt(fuse_req_t req, void *arg)
-{
-	struct call *call = arg;
-
-	(void)req;
-	call->interrupted = true;
-	call->progress.cancelled = true;
-}
-
-int fs_begin_call(fuse_req_t req, struct handle *handle, struct call *call,
-		  struct ckptfs_error *err)
-{
-	struct fs *fs = fuse_req_userdata(req);
-
-	TRY(call_begin(&fs->handles, handle, call, err));
-	if (fs->stopping)
-		call->progress.cancelled = true;
-	fuse_req_interrupt_func(req, note_interrupt, call);
-	return 0;
-}
-
-int fs_end_call(fuse_req_t req, struct call *call, int rc, struct ckptfs_error *err)
-{
-	struct fs *fs = fuse_req_userdata(req);
-
-	fuse_req_interrupt_func(req, NULL, NULL);
-	call_end(&fs->handles, call);
-	if (rc == -ECANCELED && call->interrupted)
-		return error_set(err, EINTR, "interrupted by a signal");
-	if (rc == -ECANCELED && fs->stopping)
-		return error_set(err, ENOTCONN, "%s: the mount is shutting down",
-				 fs->rules.mountpoint);
-	return rc;
 }
 
 /* The node keeps the first text that was made, so that its size and bytes never change again. */

@@ -4,9 +4,11 @@
 #include <sys/resource.h>
 #include <sys/sysmacros.h>
 
+#include "fs/keeper.h"
 #include "fs/lookup.h"
 #include "fs/loop.h"
 #include "fs/mountpoint.h"
+#include "fs/operations.h"
 #include "fs/privileges.h"
 #include "store/net/shelf.h"
 

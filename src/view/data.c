@@ -1,6 +1,7 @@
 /* The file through which the library reads a mount. format/mount.h has the layout. */
 #include "catalog/nesting.h"
 #include "view/segments.h"
+#include "view/view.h"
 
 struct writer {
 	struct view *view;

@@ -8,6 +8,7 @@
 #include "format/folder.h"
 #include "format/torch/blob.h"
 #include "format/torch/emit.h"
+#include "view/folder.h"
 #include "view/segments.h"
 
 /* PyTorch reads a whole item into memory, however little of it a rank wants. */
@@ -22,21 +23,12 @@ struct maker {
 	struct arena *arena;
 	struct view_folder *folder;
 	struct dcp_draft draft;
-	struct table subfolders;
 	struct ckptfs_error *err;
 };
 
 static void maker_free(struct maker *maker)
 {
 	dcp_draft_free(&maker->draft);
-	table_free(&maker->subfolders);
-}
-
-static struct view_file *add_file(struct maker *maker, const char *name, size_t len)
-{
-	struct view_file *file = ARRAY_PUSH(&maker->folder->files);
-
-	return file && (file->name = strndup(name, len)) ? file : NULL;
 }
 
 /* Gives the data file that the next item goes to, and that item's place but for its length. */
@@ -47,9 +39,10 @@ static int find_room(struct maker *maker, struct view **view, struct dcp_place *
 	char name[48];
 
 	if (!file || view_size(file->view) >= FILE_SIZE) {
-		file = add_file(maker, name,
-				(size_t)snprintf(name, sizeof(name), "__0_%zu.distcp", count));
-		if (!file || !(file->view = view_new(maker->catalog, 0)))
+		snprintf(name, sizeof(name), "__0_%zu.distcp", count);
+		TRY(view_folder_add(maker->folder, name, &file, maker->err));
+		file->view = view_new(maker->catalog, 0);
+		if (!file->view)
 			return error_no_memory(maker->err);
 	}
 	*view = file->view;
@@ -110,9 +103,7 @@ static int add_tensor(struct maker *maker, const struct tensor *tensor)
 	struct box box;
 
 	TRY(dcp_draft_check(maker->catalog->path, tensor, maker->err));
-	if (tensor->has_holes)
-		return tensor_error(maker->err, EBADMSG, maker->catalog->path, tensor,
-				    "incomplete: some of it lies in no chunk");
+	TRY(view_folder_check_tensor(maker->catalog, tensor, maker->err));
 	box_set(&box, tensor->ndim, NULL, tensor->shape);
 	dcp_draft_begin_tensor(&maker->draft, tensor);
 	TRY(add_chunks(maker, tensor, box, 0));
@@ -217,16 +208,8 @@ static int add_asset(struct maker *maker, const struct asset *asset)
 	if (!strcmp(name, METADATA_ASSET) || has_suffix(name, ".distcp") ||
 	    has_suffix(name, ".metadata"))
 		return 0;
-	for (const char *slash = name; (slash = strchr(slash, '/')); slash++) {
-		size_t len = (size_t)(slash - name);
-
-		if (!table_get(&maker->subfolders, name, len) &&
-		    (table_put(&maker->subfolders, name, len, name) || !add_file(maker, name, len)))
-			return error_no_memory(maker->err);
-	}
-	file = add_file(maker, name, strlen(name));
-	return file ? view_bytes(maker->catalog, &asset->bytes, &file->view, maker->err) :
-		      error_no_memory(maker->err);
+	TRY(view_folder_add_asset(maker->folder, maker->catalog, asset, &file, maker->err));
+	return view_bytes(maker->catalog, &asset->bytes, &file->view, maker->err);
 }
 
 int view_dcp(struct engine *engine, const struct catalog *catalog, struct arena *arena,
@@ -244,6 +227,6 @@ int view_dcp(struct engine *engine, const struct catalog *catalog, struct arena 
 	for (size_t i = 0; i < catalog->assets.count; i++)
 		TRY(add_asset(&maker, catalog->assets.items[i]));
 	dcp_draft_finish(&maker.draft, &metadata);
-	file = add_file(&maker, ".metadata", strlen(".metadata"));
-	return file ? view_text(&metadata, &file->view, err) : error_no_memory(err);
+	TRY(view_folder_add(folder, ".metadata", &file, err));
+	return view_text(&metadata, &file->view, err);
 }

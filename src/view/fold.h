@@ -1,5 +1,4 @@
-/* Folds repeated layers into one row: layers.0.bias ... layers.31.bias become layers.{0..31}.bias.
- */
+/* Folds repeated layers into one row, such as layers.{0..31}.bias. */
 #pragma once
 
 #include "base/arena.h"

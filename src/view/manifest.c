@@ -1,8 +1,9 @@
 /* manifest.json, with one line for each tensor and value. */
 #include "format/pack/delta.h"
 #include "view/names.h"
-#include "view/segments.h"
 #include "view/summary.h"
+#include "view/terms.h"
+#include "view/view.h"
 
 static void add_string(struct buf *out, const char *before, const char *text)
 {

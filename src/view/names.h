@@ -5,11 +5,11 @@
 
 #include "catalog/catalog.h"
 
-/* Leaves room for ".npy". */
 struct entry_name {
 	char text[NAME_MAX + 1];
 };
 
+/* These leave room for ".npy". */
 struct entry_name tensor_file_name(const struct tensor *tensor);
 struct entry_name value_file_name(const struct value *value);
 /* The reverse, in constant time; NULL unless the name is exactly one that those give. */

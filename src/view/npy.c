@@ -3,6 +3,8 @@
  * as a Python literal that ends in a newline at a multiple of 64 bytes, then the values.
  */
 #include "view/segments.h"
+#include "view/terms.h"
+#include "view/view.h"
 
 #define MAGIC "\x93NUMPY\x01\x00"
 #define PREAMBLE 10 /* the magic string and the length */

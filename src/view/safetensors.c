@@ -9,6 +9,7 @@
 #include "format/model/names.h"
 #include "format/safetensors/draft.h"
 #include "parse/json.h"
+#include "view/folder.h"
 #include "view/segments.h"
 
 #define SHARD_SIZE ((uint64_t)5000 * 1000 * 1000)
@@ -18,7 +19,7 @@ struct entry {
 	const struct tensor *tensor;
 	const char *name;
 	size_t len;
-	size_t shard, order;
+	size_t shard;
 };
 
 struct model {
@@ -31,8 +32,7 @@ struct model {
 	struct table names;
 	struct arena arena;
 	struct buf weight_map, config;
-	struct table subfolders; /* to their indexes plus 1 */
-	struct bytes metadata;	 /* a JSON object */
+	struct bytes metadata; /* a JSON object */
 };
 
 static void model_free(struct model *model)
@@ -42,7 +42,6 @@ static void model_free(struct model *model)
 	arena_free(&model->arena);
 	buf_free(&model->weight_map);
 	buf_free(&model->config);
-	table_free(&model->subfolders);
 }
 
 /* A pack has no file names to go by. An adapter that shares a model's folder is an asset there. */
@@ -104,15 +103,6 @@ static int name_entry(struct model *model, struct entry *entry, struct ckptfs_er
 	return table_put(&model->names, name, entry->len, entry) ? error_no_memory(err) : 0;
 }
 
-static int check_tensor(const struct catalog *catalog, const struct tensor *tensor,
-			struct ckptfs_error *err)
-{
-	if (tensor->has_holes)
-		return tensor_error(err, EBADMSG, catalog->path, tensor,
-				    "incomplete: some of it lies in no chunk");
-	return 0;
-}
-
 /* The most that an entry can take of a header. */
 static uint64_t header_bound(const struct entry *entry)
 {
@@ -131,8 +121,7 @@ static int plan_shards(struct model *model, struct ckptfs_error *err)
 		uint64_t bytes = tensor_bytes(tensor);
 
 		entry->tensor = tensor;
-		entry->order = i;
-		TRY(check_tensor(model->catalog, tensor, err));
+		TRY(view_folder_check_tensor(model->catalog, tensor, err));
 		TRY(name_entry(model, entry, err));
 		if ((size && size + bytes > SHARD_SIZE) ||
 		    (header && model->metadata.size + header + header_bound(entry) >
@@ -153,16 +142,6 @@ static int compare_entries(const void *left, const void *right)
 	const struct entry *a = left, *b = right;
 
 	return COMPARE(a->shard, b->shard) ?: safetensors_compare(a->tensor, b->tensor);
-}
-
-/* The file has no view yet. */
-static int add_file(struct view_folder *folder, const char *name, struct view_file **out,
-		    struct ckptfs_error *err)
-{
-	*out = ARRAY_PUSH(&folder->files);
-	if (*out)
-		(*out)->name = strdup(name);
-	return *out && (*out)->name ? 0 : error_no_memory(err);
 }
 
 static int add_entry(struct model *model, const struct view_file *shard, const struct entry *entry,
@@ -192,13 +171,12 @@ static int add_shard(struct model *model, size_t number, size_t *next, struct vi
 			 model->shards);
 	else
 		snprintf(name, sizeof(name), "%s.safetensors", model->stem);
-	TRY(add_file(folder, name, &shard, err));
+	TRY(view_folder_add(folder, name, &shard, err));
 	shard->view = view_new(model->catalog, 0);
 	if (!shard->view)
 		return error_no_memory(err);
 	safetensors_begin(&shard->view->head);
-	/* The metadata may lie in a file, so it ends the header, as the start of the view's body.
-	 */
+	/* The metadata may lie in a file, so it ends the header and begins the view's body. */
 	TRY(view_add_bytes(shard->view, &model->metadata, err));
 	TRY(view_add_bytes(shard->view, &(struct bytes){ .literal = "}", .size = 1 }, err));
 	for (; *next < model->count && model->entries[*next].shard == number; ++*next)
@@ -219,36 +197,8 @@ static int add_index(const struct model *model, struct view_folder *folder,
 	buf_add(&text, model->weight_map.data, model->weight_map.len);
 	buf_puts(&text, "\n  }\n}\n");
 	snprintf(name, sizeof(name), "%s.safetensors.index.json", model->stem);
-	TRY(add_file(folder, name, &index, err));
+	TRY(view_folder_add(folder, name, &index, err));
 	return view_text(&text, &index->view, err);
-}
-
-/* Finds an asset's `parent`, and adds those of its subfolders that are new. */
-static int add_subfolders(struct model *model, const char *name, struct view_folder *folder,
-			  size_t *parent, struct ckptfs_error *err)
-{
-	*parent = 0;
-	for (const char *slash = name; (slash = strchr(slash, '/')); slash++) {
-		size_t len = (size_t)(slash - name), above = *parent;
-		struct view_file *file;
-		const char *path;
-
-		*parent = (uintptr_t)table_get(&model->subfolders, name, len);
-		if (*parent)
-			continue;
-		path = arena_copy(&model->arena, name, len);
-		if (!path)
-			return error_no_memory(err);
-		if (catalog_asset(model->catalog, path))
-			return error_set(err, EBADMSG, "%s: asset '%s' is both a file and a folder",
-					 model->catalog->path, path);
-		TRY(add_file(folder, path, &file, err));
-		file->parent = above;
-		*parent = folder->files.count;
-		if (table_put(&model->subfolders, name, len, as_pointer(*parent)))
-			return error_no_memory(err);
-	}
-	return 0;
 }
 
 /* Whether it is the metadata, or could be taken for a shard or the index. */
@@ -268,13 +218,10 @@ static int add_assets(struct model *model, struct view_folder *folder, struct ck
 	for (size_t i = 0; i < catalog->assets.count; i++) {
 		const struct asset *asset = catalog->assets.items[i];
 		struct view_file *file;
-		size_t parent;
 
 		if (is_in_the_way(model, asset->name))
 			continue;
-		TRY(add_subfolders(model, asset->name, folder, &parent, err));
-		TRY(add_file(folder, asset->name, &file, err));
-		file->parent = parent;
+		TRY(view_folder_add_asset(folder, catalog, asset, &file, err));
 		TRY(model->config.len && !strcmp(asset->name, CONFIG_NAME) ?
 			    view_text(&model->config, &file->view, err) :
 			    view_bytes(catalog, &asset->bytes, &file->view, err));
@@ -313,14 +260,4 @@ int view_safetensors(const struct catalog *catalog, const struct tensor_list *te
 	*folder = made;
 	made = (struct view_folder){ 0 };
 	return 0;
-}
-
-void view_folder_free(struct view_folder *folder)
-{
-	for (size_t i = 0; i < folder->files.count; i++) {
-		free(folder->files.items[i].name);
-		view_free(folder->files.items[i].view);
-	}
-	free(folder->files.items);
-	*folder = (struct view_folder){ 0 };
 }

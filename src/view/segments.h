@@ -1,7 +1,7 @@
 /* How a view is put together: a head of text, then a body of segments with zeros between them. */
 #pragma once
 
-#include "view/view.h"
+#include "engine/transfer.h"
 
 struct segment {
 	uint64_t offset, length; /* in the body */
@@ -29,6 +29,9 @@ int view_add_bytes(struct view *view, const struct bytes *bytes, struct ckptfs_e
 /* Pads the head so that its length is a multiple of `unit`. */
 void view_pad_head(struct view *view, char filler, size_t unit);
 
+/* The first that ends after `offset` of the view; NULL if none does. */
+const struct segment *view_segment_at(const struct view *view, uint64_t offset);
+
 /* view_read() with a transfer's engine and optional fields. */
 int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
 		  uint64_t length, struct ckptfs_error *err);
@@ -42,6 +45,3 @@ enum tangle {
 
 /* That of the box at `offset`. Only located chunks tell. */
 enum tangle view_tangle(const struct view *view, uint64_t offset);
-
-/* Appends the terms with `separator` between them. */
-void add_terms(struct buf *out, int count, const int64_t *terms, const char *separator);

@@ -4,7 +4,8 @@
 #include "format/pack/delta.h"
 #include "view/columns.h"
 #include "view/fold.h"
-#include "view/segments.h"
+#include "view/terms.h"
+#include "view/view.h"
 
 /* Values may have to be read and rendered, so only those with the shortest names are shown. */
 #define MAX_VALUES_SHOWN 64

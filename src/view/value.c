@@ -1,6 +1,6 @@
 /* values/FQN: a value's text, which may have to be rendered from its blob. */
 #include "format/format.h"
-#include "view/segments.h"
+#include "view/view.h"
 
 struct blob {
 	struct view *view;

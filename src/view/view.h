@@ -41,11 +41,13 @@ struct view_file {
 	size_t parent;	   /* 0, or its subfolder's index plus 1 */
 };
 
-/* safetensors/: a Hugging Face model folder. */
+/* Views with names. Zero is an empty one. */
 struct view_folder {
 	ARRAY(struct view_file) files;
+	struct table subfolders; /* from their names to their indexes plus 1 */
 };
 
+/* safetensors/: a Hugging Face model folder. */
 int view_safetensors(const struct catalog *catalog, const struct tensor_list *tensors,
 		     struct view_folder *folder, struct ckptfs_error *err);
 void view_folder_free(struct view_folder *folder);
