@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "base/buf.h"
 #include "base/error.h"
 
 #define MAX_COLUMNS 16
