@@ -1,11 +1,18 @@
 #include "analyze/scan.h"
 
+#include "catalog/chunk_index.h"
 #include "engine/locate.h"
+#include "engine/readers.h"
+#include "store/mapped.h"
 
 #define BATCH_BYTES MIB /* of each side: one transfer, and the most that a piece holds */
 #define BATCH_PIECES ((size_t)64)
 #define ROUND_PIECES ((size_t)4096) /* measured before any is merged */
 #define PIECE_ALIGN 64
+/* One thread takes several batches in a row, so that it uses most of each huge page that it maps.
+ */
+#define TURN_BATCHES ((size_t)4)
+#define MIN_MAPPED (64 * KIB) /* a smaller piece is copied sooner than mapped */
 /* Batches in one block wait for each other, so threads that read from a server keep apart. */
 #define FAR_STRIDE (2 * BLOCK_SIZE_BYTES / BATCH_BYTES)
 
@@ -20,7 +27,10 @@ struct round {
 	const struct scan *scan;
 	int sides;
 	unsigned width;
-	size_t stride; /* between the batches that are begun one after another */
+	bool is_far;
+	size_t turn;   /* how many batches a thread takes at once */
+	size_t stride; /* between the turns that are begun one after another */
+	_Atomic size_t next_turn;
 	ARRAY(struct piece) pieces;
 	ARRAY(struct batch) batches;
 	char *results;
@@ -53,7 +63,70 @@ static uint64_t piece_room(const struct piece *piece)
 	return round_up(piece->count * widest_bits(piece->subject) / 8, PIECE_ALIGN);
 }
 
+/* ---- Reading in place ---- */
+
+static int take_first(void *arg, struct chunk *chunk)
+{
+	*(const struct chunk **)arg = chunk;
+	return 1;
+}
+
+/* Whether a chunk has all of a box as one row-major array, and where in its store. */
+static bool lies_in_order(const struct tensor *tensor, const struct chunk *chunk,
+			  const struct box *box, uint64_t *offset)
+{
+	const struct layout *layout = chunk->layout;
+	int64_t dense[CKPTFS_MAX_DIMS];
+
+	dense_strides(tensor->stored, box->ndim, box->size, dense);
+	*offset = layout->offset;
+	for (int d = 0; d < box->ndim; d++) {
+		int64_t skipped = box->start[d] - chunk->start[d];
+
+		if (skipped < 0 || skipped + box->size[d] > chunk->size[d] ||
+		    (box->size[d] > 1 && layout->strides[d] != dense[d]))
+			return false;
+		*offset += (uint64_t)(skipped * layout->strides[d]);
+	}
+	return true;
+}
+
+/* Leaves `*data` alone unless the page cache has the piece just as a transfer would deliver it. */
+static int find_in_place(struct mapped *mapped, const struct piece *piece, int side,
+			 const void **data, struct ckptfs_error *err)
+{
+	const struct tensor *tensor = piece->subject->tensors[side];
+	uint64_t offset, length = dtype_bytes(tensor->dtype, piece->count);
+	const struct chunk *chunk = NULL;
+
+	if (length < MIN_MAPPED || tensor->dtype != tensor->stored ||
+	    dtypes[tensor->dtype].cell_values > 1 || is_ragged(piece->subject) ||
+	    !chunk_index_find(tensor, piece->box.start, piece->box.size, take_first, &chunk) ||
+	    chunk->layout->store->codec || chunk->layout->fixups ||
+	    !lies_in_order(tensor, chunk, &piece->box, &offset) || offset % sizeof(double))
+		return 0;
+	return mapped_find(mapped, chunk->layout->store->file, offset, length, data, err);
+}
+
 /* ---- Reading and measuring ---- */
+
+/* What a thread holds from one turn to the next. */
+struct lane {
+	const struct round *round;
+	struct mapped mapped[2];
+	struct slot *slot; /* once a piece has had to be copied */
+};
+
+static void lane_free(struct lane *lane)
+{
+	struct engine *engine = lane->round->scan->engine;
+
+	for (int side = 0; side < 2 && lane->mapped[side].io; side++) {
+		mapped_close(&lane->mapped[side]);
+		readers_return(engine, lane->mapped[side].io);
+	}
+	pool_release(engine->pool, lane->slot);
+}
 
 static struct request piece_request(const struct piece *piece, int side, const uint8_t *to)
 {
@@ -70,47 +143,85 @@ static struct request piece_request(const struct piece *piece, int side, const u
 	return request;
 }
 
-static int measure_in(const struct round *round, const struct batch *batch, uint8_t *memory,
-		      struct ckptfs_error *err)
+static int read_side(struct lane *lane, const struct batch *batch, int side, const void *data[][2],
+		     struct ckptfs_error *err)
 {
-	const struct scan *scan = round->scan;
-	const struct piece *pieces = round->pieces.items + batch->first;
-	const void *data[BATCH_PIECES][2] = { 0 };
+	const struct scan *scan = lane->round->scan;
+	const struct piece *pieces = lane->round->pieces.items + batch->first;
 	struct request requests[BATCH_PIECES];
+	uint64_t at = (uint64_t)side * batch->bytes;
+	size_t count = 0;
 
-	for (int side = 0; side < round->sides; side++) {
-		for (size_t i = 0; i < batch->count; i++) {
-			requests[i] = piece_request(&pieces[i], side, memory);
-			data[i][side] = memory;
-			memory += piece_room(&pieces[i]);
+	for (size_t i = 0; i < batch->count; at += piece_room(&pieces[i++])) {
+		TRY(find_in_place(&lane->mapped[side], &pieces[i], side, &data[i][side], err));
+		if (data[i][side]) {
+			if (scan->progress)
+				scan->progress->done += dtype_bytes(
+					pieces[i].subject->tensors[side]->dtype, pieces[i].count);
+			continue;
 		}
-		TRY(transfer_run(&(struct transfer){ scan->engine, scan->catalogs[side], requests,
-						     batch->count, .width = 1,
-						     .progress = scan->progress },
-				 err));
+		if (!lane->slot &&
+		    !(lane->slot = pool_borrow(scan->engine->pool, -1, 2 * batch->bytes)))
+			return error_no_memory(err);
+		data[i][side] = slot_data(lane->slot) + at;
+		requests[count++] = piece_request(&pieces[i], side, data[i][side]);
 	}
+	if (!count)
+		return 0;
+	return transfer_run(&(struct transfer){ scan->engine, scan->catalogs[side], requests, count,
+						.width = 1, .progress = scan->progress },
+			    err);
+}
+
+static int measure_batch(struct lane *lane, const struct batch *batch, struct ckptfs_error *err)
+{
+	const struct round *round = lane->round;
+	const void *data[BATCH_PIECES][2] = { 0 };
+
+	for (int side = 0; side < round->sides; side++)
+		TRY(read_side(lane, batch, side, data, err));
 	for (size_t i = 0; i < batch->count; i++)
-		scan->measure(&pieces[i], data[i],
-			      round->results + (batch->first + i) * scan->result_size);
+		round->scan->measure(&round->pieces.items[batch->first + i], data[i],
+				     round->results +
+					     (batch->first + i) * round->scan->result_size);
 	return 0;
 }
 
-static int measure_batch(void *arg, size_t index, struct ckptfs_error *err)
+static size_t count_turns(const struct round *round)
 {
-	const struct round *round = arg;
-	struct pool *pool = round->scan->engine->pool;
-	size_t rows = div_up(round->batches.count, round->stride);
-	struct slot *slot;
-	int rc;
+	return round_up(div_up(round->batches.count, round->turn), round->stride);
+}
 
-	index = index % rows * round->stride + index / rows;
-	if (index >= round->batches.count)
-		return 0;
-	slot = pool_borrow(pool, -1, 2 * BATCH_BYTES);
-	if (!slot)
-		return error_no_memory(err);
-	rc = measure_in(round, &round->batches.items[index], slot_data(slot), err);
-	pool_release(pool, slot);
+static int take_turn(struct lane *lane, size_t index, struct ckptfs_error *err)
+{
+	const struct round *round = lane->round;
+	size_t rows = count_turns(round) / round->stride;
+	size_t first = (index % rows * round->stride + index / rows) * round->turn;
+
+	TRY(progress_check(round->scan->progress, err));
+	for (size_t i = first; i < MIN(first + round->turn, round->batches.count); i++)
+		TRY(measure_batch(lane, &round->batches.items[i], err));
+	for (int side = 0; side < round->sides; side++)
+		TRY(mapped_release(&lane->mapped[side], err));
+	return 0;
+}
+
+static int run_lane(void *arg, size_t unused, struct ckptfs_error *err)
+{
+	struct round *round = arg;
+	const struct scan *scan = round->scan;
+	CLEANUP(lane_free) struct lane lane = { .round = round };
+	int rc = 0;
+
+	(void)unused;
+	for (int side = 0; side < round->sides; side++) {
+		lane.mapped[side].io = readers_take(scan->engine, scan->catalogs[side], NULL);
+		if (!lane.mapped[side].io)
+			return error_no_memory(err);
+	}
+	for (size_t index; rc == 0 && (index = round->next_turn++) < count_turns(round);)
+		rc = take_turn(&lane, index, err);
+	round->next_turn = count_turns(round); /* after a failure, the others stop too */
 	return rc;
 }
 
@@ -124,9 +235,13 @@ static int finish_round(struct round *round, struct ckptfs_error *err)
 	round->results = calloc(round->pieces.count, scan->result_size);
 	if (!round->results)
 		return error_no_memory(err);
+	round->next_turn = 0;
+	round->stride = round->is_far ? FAR_STRIDE : 1;
+	round->turn =
+		round->is_far ? 1 : MIN(div_up(round->batches.count, round->width), TURN_BATCHES);
 	/* Wider than the cores where those are few: each thread has only one read in flight. */
-	TRY(workers_for(scan->engine->workers, round_up(round->batches.count, round->stride),
-			round->width, measure_batch, round, scan->progress, err));
+	TRY(workers_for(scan->engine->workers, MIN(count_turns(round), round->width), round->width,
+			run_lane, round, scan->progress, err));
 	for (size_t i = 0; i < round->pieces.count; i++)
 		if (scan->merge(&round->pieces.items[i], round->results + i * scan->result_size))
 			return error_no_memory(err);
@@ -297,12 +412,11 @@ int scan_run(const struct scan *scan, const struct subject *subjects, size_t cou
 	     struct ckptfs_error *err)
 {
 	CLEANUP(round_free)
-	struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1, .stride = 1 };
+	struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1 };
 
 	for (int side = 0; side < round.sides; side++) {
 		round.width = MAX(round.width, engine_width(scan->engine, scan->catalogs[side]));
-		if (catalog_is_far(scan->catalogs[side]))
-			round.stride = FAR_STRIDE;
+		round.is_far |= catalog_is_far(scan->catalogs[side]);
 		TRY(locate_side(scan, subjects, count, side, err));
 	}
 	for (size_t i = 0; i < count; i++)

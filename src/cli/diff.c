@@ -9,6 +9,7 @@
 #include "cli/print.h"
 #include "cli/values.h"
 #include "recipe/recipe.h"
+#include "store/mapped.h"
 #include "view/columns.h"
 #include "view/fold.h"
 
@@ -292,6 +293,7 @@ static int run_diff(const struct args *args, struct ckptfs_error *err)
 	CLEANUP(diff_free) struct diff diff = { .judge_values = judge_values };
 	CLEANUP(buf_free) struct buf out = { 0 };
 
+	mapped_allow();
 	TRY(parse_tolerance(args, "atol", &diff.tolerance.absolute, err));
 	TRY(parse_tolerance(args, "rtol", &diff.tolerance.relative, err));
 	TRY(open_side(args, 0, &a, err));

@@ -10,6 +10,7 @@
 #include "cli/command.h"
 #include "cli/print.h"
 #include "recipe/recipe.h"
+#include "store/mapped.h"
 #include "view/columns.h"
 #include "view/fold.h"
 #include "view/summary.h"
@@ -395,6 +396,7 @@ static int run_stats(const struct args *args, struct ckptfs_error *err)
 	struct reading reading = { .options = args->options, .path = args->operands[0] };
 	bool json = args_flag(args, "json");
 
+	mapped_allow();
 	TRY(steps_find(reading.path, &steps, err));
 	TRY(engine_new(&args->options->engine, 0, &engine, err));
 	reading.engine = engine;

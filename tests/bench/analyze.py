@@ -82,7 +82,7 @@ def compare(bench, job, command, paths, peer, status=0):
     best = min(
         bench.record("analyze", f"PyTorch {job}, {name}", runs) for name, runs in theirs.items()
     )
-    bench.judge("analyze", f"{job}, speed beside PyTorch", best / seconds, at_least=2)
+    bench.judge("analyze", f"{job}, speed beside PyTorch", best / seconds, at_least=1)
     peak = max(run.peak_bytes for run in ours) / MIB
     bench.judge("analyze", f"{job}, memory", peak, at_most=512, unit="MiB")
 

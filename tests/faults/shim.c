@@ -10,6 +10,7 @@
  *   FAULT_SHORT         reads and writes move only a part
  *   FAULT_EINTR         every other read and write is interrupted
  *   FAULT_DELAY_US      added to each read that is not made through io_uring
+ *   FAULT_SHRINK        a file is cut to this many bytes as it is mapped
  *   FAULT_NO_DIRECT     "open": O_DIRECT is refused by open and fcntl; "io": by reads and writes
  *   FAULT_NO_FALLOCATE  it is not supported
  *   FAULT_NO_URING      a seccomp filter answers EPERM, as Docker's does
@@ -54,7 +55,7 @@ enum { PAGE = 4096 };
 
 static struct {
 	const char *call, *report, *armed, *path, *no_direct;
-	long at, error, delay_us;
+	long at, error, delay_us, shrink;
 	bool onward, kill, shorten, interrupt, no_fallocate;
 } fault;
 
@@ -93,6 +94,7 @@ __attribute__((constructor)) static void set_up(void)
 	fault.at = number("FAULT_AT");
 	fault.error = number("FAULT_ERRNO");
 	fault.delay_us = number("FAULT_DELAY_US");
+	fault.shrink = number("FAULT_SHRINK");
 	fault.onward = number("FAULT_ONWARD");
 	fault.kill = number("FAULT_KILL");
 	fault.shorten = number("FAULT_SHORT");
@@ -197,11 +199,24 @@ WRAP(void *, reallocarray, (void *old, size_t count, size_t size), (old, count, 
      NULL)
 WRAP(char *, strdup, (const char *text), (text), NO_MEMORY, NULL)
 WRAP(char *, strndup, (const char *text, size_t len), (text, len), NO_MEMORY, NULL)
-WRAP(void *, mmap64, (void *at, size_t size, int prot, int flags, int fd, off64_t offset),
-     (at, size, prot, flags, fd, offset), (flags & MAP_ANONYMOUS) && NO_MEMORY, MAP_FAILED)
 WRAP(int, pthread_create,
      (pthread_t * thread, const pthread_attr_t *attr, void *(*run)(void *), void *arg),
      (thread, attr, run, arg), fails("thread", EAGAIN), errno)
+
+void *mmap64(void *at, size_t size, int prot, int flags, int fd, off64_t offset)
+{
+	char link[32];
+
+	if (flags & MAP_ANONYMOUS) {
+		if (NO_MEMORY)
+			return MAP_FAILED;
+	} else if (fault.shrink && descriptor_matches(fd)) {
+		snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+		if (truncate(link, fault.shrink))
+			abort();
+	}
+	return NEXT(mmap64)(at, size, prot, flags, fd, offset);
+}
 
 /* ---- Opening, syncing and renaming ---- */
 

@@ -104,13 +104,14 @@ class Chunk:
     item: bytes | None = None
     file: str = "__0_0.distcp"
     transforms: list | None = None
+    values: bytes | None = None  # in place of those
 
 
 def dcp(size, *chunks, dtype="uint8", saved_in=None):
     """The files of a DCP checkpoint, in the order in which a save writes them."""
     module, files, boxes, items = "torch.distributed.checkpoint.metadata.", {}, [], []
     for chunk in chunks:
-        values = bytes(range(chunk.start, chunk.start + chunk.size))
+        values = chunk.values or bytes(range(chunk.start, chunk.start + chunk.size))
         item, before = (
             chunk.item or torch_zip(tensor([chunk.size]), values),
             files.get(chunk.file, b""),
