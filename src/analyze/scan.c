@@ -2,7 +2,6 @@
 
 #include "catalog/chunk_index.h"
 #include "engine/locate.h"
-#include "engine/readers.h"
 #include "store/mapped.h"
 
 #define BATCH_BYTES MIB /* of each side: one transfer, and the most that a piece holds */
@@ -123,7 +122,7 @@ static void lane_free(struct lane *lane)
 
 	for (int side = 0; side < 2 && lane->mapped[side].io; side++) {
 		mapped_close(&lane->mapped[side]);
-		readers_return(engine, lane->mapped[side].io);
+		engine_return_io(engine, lane->mapped[side].io);
 	}
 	pool_release(engine->pool, lane->slot);
 }
@@ -215,7 +214,7 @@ static int run_lane(void *arg, size_t unused, struct ckptfs_error *err)
 
 	(void)unused;
 	for (int side = 0; side < round->sides; side++) {
-		lane.mapped[side].io = readers_take(scan->engine, scan->catalogs[side], NULL);
+		lane.mapped[side].io = engine_take_io(scan->engine, scan->catalogs[side], NULL);
 		if (!lane.mapped[side].io)
 			return error_no_memory(err);
 	}
