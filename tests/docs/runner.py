@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from docs.terminal import Terminal
 from gpu.harness import REAL, environment
 from support import BUILD, CKPTFS, ROOT
@@ -152,6 +153,8 @@ class Page:
 
     def run_fstab(self, block, then="true"):
         """Has mount(8) mount the lines, which takes root, and runs the command `then` meanwhile."""
+        if os.geteuid():
+            pytest.skip("needs root")
         helper = self.tools / "sbin/mount.ckptfs"
         helper.parent.mkdir(exist_ok=True)
         text = (ROOT / "mount-helpers/mount.ckptfs.in").read_text()
