@@ -1,7 +1,7 @@
 /* Boxes: rectangular parts of a tensor, counted in values. */
 #pragma once
 
-#include "base/buf.h"
+#include "base/error.h"
 
 struct box {
 	int ndim;

@@ -150,11 +150,6 @@ void buf_add_printable(struct buf *buf, const char *text, size_t len)
 	add_escaped(buf, text, len, false);
 }
 
-int buf_check(const struct buf *buf, struct ckptfs_error *err)
-{
-	return buf->failed ? error_no_memory(err) : 0;
-}
-
 void buf_free(struct buf *buf)
 {
 	free(buf->data);

@@ -6,7 +6,7 @@
 
 #include <stdarg.h>
 
-#include "base/error.h"
+#include "base/util.h"
 
 struct buf {
 	char *data;
@@ -24,7 +24,6 @@ void buf_vprintf(struct buf *buf, const char *format, va_list args) PRINTF_LIKE(
 void buf_add_json(struct buf *buf, const char *text, size_t len);
 /* Text that is safe on a terminal: control characters and broken UTF-8 become \xNN. */
 void buf_add_printable(struct buf *buf, const char *text, size_t len);
-int buf_check(const struct buf *buf, struct ckptfs_error *err);
 void buf_free(struct buf *buf);
 
 /* The length of the well-formed UTF-8 character at `text`, or 0. */

@@ -4,8 +4,6 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
-#include "base/buf.h"
-
 static bool continues_character(char byte)
 {
 	return (byte & 0xc0) == 0x80;

@@ -7,7 +7,7 @@
 
 #include <ckptfs/ckptfs.h>
 
-#include "base/util.h"
+#include "base/buf.h"
 
 /* Records a failure in `err`, which may be NULL, and yields -code. The format may use %m. */
 #define error_set(err, code, ...)                      \
@@ -20,6 +20,12 @@
 #define error_no_memory(err) error_set(err, ENOMEM, "out of memory")
 
 void error_format(struct ckptfs_error *err, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* -ENOMEM if anything could not be appended. */
+static inline int buf_check(const struct buf *buf, struct ckptfs_error *err)
+{
+	return buf->failed ? error_no_memory(err) : 0;
+}
 
 /* Yields `rc`. If that is a failure, puts "CONTEXT: " before the recorded message. */
 #define error_prefix(err, rc, ...)                             \

@@ -3,7 +3,7 @@
 
 #include <regex.h>
 
-#include "base/buf.h"
+#include "base/error.h"
 
 struct rename {
 	regex_t pattern;

@@ -6,8 +6,6 @@
 
 #include <fnmatch.h>
 
-#include "catalog/select.h"
-
 /* Scales for activations, caches and simulated quantization, which have no narrow values nearby. */
 static const char *const lone_scales[] = {
 	"*weight_*scale*", "*input_*scale*", "*output_scale", "*pre_quant_scale",

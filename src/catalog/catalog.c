@@ -1,5 +1,9 @@
 #include "catalog/catalog.h"
 
+#include <ctype.h>
+
+#include "store/path.h"
+
 static void tensor_free(struct tensor *tensor)
 {
 	for (size_t i = 0; i < tensor->chunks.count; i++)
@@ -47,6 +51,17 @@ struct value *catalog_value(const struct catalog *catalog, const char *name, siz
 struct asset *catalog_asset(const struct catalog *catalog, const char *name)
 {
 	return table_get(&catalog->asset_names, name, strlen(name));
+}
+
+size_t shared_name_len(const char *name, size_t len)
+{
+	size_t end = len, mark = strlen(RANK_MARK);
+
+	while (end && isdigit((unsigned char)name[end - 1]))
+		end--;
+	return end < len && end >= mark && !memcmp(name + end - mark, RANK_MARK, mark) ?
+		       end - mark :
+		       len;
 }
 
 int catalog_check(const struct catalog *catalog, struct ckptfs_error *err)

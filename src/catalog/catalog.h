@@ -12,7 +12,7 @@
 #include "base/convert.h"
 #include "base/options.h"
 #include "base/table.h"
-#include "store/source.h"
+#include "store/store.h"
 
 /* Cell i of a chunk lies in `store` at offset + sum(i[d] * strides[d]), with no alignment. */
 struct layout {
@@ -138,7 +138,8 @@ struct file_guard {
 
 struct catalog {
 	const char *path;   /* absolute */
-	const char *format; /* "dcp", "safetensors", "torch", "deepspeed" or "pack" */
+	const char *format; /* the name of what its files are, even if it is read through a mount */
+	const struct format *reader; /* the row that opened it; NULL if none did */
 	/* The same for the same files, unchanged; never 0, and below 2^53 so that JSON holds it. */
 	uint64_t generation;
 	const char *recipe; /* the one that made its tensors, or NULL */
@@ -183,6 +184,12 @@ DEFINE_CLEANUP(struct catalog, catalog_free)
 struct tensor *catalog_tensor(const struct catalog *catalog, const char *name, size_t len);
 struct value *catalog_value(const struct catalog *catalog, const char *name, size_t len);
 struct asset *catalog_asset(const struct catalog *catalog, const char *name);
+
+/* An entry that ranks saved differently is listed for each, as NAME@rankN. */
+#define RANK_MARK "@rank"
+
+/* The length of NAME in such a name; `len` for any other. */
+size_t shared_name_len(const char *name, size_t len);
 
 /* -ESTALE if any of the checkpoint's files has changed or gone. */
 int catalog_check(const struct catalog *catalog, struct ckptfs_error *err);

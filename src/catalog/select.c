@@ -1,22 +1,9 @@
 #include "catalog/select.h"
 
-#include <ctype.h>
-
 #include "catalog/build.h"
 #include "catalog/cast.h"
 #include "catalog/nesting.h"
 #include "catalog/rename.h"
-
-size_t shared_name_len(const char *name, size_t len)
-{
-	size_t end = len, mark = strlen(RANK_MARK);
-
-	while (end && isdigit((unsigned char)name[end - 1]))
-		end--;
-	return end < len && end >= mark && !memcmp(name + end - mark, RANK_MARK, mark) ?
-		       end - mark :
-		       len;
-}
 
 /* A rank's own entry, NAME@rankN, goes where NAME goes, unless the glob has an @ itself. */
 static bool entry_matches(const char *glob, const char *name)

@@ -31,6 +31,11 @@ libcore_la_SOURCES += \
 	src/format/overwrite.h \
 	src/format/ranks.c \
 	src/format/ranks.h \
+	src/format/reader.h \
+	src/format/survey.c \
+	src/format/survey.h \
+	src/format/table.c \
+	src/format/table.h \
 	src/format/walk.c \
 	src/format/walk.h
 

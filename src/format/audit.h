@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/workers.h"
-#include "format/format.h"
+#include "format/reader.h"
 
 struct audit {
 	const struct catalog *catalog;

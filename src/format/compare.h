@@ -1,7 +1,7 @@
 /* Whether two descriptions, or two copies, of a tensor agree. */
 #pragma once
 
-#include "format/format.h"
+#include "catalog/build.h"
 
 static inline bool tensor_is_like(const struct tensor *tensor, enum ckptfs_dtype dtype, int ndim,
 				  const int64_t *shape)

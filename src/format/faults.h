@@ -1,7 +1,7 @@
 /* How readers report what is wrong with an entry. */
 #pragma once
 
-#include "format/format.h"
+#include "catalog/build.h"
 
 /* True of failures that come from a file's content and not from the system. */
 static inline bool is_bad_content(int rc)

@@ -1,7 +1,21 @@
 /* Folders, and the names of the files in them. */
 #pragma once
 
-#include "format/format.h"
+#include "catalog/build.h"
+
+/* What a folder holds, sorted by name. */
+struct listing {
+	const char *path;
+	struct string_list names;
+	size_t limit;	 /* if set, listing_read() stops after this many names */
+	bool is_partial; /* it did stop */
+};
+
+/* Whether a name is that of a file or folder that ckptfs is still writing. No listing has these. */
+static inline bool format_is_temporary(const char *name)
+{
+	return !strncmp(name, ".ckptfs-tmp-", strlen(".ckptfs-tmp-"));
+}
 
 int listing_read(struct listing *folder, const char *path, struct ckptfs_error *err);
 void listing_free(struct listing *folder);

@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 
-#include "format/folder.h"
-
 #define MAGIC(offset, text, kind)                    \
 	{                                            \
 		offset, text, sizeof(text) - 1, kind \

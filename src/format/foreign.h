@@ -1,7 +1,7 @@
 /* What a file or folder is, if it is no checkpoint that ckptfs reads, so that a refusal can say. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 
 /* Such as "a GGUF file"; NULL if these leading bytes are nothing familiar. */
 const char *foreign_file_kind(const uint8_t *head, size_t len);

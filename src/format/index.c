@@ -9,10 +9,7 @@
 #include "format/foreign.h"
 #include "format/model/names.h"
 #include "format/overwrite.h"
-#include "format/safetensors/header.h"
 #include "parse/json.h"
-
-#define ZIP_TAIL (32 * KIB)
 
 struct listed {
 	const char *name;
@@ -209,16 +206,6 @@ bool shard_claim(const struct shard *shard, const char *name, size_t len)
 	return !entry || entry->file == shard->listed_as;
 }
 
-/* A zip's directory is at its end. */
-static struct span what_follows(const uint8_t *head, size_t len, uint64_t file_size)
-{
-	uint64_t tail = MIN(file_size, ZIP_TAIL);
-
-	if (len >= 2 && !memcmp(head, "PK", 2))
-		return (struct span){ file_size - tail, tail, NULL };
-	return safetensors_header_range(head, len, file_size);
-}
-
 /* `name` is NULL for the catalog's own path. */
 static int scan_shard(struct catalog *catalog, const char *name, struct shard shard,
 		      shard_reader read, struct ckptfs_error *err)
@@ -243,7 +230,7 @@ static int scan_index(struct catalog *catalog, const struct string_list *members
 	TRY(index_read(&index, &file->file, &io, err));
 	for (size_t i = 0; i < index.files.count; i++)
 		TRY(folder_check_name(catalog, index.files.items[i], err));
-	path_expect(catalog->path, &index.files, what_follows);
+	path_expect(catalog->path, &index.files, catalog->reader->after_head);
 	for (size_t i = 0; i < index.files.count; i++) {
 		struct shard shard = { .index = &index, .listed_as = index.files.items[i] };
 		const char *name = names_find(members, shard.listed_as);
@@ -270,7 +257,7 @@ int shards_scan(struct catalog *catalog, const struct string_list *members, shar
 		return scan_shard(catalog, NULL, (struct shard){ 0 }, read, err);
 	if (has_suffix(members->items[0], ".json"))
 		return scan_index(catalog, members, read, err);
-	path_expect(catalog->path, members, what_follows);
+	path_expect(catalog->path, members, catalog->reader->after_head);
 	for (size_t i = 0; i < members->count; i++)
 		TRY(scan_shard(catalog, members->items[i], (struct shard){ 0 }, read, err));
 	return 0;

@@ -1,7 +1,7 @@
 /* Hugging Face's index of shards, such as model.safetensors.index.json, for either format. */
 #pragma once
 
-#include "format/format.h"
+#include "format/reader.h"
 
 /* Notes that a shard has a tensor whose name is taken already. */
 struct repeats {

@@ -1,7 +1,7 @@
 /* Files that the caller names one by one, read as one checkpoint. */
 #pragma once
 
-#include "format/format.h"
+#include "format/reader.h"
 
 /* The first tensor of a name is kept. A file that has a later one is added to `repeating`. */
 int list_scan(struct catalog *catalog, const struct format *format, const struct string_list *paths,

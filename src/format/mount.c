@@ -4,7 +4,8 @@
 #include <fcntl.h>
 
 #include "catalog/nesting.h"
-#include "format/format.h"
+#include "format/reader.h"
+#include "store/local.h"
 
 /* After a read past the end, `damaged` is set and every number is 0. */
 struct index {
@@ -272,6 +273,7 @@ static int mount_probe(const struct listing *folder, struct string_list *members
 const struct format format_mount = {
 	.name = "mount",
 	.probe_folder = mount_probe,
+	.needs_no_names = true, /* a listing would make the daemon size each view */
 	.scan = mount_scan,
 	.holds_assets = true,
 };

@@ -1,7 +1,6 @@
 #include "format/ranks.h"
 
 #include "catalog/nesting.h"
-#include "catalog/select.h"
 #include "format/compare.h"
 #include "format/faults.h"
 

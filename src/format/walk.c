@@ -1,7 +1,4 @@
-/* Finds the checkpoints of a tree. */
 #include "format/walk.h"
-
-#include "format/folder.h"
 
 struct walk {
 	struct walker walker;
@@ -29,7 +26,7 @@ static int first_entry(struct walk *walk, const struct stat *status, struct ckpt
 /* A hub cache's blobs are the files of its snapshots, without their names. */
 static bool is_skipped(const struct listing *folder, const char *name)
 {
-	return name[0] == '.' || has_suffix(name, ".distcp") || has_suffix(name, ".metadata") ||
+	return name[0] == '.' || format_part_kind(name) ||
 	       (!strcmp(name, "blobs") && names_find(&folder->names, "snapshots"));
 }
 

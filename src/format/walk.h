@@ -1,9 +1,13 @@
-/* format_walk() for a caller that accounts for everything in the tree. */
+/* Finds the checkpoints of a tree. */
 #pragma once
 
-#include "format/format.h"
+#include "format/survey.h"
 
-/* The last two may be NULL. */
+/* Calls `visit` for each checkpoint at or under `path`, in step order: step9 before step10. */
+int format_walk(const char *path, int (*visit)(void *arg, const char *path, struct ckptfs_error *),
+		void *arg, struct ckptfs_error *err);
+
+/* The same for a caller that accounts for everything in the tree. The last two may be NULL. */
 struct walker {
 	int (*visit)(void *arg, const char *path, struct ckptfs_error *err);
 	/* Takes each folder before its own checkpoint, if it has one, whose files are `members`. */

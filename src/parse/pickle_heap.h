@@ -1,7 +1,7 @@
 /* Makes the objects of a pickle. Each function gives 0 on failure, and `fault` says why. */
 #pragma once
 
-#include "parse/pickle.h"
+#include "parse/pickle_objects.h"
 
 #define PICKLE_REF_NONE 2
 #define PICKLE_REF_FALSE 4

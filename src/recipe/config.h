@@ -1,7 +1,8 @@
 /* What a recipe needs of a model's config.json. */
 #pragma once
 
-#include "recipe/tables.h"
+#include "catalog/catalog.h"
+#include "recipe/models.h"
 
 #define MAX_LAYERS 4096
 

@@ -1,7 +1,7 @@
 /* Makes a Hugging Face model's weights of a trainer's tensors, by the tables. */
 #pragma once
 
-#include "recipe/tables.h"
+#include "recipe/trainers.h"
 
 bool trainer_wrote(const struct trainer *trainer, const struct tensor_list *tensors);
 

@@ -1,15 +1,20 @@
 libcore_la_SOURCES += \
 	src/store/audience.c \
 	src/store/audience.h \
+	src/store/backend.c \
 	src/store/backend.h \
 	src/store/crc_log.c \
 	src/store/crc_log.h \
 	src/store/file.c \
 	src/store/file.h \
 	src/store/folder.c \
+	src/store/folder.h \
 	src/store/io.c \
 	src/store/io.h \
 	src/store/local.c \
+	src/store/local.h \
+	src/store/look.c \
+	src/store/look.h \
 	src/store/pages.c \
 	src/store/pages.h \
 	src/store/path.c \
@@ -22,5 +27,6 @@ libcore_la_SOURCES += \
 	src/store/ring.h \
 	src/store/source.c \
 	src/store/source.h \
+	src/store/span.h \
 	src/store/store.c \
 	src/store/store.h

@@ -1,10 +1,10 @@
+#include "store/file.h"
+
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
 #include <xxhash.h>
-
-#include "store/backend.h"
 
 static int64_t nanoseconds(struct timespec time)
 {
@@ -32,18 +32,6 @@ int file_failed(const struct file *file, int code, struct ckptfs_error *err)
 	if (code == ENOENT || code == ENOTDIR || code == ESTALE)
 		return changed(file, err);
 	return error_set(err, code, "%s: %s", file->path, strerror(code));
-}
-
-int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err)
-{
-	io_close(io);
-	*file = (struct file){ .path = path, .backend = backend_of(path) };
-	return file->backend->find(file, io, err);
-}
-
-int file_check_path(const struct file *file, struct ckptfs_error *err)
-{
-	return (file->backend ?: backend_of(file->path))->recheck(file, err);
 }
 
 void file_expect(struct io *io, const struct file_range *ranges, size_t count)
@@ -92,24 +80,15 @@ int mount_identify(int fd, struct ckptfs_ioc_version *version)
 				 version->signature == CKPTFS_IOC_SIGNATURE;
 }
 
-int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version)
-{
-	AUTO_CLOSE int fd = -1;
-
-	if (path_is_url(path))
-		return 0;
-	fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	return fd < 0 ? -errno : mount_identify(fd, version);
-}
-
 /*
  * A bucket mounted through FUSE numbers its inodes anew whenever the kernel has forgotten them. So
  * there a file is known by its path, which a `device` of 0 stands for.
  */
-int local_find(struct file *file, struct io *io, struct ckptfs_error *err)
+int file_identify(struct file *file, struct ckptfs_error *err)
 {
 	AUTO_CLOSE int fd = open_place(file);
 	struct stat status;
+	int kept;
 
 	if (fd < 0 || fstat(fd, &status))
 		return error_set(err, errno, "%s: %m", file->path);
@@ -121,9 +100,9 @@ int local_find(struct file *file, struct io *io, struct ckptfs_error *err)
 		file->id.device = 0;
 		file->id.inode = XXH3_64bits(file->path, strlen(file->path));
 	}
-	local_adopt(io, file, fd);
+	kept = fd;
 	fd = -1;
-	return 0;
+	return kept;
 }
 
 static bool is_unchanged(const struct file *file, const struct stat *status)
@@ -144,7 +123,7 @@ bool file_is_same(const struct file *file, const struct stat *status)
 	return status->st_dev == file->id.device && status->st_ino == file->id.inode;
 }
 
-static int check_status(const struct file *file, int fd, struct ckptfs_error *err)
+int file_check_fd(const struct file *file, int fd, struct ckptfs_error *err)
 {
 	struct stat status;
 
@@ -153,18 +132,9 @@ static int check_status(const struct file *file, int fd, struct ckptfs_error *er
 	return is_unchanged(file, &status) ? 0 : changed(file, err);
 }
 
-int local_check(struct io *io, struct ckptfs_error *err)
+int file_check_place(const struct file *file, struct ckptfs_error *err)
 {
-	/* NFS would otherwise answer from a cache that may be a minute old. open() refreshes it. */
-	statx(io->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC,
-	      STATX_SIZE | STATX_MTIME | STATX_CTIME, &(struct statx){ 0 });
-	return check_status(io->file, io->fd, err);
-}
-
-int local_recheck(const struct file *file, struct ckptfs_error *err)
-{
-	AUTO_FREE char *place =
-		file->backend && file->backend->place ? file->backend->place(file->path) : NULL;
+	AUTO_FREE char *place = file->backend->place ? file->backend->place(file->path) : NULL;
 	struct stat status;
 
 	if (stat(place ?: file->path, &status))
@@ -176,12 +146,12 @@ int file_open(const struct file *file, struct ckptfs_error *err)
 {
 	int fd, rc;
 
-	if (file->backend->open != local_open)
+	if (!file->backend->is_local)
 		return error_set(err, ENOTSUP,
 				 "%s: a remote file is not in the page cache; mount it",
 				 file->path);
 	fd = open_place(file);
-	rc = fd < 0 ? file_failed(file, errno, err) : check_status(file, fd, err);
+	rc = fd < 0 ? file_failed(file, errno, err) : file_check_fd(file, fd, err);
 	if (rc == 0)
 		return fd;
 	closep(&fd);

@@ -7,11 +7,9 @@
 #include <ckptfs/ioctl.h>
 #include <sys/stat.h>
 
-#include "base/error.h"
+#include "store/backend.h"
 
 #define FILE_TAG_SIZE 104
-
-struct io;
 
 /* One version of one file. Only its back end knows what `device` and `inode` stand for. */
 struct file_id {
@@ -27,18 +25,8 @@ struct file {
 	char tag[FILE_TAG_SIZE]; /* how a server is asked for that version */
 };
 
-/* A ckptfs mount's daemon caches and counts, so reading its files is a plain pread. */
-extern const struct backend backend_local, backend_mount;
-extern const struct backend backend_far_mount; /* of a URL */
-
-/* Finds the version of a regular file, and leaves it open in `io`. `file` borrows `path`. */
-int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err);
 /* The path's last component. */
 const char *file_name(const struct file *file);
-/* Names its path and version alike on all machines that can see it, which `id` does not. */
-uint64_t file_stamp(const struct file *file);
-/* -ESTALE unless it is still what has its path. */
-int file_check_path(const struct file *file, struct ckptfs_error *err);
 /* Reports the errno of a call on the file. One that means that it is gone becomes -ESTALE. */
 int file_failed(const struct file *file, int code, struct ckptfs_error *err);
 
@@ -57,11 +45,14 @@ struct file_id file_id_of(const struct stat *status);
 bool file_is_same(const struct file *file, const struct stat *status);
 /* open(2) for reading, which does not hang if the path names a FIFO. */
 int file_open_path(const char *path);
+/* Gives a file its `id`, and returns a descriptor. */
+int file_identify(struct file *file, struct ckptfs_error *err);
+/* -ESTALE unless the descriptor, or else what has its path now, is of this version. */
+int file_check_fd(const struct file *file, int fd, struct ckptfs_error *err);
+int file_check_place(const struct file *file, struct ckptfs_error *err);
 /* Returns a descriptor; -ESTALE if the file changed or is gone, -ENOTSUP if it is remote. */
 int file_open(const struct file *file, struct ckptfs_error *err);
 /* Drops it from the page cache. */
 int file_evict(const struct file *file, struct ckptfs_error *err);
 /* 1 if the descriptor is in a ckptfs mount, whose answer is then in `version`; 0; or -errno. */
 int mount_identify(int fd, struct ckptfs_ioc_version *version);
-/* The same for a folder. A URL is in no mount. */
-int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version);

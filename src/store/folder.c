@@ -1,12 +1,15 @@
-/* The local back end's paths and folders. */
+#include "store/folder.h"
+
 #include <dirent.h>
 
-#include "store/backend.h"
+#include "store/local.h"
 
 DEFINE_CLEANUP(DIR, closedir)
 
-static int stat_path(const char *path, struct stat *status, struct ckptfs_error *err)
+static int stat_path(const struct backend *backend, const char *path, struct stat *status,
+		     struct ckptfs_error *err)
 {
+	(void)backend;
 	return stat(path, status) ? error_set(err, errno, "%s: %m", path) : 0;
 }
 
@@ -14,15 +17,16 @@ static int pin(const char *path, char **out, struct ckptfs_error *err)
 {
 	const char *name = basename(path);
 	AUTO_FREE char *given = NULL, *folder = NULL;
+	struct stat status;
 
 	if (path[0] == '/' && name[strspn(name, ".")]) {
 		*out = strdup(path);
-	} else if (path_is_folder(path)) {
+	} else if (!stat(path, &status) && S_ISDIR(status.st_mode)) {
 		*out = realpath(path, NULL);
 	} else {
 		given = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
 		folder = given && *path ? realpath(given, NULL) : NULL;
-		*out = folder ? path_join(folder, name) : NULL;
+		*out = folder ? backend_join(&backend_local, folder, name) : NULL;
 	}
 	return *out ? 0 :
 		      error_set(err, *path ? errno : ENOENT, "%s: %s", path,
@@ -34,11 +38,13 @@ static size_t top_len(const char *path)
 	return *path == '/';
 }
 
-static int list(const char *path, size_t limit, struct string_list *names, struct ckptfs_error *err)
+static int list(const struct backend *backend, const char *path, size_t limit,
+		struct string_list *names, struct ckptfs_error *err)
 {
 	CLEANUP(closedirp) DIR *dir = opendir(path);
 	const struct dirent *entry;
 
+	(void)backend;
 	if (!dir)
 		return error_set(err, errno, "%s: %m", path);
 	while (errno = 0, (entry = readdir(dir))) {
@@ -64,5 +70,3 @@ static int remove_files(const struct string_list *paths, struct ckptfs_error *er
 
 const struct backend backend_local = { DESCRIPTOR_CALLS,  .pin = pin,	.top_len = top_len,
 				       .stat = stat_path, .list = list, .remove = remove_files };
-const struct backend backend_mount = { DESCRIPTOR_CALLS, .is_mount = true };
-const struct backend backend_far_mount = { DESCRIPTOR_CALLS, .is_mount = true, .is_far = true };

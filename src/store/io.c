@@ -1,5 +1,6 @@
+#include "store/io.h"
+
 #include "base/memory.h"
-#include "store/backend.h"
 #include "store/crc_log.h"
 
 /* The largest gap in the page cache that costs less to copy than a further call does. */
@@ -51,6 +52,29 @@ uint8_t *io_scratch(struct io *io)
 	if (!io->scratch)
 		io->scratch = alloc_for_io(IO_SCRATCH_SIZE);
 	return io->scratch;
+}
+
+struct pages io_cold_pages(struct io *io, uint64_t base, const struct pages *pages)
+{
+	struct pages cold = *pages;
+
+	if (io->residency.open)
+		io->backend->drop_resident(io, base, &cold);
+	return cold;
+}
+
+int io_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, bool cold,
+	       struct ckptfs_error *err)
+{
+	return io->backend->scatter(io, offset, parts, count, cold, err);
+}
+
+int io_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t address,
+		   uint64_t length, struct ckptfs_error *err)
+{
+	return io->backend->is_local ?
+		       io->backend->read_to_gpu(io, offset, gpu, address, length, err) :
+		       0;
 }
 
 bool io_is_cached(struct io *io, uint64_t offset, uint64_t length)
@@ -122,4 +146,18 @@ int io_fill(struct io *io, uint64_t base, uint8_t *slot, struct pages *pages,
 	for (uint64_t begin, end = 0; io->file->crc_log && pages_next_run(pages, &begin, &end);)
 		crc_log_note(io->file->crc_log, base + begin, slot + begin, end - begin);
 	return 0;
+}
+
+static int read_file(const struct source *source, void *to, size_t len, uint64_t offset,
+		     struct ckptfs_error *err)
+{
+	const struct file *file = source->data;
+
+	TRY(io_open(source->io, file, err));
+	return file->backend->peek(source->io, to, len, offset, err);
+}
+
+struct source source_of_file(const struct file *file, struct io *io)
+{
+	return (struct source){ file->path, file->id.size, read_file, file, io, 0 };
 }

@@ -8,8 +8,10 @@
 #include <sys/uio.h>
 
 #include "base/options.h"
+#include "store/file.h"
 #include "store/residency.h"
 #include "store/ring.h"
+#include "store/source.h"
 
 #define IO_SCRATCH_SIZE (4 * MIB + 512 * KIB)
 
@@ -97,6 +99,21 @@ int io_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, b
 /* Reads a range into device memory through libcufile. 1 if it did, 0 if the usual way must. */
 int io_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t address,
 		   uint64_t length, struct ckptfs_error *err);
+
+/* A file for a parser. It is opened in `io` when it is read, so several may share one. */
+struct source source_of_file(const struct file *file, struct io *io);
+
+/* For a back end. */
+static inline void io_count(struct io *io, unsigned paths, uint64_t disk, uint64_t page_cache)
+{
+	struct tally *tally = io->policy.tally;
+
+	if (tally) {
+		tally->paths |= paths;
+		tally->disk += disk;
+		tally->page_cache += page_cache;
+	}
+}
 
 /* How much of a range lies within the open file. */
 static inline uint64_t io_bytes_in_file(const struct io *io, uint64_t offset, uint64_t length)

@@ -1,9 +1,9 @@
-/* Files behind a descriptor: the choice between the page cache and O_DIRECT, and how to read. */
+#include "store/local.h"
+
 #include <fcntl.h>
 
 #include "base/gate.h"
 #include "gpu/cufile.h"
-#include "store/backend.h"
 
 /* Whether the engine reads it, and no daemon has decided how already. */
 static bool is_tuned(const struct io *io)
@@ -25,7 +25,8 @@ static bool wants_direct(const struct io *io)
 	       (policy->has_cache && !io->residency.hidden);
 }
 
-void local_adopt(struct io *io, const struct file *file, int fd)
+/* Makes `file` the open one, with a descriptor that is known to be its own. */
+static void adopt(struct io *io, const struct file *file, int fd)
 {
 	const struct engine_settings *settings = io->policy.settings;
 
@@ -41,12 +42,21 @@ void local_adopt(struct io *io, const struct file *file, int fd)
 		posix_fadvise(io->fd, 0, 0, POSIX_FADV_RANDOM);
 }
 
+int local_find(struct file *file, struct io *io, struct ckptfs_error *err)
+{
+	int fd = file_identify(file, err);
+
+	TRY(fd);
+	adopt(io, file, fd);
+	return 0;
+}
+
 int local_open(struct io *io, struct ckptfs_error *err)
 {
 	int fd = file_open(io->file, err);
 
 	TRY(fd);
-	local_adopt(io, io->file, fd);
+	adopt(io, io->file, fd);
 	return 0;
 }
 
@@ -57,15 +67,18 @@ void local_close(struct io *io)
 	close(io->fd);
 }
 
-struct pages io_cold_pages(struct io *io, uint64_t base, const struct pages *pages)
+int local_check(struct io *io, struct ckptfs_error *err)
 {
-	struct pages cold = *pages;
+	/* NFS would otherwise answer from a cache that may be a minute old. open() refreshes it. */
+	statx(io->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC,
+	      STATX_SIZE | STATX_MTIME | STATX_CTIME, &(struct statx){ 0 });
+	return file_check_fd(io->file, io->fd, err);
+}
 
-	if (io->residency.open) {
-		residency_remove(&io->residency, base, &cold);
-		io->direct = io->direct && wants_direct(io);
-	}
-	return cold;
+void local_drop_resident(struct io *io, uint64_t base, struct pages *pages)
+{
+	residency_remove(&io->residency, base, pages);
+	io->direct = io->direct && wants_direct(io);
 }
 
 static void set_direct(struct io *io, bool direct)
@@ -124,8 +137,8 @@ int local_peek(struct io *io, void *to, size_t len, uint64_t offset, struct ckpt
 	return read_fully(io, offset, &(struct iovec){ to, len }, 1, len, err);
 }
 
-int io_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, bool cold,
-	       struct ckptfs_error *err)
+int local_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, bool cold,
+		  struct ckptfs_error *err)
 {
 	uint64_t bytes = 0;
 
@@ -139,10 +152,10 @@ int io_scatter(struct io *io, uint64_t offset, struct iovec *parts, int count, b
 	return read_fully(io, offset, parts, count, bytes, err);
 }
 
-int io_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t address,
-		   uint64_t length, struct ckptfs_error *err)
+int local_read_to_gpu(struct io *io, uint64_t offset, struct gpu *gpu, uint64_t address,
+		      uint64_t length, struct ckptfs_error *err)
 {
-	if (!is_tuned(io) || io->file->backend->open != local_open)
+	if (!is_tuned(io))
 		return 0;
 	set_direct(io, io->direct);
 	if (!io->cufile_tried)
@@ -219,3 +232,6 @@ void local_expect(struct io *io, const struct file_range *ranges, size_t count)
 			posix_fadvise(io->fd, (off_t)range->offset, (off_t)range->length,
 				      POSIX_FADV_WILLNEED);
 }
+
+const struct backend backend_mount = { DESCRIPTOR_CALLS, .is_mount = true };
+const struct backend backend_far_mount = { DESCRIPTOR_CALLS, .is_mount = true, .is_far = true };

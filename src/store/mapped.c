@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/memory.h"
+#include "store/folder.h"
 
 static bool allowed;
 /* The handler must find this without allocating. */

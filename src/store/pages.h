@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codec/frame.h"
-#include "store/store.h"
+#include "store/span.h"
 
 #define SLOT_SIZE (4 * MIB)
 /* A cell belongs to the block in which it starts, so a slot also holds the next block's head. */

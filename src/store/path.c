@@ -1,11 +1,13 @@
 #include "store/path.h"
 
-#include <stdatomic.h>
+#include <fcntl.h>
 #include <xxhash.h>
 
-#include "store/net/remote.h"
-
-#define LONGEST_LOOK (60 * NS_PER_S)
+#include "store/folder.h"
+#include "store/io.h"
+#include "store/net/hub.h"
+#include "store/net/s3.h"
+#include "store/net/web.h"
 
 static const struct backend *const backends[] = { &service_s3.backend, &service_https.backend,
 						  &service_http.backend, &service_hub.backend };
@@ -29,39 +31,26 @@ bool path_is_url(const char *path)
 
 char *path_join(const char *folder, const char *name)
 {
-	CLEANUP(buf_free) struct buf path = { 0 };
-
-	buf_printf(&path, "%s%s", folder, *folder && folder[strlen(folder) - 1] == '/' ? "" : "/");
-	if (backend_of(folder)->is_encoded)
-		url_encode(&path, name, "/");
-	else
-		buf_puts(&path, name);
-	return path.failed ? NULL : TAKE(path.data);
+	return backend_join(backend_of(folder), folder, name);
 }
 
 int path_join_to(struct string_list *paths, const char *folder, const char *name,
 		 struct ckptfs_error *err)
 {
-	AUTO_FREE char *path = path_join(folder, name);
-
-	return !path || string_list_add(paths, path) ? error_no_memory(err) : 0;
+	return backend_join_to(backend_of(folder), paths, folder, name, err);
 }
 
 bool path_to_parent(char *path)
 {
-	const struct backend *backend = backend_of(path);
-	size_t top = backend->top_len(path), len = strlen(path);
+	return backend_to_parent(backend_of(path), path);
+}
 
-	while (len > top && path[len - 1] == '/')
-		len--;
-	if (len <= top)
-		return false;
-	while (len > top && path[len - 1] != '/')
-		len--;
-	while (len > top && path[len - 1] == '/')
-		len--;
-	path[len] = '\0';
-	return true;
+const char *path_below(const char *path, const char *folder)
+{
+	size_t len = strlen(folder) - (*folder && folder[strlen(folder) - 1] == '/');
+
+	return !strncmp(path, folder, len) && path[len] == '/' && path[len + 1] ? path + len + 1 :
+										  NULL;
 }
 
 int path_clean(const char *path, char **out, struct ckptfs_error *err)
@@ -100,10 +89,12 @@ int path_absolute(const char *path, char **out, struct ckptfs_error *err)
 int path_stat(const char *path, struct stat *status, struct ckptfs_error *err)
 {
 	AUTO_FREE char *absolute = NULL;
+	const struct backend *backend;
 
 	if (path_is_url(path))
 		TRY(path_absolute(path, &absolute, err));
-	return backend_of(absolute ?: path)->stat(absolute ?: path, status, err);
+	backend = backend_of(absolute ?: path);
+	return backend->stat(backend, absolute ?: path, status, err);
 }
 
 bool path_exists(const char *path)
@@ -128,10 +119,12 @@ bool path_is_link(const char *path)
 int path_list(const char *path, size_t limit, struct string_list *names, struct ckptfs_error *err)
 {
 	AUTO_FREE char *absolute = NULL;
+	const struct backend *backend;
 
 	if (path_is_url(path))
 		TRY(path_absolute(path, &absolute, err));
-	return backend_of(absolute ?: path)->list(absolute ?: path, limit ?: SIZE_MAX, names, err);
+	backend = backend_of(absolute ?: path);
+	return backend->list(backend, absolute ?: path, limit ?: SIZE_MAX, names, err);
 }
 
 int path_check_writable(const char *path, struct ckptfs_error *err)
@@ -158,6 +151,32 @@ int path_remove(const char *folder, const struct string_list *names, struct ckpt
 	return backend_of(clean)->remove(&paths, err);
 }
 
+void path_expect(const char *folder, const struct string_list *names, next_range_fn *next)
+{
+	const struct backend *backend = backend_of(folder);
+
+	if (backend->expect_files)
+		backend->expect_files(backend, folder, names, next);
+}
+
+int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err)
+{
+	io_close(io);
+	*file = (struct file){ .path = path, .backend = backend_of(path) };
+	return file->backend->find(file, io, err);
+}
+
+int file_check_path(const struct file *file, struct ckptfs_error *err)
+{
+	struct file known;
+
+	if (file->backend)
+		return file->backend->recheck(file, err);
+	known = *file;
+	known.backend = backend_of(file->path);
+	return known.backend->recheck(&known, err);
+}
+
 /*
  * A hub's file may be a local copy on one machine and not on the next, and each process numbers the
  * queries of web URLs for itself.
@@ -166,45 +185,19 @@ uint64_t file_stamp(const struct file *file)
 {
 	uint64_t facts[] = { file->id.size, (uint64_t)file->id.mtime_ns };
 	const struct backend *backend = backend_of(file->path);
-	const char *name = file->path + (backend->is_encoded ? backend->top_len(file->path) : 0);
+	const char *name = file->path + (backend->encode ? backend->top_len(file->path) : 0);
 
-	if (path_is_url(file->path))
-		facts[1] = service_of(file->path)->is_immutable ? 0 : file->id.inode;
+	if (backend->scheme)
+		facts[1] = backend->is_immutable ? 0 : file->id.inode;
 	return XXH3_64bits_withSeed(name, strlen(name), XXH3_64bits(facts, sizeof(facts)));
 }
 
-void path_expect(const char *folder, const struct string_list *names, next_range_fn *next)
+int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version)
 {
-	const struct backend *backend = backend_of(folder);
+	AUTO_CLOSE int fd = -1;
 
-	if (backend->expect_files)
-		backend->expect_files(folder, names, next);
-}
-
-static _Thread_local uint64_t look_began;
-static _Atomic uint64_t written_at;
-
-uint64_t look_begin(void)
-{
-	uint64_t outer = look_began;
-
-	look_began = outer ?: now_ns();
-	return outer;
-}
-
-void look_end(const uint64_t *outer)
-{
-	look_began = *outer;
-}
-
-uint64_t look_horizon(void)
-{
-	uint64_t now = now_ns(), written = written_at;
-
-	return MAX(MAX(look_began, now - MIN(now, look_began ? LONGEST_LOOK : NS_PER_S)), written);
-}
-
-void look_afresh(void)
-{
-	written_at = now_ns();
+	if (path_is_url(path))
+		return 0;
+	fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	return fd < 0 ? -errno : mount_identify(fd, version);
 }

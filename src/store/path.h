@@ -1,9 +1,10 @@
 /* Paths and folders. A path is a local one, or a URL that a back end's scheme begins. */
 #pragma once
 
-#include "base/options.h"
-#include "store/store.h"
+#include "store/file.h"
+#include "store/look.h"
 
+const struct backend *backend_of(const char *path);
 bool path_is_url(const char *path);
 
 /* A new string; NULL when out of memory. Nothing in `name` can be taken for URL syntax. */
@@ -13,6 +14,8 @@ int path_join_to(struct string_list *paths, const char *folder, const char *name
 		 struct ckptfs_error *err);
 /* Cuts an absolute path down to its folder. False, and unchanged, at the top. */
 bool path_to_parent(char *path);
+/* What follows the folder and its slash in a path, by their text; NULL if it is not under it. */
+const char *path_below(const char *path, const char *folder);
 
 /*
  * A new string with a URL's one spelling, and without its password or query. Those are kept in the
@@ -41,22 +44,19 @@ int path_check_writable(const char *path, struct ckptfs_error *err);
  */
 int path_remove(const char *folder, const struct string_list *names, struct ckptfs_error *err);
 
-/* Given a file's first bytes, the range that its parser will need next; it may be empty. */
-typedef struct span next_range_fn(const uint8_t *head, size_t len, uint64_t file_size);
 /*
  * Says that these files of a folder will be parsed next, so that a server is asked for all their
  * first bytes at once. `next` may be NULL. Failures are left for the parsers to find.
  */
 void path_expect(const char *folder, const struct string_list *names, next_range_fn *next);
 
-/*
- * What a server has said of folders and versions holds for a second. Within the scope of
- * ONE_LOOK, it holds if it was said since the scope began, so nothing is old or asked twice.
- */
-#define ONE_LOOK CLEANUP(look_end) __attribute__((unused)) uint64_t look_ = look_begin()
-uint64_t look_begin(void);
-void look_end(const uint64_t *outer);
-/* The time (now_ns) since which answers hold for this thread. */
-uint64_t look_horizon(void);
-/* For after this process has written to a server: no earlier answer holds. */
-void look_afresh(void);
+/* ---- Files, by their paths ---- */
+
+/* Finds the version of a regular file, and leaves it open in `io`. `file` borrows `path`. */
+int file_find(struct file *file, const char *path, struct io *io, struct ckptfs_error *err);
+/* -ESTALE unless it is still what has its path. */
+int file_check_path(const struct file *file, struct ckptfs_error *err);
+/* Names its path and version alike on all machines that can see it, which `id` does not. */
+uint64_t file_stamp(const struct file *file);
+/* mount_identify() for a folder. A URL is in no mount. */
+int mount_identify_folder(const char *path, struct ckptfs_ioc_version *version);

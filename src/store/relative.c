@@ -1,7 +1,5 @@
 #include "store/relative.h"
 
-#include "base/buf.h"
-
 #define UP "../"
 
 int path_real(const char *path, char **out, struct ckptfs_error *err)
@@ -23,15 +21,6 @@ int path_real(const char *path, char **out, struct ckptfs_error *err)
 	return *out ? 0 : error_set(err, errno, "%s: %m", path);
 }
 
-/* What follows the folder in the path, or NULL if the path does not lie under it. */
-static const char *rest_under(const char *path, const char *folder)
-{
-	size_t len = strlen(folder) - (folder[strlen(folder) - 1] == '/');
-
-	return !strncmp(path, folder, len) && path[len] == '/' && path[len + 1] ? path + len + 1 :
-										  NULL;
-}
-
 int path_refer(const char *from, const char *to, char **out, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf reference = { 0 };
@@ -40,9 +29,9 @@ int path_refer(const char *from, const char *to, char **out, struct ckptfs_error
 	if (!folder)
 		return error_no_memory(err);
 	for (; path_to_parent(folder); buf_puts(&reference, UP)) {
-		if (!rest_under(to, folder))
+		if (!path_below(to, folder))
 			continue;
-		buf_puts(&reference, rest_under(to, folder));
+		buf_puts(&reference, path_below(to, folder));
 		TRY(buf_check(&reference, err));
 		*out = TAKE(reference.data);
 		return 0;

@@ -3,7 +3,7 @@
 
 #include <liburing.h>
 
-#include "store/store.h"
+#include "store/span.h"
 
 struct ring {
 	enum { RING_UNTRIED, RING_READY, RING_REFUSED } state;

@@ -1,7 +1,7 @@
 /* What a parser reads through: a file, a range of a store, or memory. */
 #pragma once
 
-#include "store/store.h"
+#include "base/error.h"
 
 struct source {
 	const char *name; /* for messages */
@@ -15,10 +15,6 @@ struct source {
 	uint64_t offset;
 };
 
-/* These two open the file in `io` when they are read, so several may share one. */
-struct source source_of_file(const struct file *file, struct io *io);
-struct source source_of_store(const struct store *store, struct io *io, uint64_t offset,
-			      uint64_t size);
 struct source source_of_memory(const char *name, const void *data, size_t size);
 
 /* -EBADMSG, saying that the source is cut short, if the range runs past its end. */

@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-#include "store/backend.h"
+#include "store/io.h"
 
 void store_init(struct store *store, const struct file *file, const struct store_codec *codec,
 		uint64_t part, uint64_t size)
@@ -46,4 +46,16 @@ int store_peek(const struct store *store, struct io *io, void *to, size_t len, u
 		memcpy((char *)to + (at - offset), memory + (at - span.offset), length);
 	}
 	return 0;
+}
+
+static int read_store(const struct source *source, void *to, size_t len, uint64_t offset,
+		      struct ckptfs_error *err)
+{
+	return store_peek(source->data, source->io, to, len, source->offset + offset, err);
+}
+
+struct source source_of_store(const struct store *store, struct io *io, uint64_t offset,
+			      uint64_t size)
+{
+	return (struct source){ store->file->path, size, read_store, store, io, offset };
 }

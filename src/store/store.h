@@ -5,13 +5,8 @@
 #pragma once
 
 #include "store/file.h"
-
-#define IO_ALIGN ((uint64_t)4096) /* what O_DIRECT needs of offsets, lengths and buffers */
-
-struct span {
-	uint64_t offset, length;
-	uint8_t *data;
-};
+#include "store/source.h"
+#include "store/span.h"
 
 struct frame;
 struct io;
@@ -63,3 +58,7 @@ int store_read(const struct store *store, struct io *io, const struct span *span
 /* The same for any range within the store. It is meant for a little at a time. */
 int store_peek(const struct store *store, struct io *io, void *to, size_t len, uint64_t offset,
 	       struct ckptfs_error *err);
+
+/* A range of it for a parser. Its file is opened in `io` when it is read. */
+struct source source_of_store(const struct store *store, struct io *io, uint64_t offset,
+			      uint64_t size);

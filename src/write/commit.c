@@ -8,7 +8,7 @@
 #include <sys/file.h>
 #include <sys/random.h>
 
-#include "format/folder.h"
+#include "format/format.h"
 #include "format/pack/pack.h"
 #include "write/writer.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/workers.h"
 #include "format/faults.h"
-#include "format/folder.h"
+#include "format/format.h"
 #include "format/pack/delta.h"
 #include "store/relative.h"
 

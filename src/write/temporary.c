@@ -12,7 +12,7 @@
 #include <sys/sendfile.h>
 #include <xxhash.h>
 
-#include "format/folder.h"
+#include "format/format.h"
 
 #define ABANDONED_AFTER_S 3600
 

@@ -7,7 +7,7 @@
 
 #include "engine/transfer.h"
 #include "format/audit.h"
-#include "format/folder.h"
+#include "format/format.h"
 
 #define MARKER "\n==> "
 #define MAX_FILES 16

@@ -1,8 +1,9 @@
 /* A server's reply, as lines of a head, an empty line and a body, given to all that reads one. */
 #include "fuzz.h"
 #include "store/net/aws.h"
+#include "store/net/hub.h"
 #include "store/net/libraries.h"
-#include "store/net/remote.h"
+#include "store/net/s3.h"
 
 static void read_listings(const struct http_reply *reply)
 {
@@ -19,7 +20,7 @@ static void read_listings(const struct http_reply *reply)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	CLEANUP(http_request_free) struct http_request request = remote_request("s3://bucket/m");
+	CLEANUP(http_request_free) struct http_request request = s3_request("s3://bucket/m", NULL, NULL);
 	const char *at = (const char *)data, *end = at + size, *next;
 	struct http_reply *reply = &request.reply;
 	struct aws_credentials credentials;

@@ -2,7 +2,8 @@
 #include <stdio.h>
 
 #include "store/net/libraries.h"
-#include "store/net/remote.h"
+#include "store/net/service.h"
+#include "store/path.h"
 #include "unit.h"
 
 static const struct {
@@ -48,7 +49,7 @@ START_TEST(a_path_and_the_settings_give_the_url)
 		setenv(cases[_i].variable, cases[_i].value, 1);
 	assert_ok(libraries_load("", &err));
 	assert_ok(path_clean(cases[_i].path, &path, &err));
-	request = remote_request(path);
+	request = service_request(service_of(backend_of(path)), path);
 	assert_ok(request.prepare(&request, &err));
 	ck_assert_str_eq(request.url.data, cases[_i].url);
 	http_request_free(&request);

@@ -159,6 +159,8 @@ static int scan(struct catalog *catalog, const struct string_list *members,
 const struct format format_dcp = {
 	.name = "dcp",
 	.probe_folder = probe_folder,
+	.description = ".metadata",
+	.data_suffix = ".distcp", /* it begins like a torch.save file, but holds parts of tensors */
 	.scan = scan,
 	.has_crcs = true,
 	.verify = dcp_verify,

@@ -1,11 +1,9 @@
 #include "format/dcp/item.h"
 
-#include "format/audit.h"
 #include "format/compare.h"
 #include "format/dcp/zstd_item.h"
 #include "format/faults.h"
 #include "format/torch/file.h"
-#include "format/torch/text.h"
 
 /* All that precedes a tensor's bytes: usually, and with members at the widest alignment of a zip.
  */
@@ -85,36 +83,10 @@ int dcp_locate(const struct catalog *catalog, const struct tensor *tensor, struc
 			   extent.fixups, err);
 }
 
-/* Points `*zip` at `content` if it is compressed. */
-static int decompress(const struct source **zip, struct source *content, struct ckptfs_error *err)
-{
-	uint8_t head[4];
-	size_t len = MIN(sizeof(head), (*zip)->size);
-
-	TRY(source_read(*zip, head, len, 0, err));
-	if (!zstd_is_frame(head, len))
-		return 0;
-	TRY(zstd_source_open(content, *zip, err));
-	*zip = content;
-	return 0;
-}
-
-int format_render_blob(const struct source *blob, struct buf *text, struct ckptfs_error *err)
-{
-	CLEANUP(zstd_source_close) struct source content = { 0 };
-	CLEANUP(torch_file_free) struct torch_file file = { 0 };
-	struct allowance allowance;
-
-	TRY(decompress(&blob, &content, err));
-	TRY(torch_file_read(&file, blob, err));
-	allowance = allowance_of(&file.pickle);
-	return pickle_text(&file.pickle, file.pickle.root, &allowance, text, err);
-}
-
 struct open_item {
 	struct io io;
 	struct source stored, decoded;
-	const struct source *content; /* one of those, after decompress() */
+	const struct source *content; /* one of those, after zstd_source_unwrap() */
 };
 
 static void item_open(struct open_item *open, const struct item *item)
@@ -149,7 +121,7 @@ static int values_open(struct values *values, const struct tensor *tensor,
 
 	item_open(open, &chunk->item);
 	if (chunk->item.kind == DCP_ZSTD)
-		TRY(decompress(&open->content, &open->decoded, err));
+		TRY(zstd_source_unwrap(&open->content, &open->decoded, err));
 	values->extent.room = open->content->size;
 	if (!tensor)
 		return 0;
@@ -238,7 +210,7 @@ static int verify_item(struct audit *audit, const struct item *item, struct ckpt
 		return 0;
 	}
 	item_open(&open, item);
-	TRY(decompress(&open.content, &open.decoded, err));
+	TRY(zstd_source_unwrap(&open.content, &open.decoded, err));
 	TRY(zip_read(&zip, open.content, err));
 	log = open.content == &open.stored ? item->store->file->crc_log : NULL;
 	for (size_t i = 0; i < zip.count; i++) {

@@ -1,6 +1,7 @@
 /* What DCP's data files hold: for each chunk and each value, a torch.save zip of its own. */
 #pragma once
 
+#include "format/audit.h"
 #include "format/ranks.h"
 
 enum dcp_item_kind { DCP_ZIP, DCP_ZSTD, DCP_SAFETENSORS };

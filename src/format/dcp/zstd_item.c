@@ -143,6 +143,20 @@ int zstd_source_open(struct source *content, const struct source *frame, struct 
 	return 0;
 }
 
+int zstd_source_unwrap(const struct source **source, struct source *content,
+		       struct ckptfs_error *err)
+{
+	uint8_t head[4];
+	size_t len = MIN(sizeof(head), (*source)->size);
+
+	TRY(source_read(*source, head, len, 0, err));
+	if (!zstd_is_frame(head, len))
+		return 0;
+	TRY(zstd_source_open(content, *source, err));
+	*source = content;
+	return 0;
+}
+
 void zstd_source_close(struct source *content)
 {
 	decoder_free((struct decoder *)content->data);

@@ -10,6 +10,9 @@ int zstd_read_front(const struct source *frame, void *to, size_t *len, struct ck
 
 /* A source of a frame's content, for one thread. Reading backwards starts the frame over. */
 int zstd_source_open(struct source *content, const struct source *frame, struct ckptfs_error *err);
+/* If `*source` is a frame, opens its `content` and points `*source` at that. */
+int zstd_source_unwrap(const struct source **source, struct source *content,
+		       struct ckptfs_error *err);
 /* Takes a zeroed source too. */
 void zstd_source_close(struct source *content);
 

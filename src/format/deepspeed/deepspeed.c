@@ -256,6 +256,7 @@ const struct format format_deepspeed = {
 	.name = "deepspeed",
 	.probe_folder = step_probe,
 	.scan = scan,
+	.after_head = torch_file_directory_range,
 	.has_crcs = true,
 	.verify = torch_verify,
 };

@@ -2,7 +2,6 @@
 
 #include <stdio.h>
 
-#include "format/folder.h"
 #include "format/foreign.h"
 
 #define WHOLE_MODEL "mp_rank_00_model_states.pt"

@@ -1,7 +1,7 @@
 /* The files of a DeepSpeed step, as far as their names tell. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 
 /* Each list is in rank order, and relative to the catalog's folder. */
 struct step_files {

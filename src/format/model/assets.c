@@ -3,7 +3,6 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "format/folder.h"
 #include "format/model/config.h"
 #include "format/model/names.h"
 #include "format/model/references.h"

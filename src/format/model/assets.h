@@ -1,7 +1,7 @@
 /* The files beside a checkpoint that make it a model: config, tokenizer, templates and code. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 #include "store/audience.h"
 
 /* The most files and folders that one search may visit. */

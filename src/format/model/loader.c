@@ -3,10 +3,10 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "format/folder.h"
 #include "format/index.h"
 #include "format/model/config.h"
 #include "format/model/names.h"
+#include "format/table.h"
 #include "parse/json.h"
 
 int loader_read_file(const struct listing *folder, const char *name, struct buf *text,

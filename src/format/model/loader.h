@@ -1,7 +1,7 @@
 /* The files that a model's own loader would open. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 
 /* Leaves `text` without data if the file cannot be had, as its loader would then fail too. */
 int loader_read_file(const struct listing *folder, const char *name, struct buf *text,

@@ -1,8 +1,6 @@
 /* tests/formats/test_model_files.py holds these names to the installed libraries. */
 #include "format/model/names.h"
 
-#include "format/folder.h"
-
 /* clang-format off */
 const char *const model_files[] = {
 	/* Models */

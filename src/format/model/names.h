@@ -1,7 +1,7 @@
 /* The names that transformers, sentence-transformers, diffusers and PEFT give a model's files. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 
 #define CONFIG_NAME "config.json"
 #define ADAPTER_CONFIG_NAME "adapter_config.json"

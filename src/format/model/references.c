@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "format/folder.h"
+#include "format/table.h"
 #include "parse/json.h"
 
 #define BLANK " \t\f"

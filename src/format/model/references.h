@@ -1,7 +1,7 @@
 /* The files that a model's configs and code name. Nothing here runs code or opens a file. */
 #pragma once
 
-#include "base/buf.h"
+#include "base/error.h"
 
 enum reference {
 	REFERENCE_FILE,	    /* relative to the file that names it */

@@ -9,6 +9,8 @@ libcore_la_SOURCES += \
 	src/format/pack/frames.h \
 	src/format/pack/pack.c \
 	src/format/pack/pack.h \
+	src/format/pack/packs.c \
+	src/format/pack/packs.h \
 	src/format/pack/planes.c \
 	src/format/pack/planes.h \
 	src/format/pack/stored.c \

@@ -1,13 +1,6 @@
 #include "format/pack/delta.h"
 
-#include "format/format.h"
-#include "format/pack/pack.h"
 #include "store/relative.h"
-
-struct packs *packs_of(const struct catalog *catalog)
-{
-	return format_of(catalog) == &format_pack ? catalog->state : NULL;
-}
 
 const struct catalog *delta_base(const struct catalog *catalog)
 {
@@ -187,7 +180,7 @@ static int open_named(const struct packs *packs, const struct file_guard *guard,
 	int rc;
 
 	TRY(find_base(own, packs->reference, guard, &path, err));
-	rc = format_open(path, &options, guard, out, err);
+	rc = packs->open(path, &options, guard, out, err);
 	/* To our caller, these two would speak of the delta itself. */
 	if (rc == -ENOENT || rc == -ENODATA)
 		return error_set(err, EBADMSG, "%s: its base is missing: %s", own,
@@ -236,9 +229,11 @@ static int add_files(struct catalog *catalog, const struct catalog *base, struct
 	return 0;
 }
 
-int delta_open_chain(struct catalog *catalog, struct ckptfs_error *err)
+int delta_open_chain(struct catalog *catalog, checkpoint_opener *open, bool defers,
+		     struct ckptfs_error *err)
 {
-	for (struct packs *packs = packs_of(catalog); packs && packs->reference;
+	packs_of(catalog)->open = open;
+	for (struct packs *packs = packs_of(catalog); !defers && packs && packs->reference;
 	     packs = packs_of(packs->base)) {
 		TRY(delta_open_base(packs, &catalog->guard, err));
 		packs->base->guard = (struct file_guard){ 0 };
@@ -265,14 +260,10 @@ static int peek_file(const char *path, char **reference, struct ckptfs_error *er
 
 static int peek_folder(const char *path, char **reference, struct ckptfs_error *err)
 {
-	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
-	AUTO_FREE uint64_t *checksums = NULL;
 	uint64_t save_id;
 	size_t parts;
-	int rc;
+	int rc = pack_peek_commit(path, &save_id, &parts, err);
 
-	TRY(catalog_new(path, NULL, &catalog, err));
-	rc = pack_read_commit(catalog, &save_id, &checksums, &parts, err);
 	if (rc == -ENOENT)
 		return 0;
 	TRY(rc);

@@ -5,33 +5,12 @@
  */
 #pragma once
 
-#include "format/pack/frames.h"
+#include "format/pack/packs.h"
 
 #define MAX_DELTAS 64
 /* Each delta that is not stacked on the delta under it can multiply the cost of reading. */
 #define MAX_UNSTACKED 8
 
-/* The state of a pack's catalog. */
-struct packs {
-	ARRAY(struct pack *) all; /* by part */
-	uint64_t frame_count;
-	struct decoder_shelf shelf;
-	const struct catalog *catalog;
-	uint64_t id; /* names the whole content: the checksum of its trailer, or of its parts'
-			checksums */
-	/* Of a delta. */
-	char *reference;
-	uint64_t base_id;		/* 0 if the base was no pack */
-	uint64_t changed, tensor_bytes; /* as its writer counted them */
-	pthread_mutex_t lock;		/* over opening the base */
-	_Atomic(struct catalog *) base; /* published last */
-	/* Of a base: the delta that opened it, and the deltas above it. */
-	const struct packs *above;
-	unsigned depth, unstacked;
-};
-
-/* NULL unless it was read from packs. */
-struct packs *packs_of(const struct catalog *catalog);
 /* NULL unless it is a delta whose base has been opened. */
 const struct catalog *delta_base(const struct catalog *catalog);
 
@@ -45,8 +24,9 @@ int delta_note_base(struct pack *pack, const struct source *source, struct ckptf
 
 /* Opens a delta's own base unless it is open. Thread-safe. `guard` may be NULL. */
 int delta_open_base(struct packs *packs, const struct file_guard *guard, struct ckptfs_error *err);
-/* Opens the whole chain under a catalog that is not sealed yet, and adds the files to its own. */
-int delta_open_chain(struct catalog *catalog, struct ckptfs_error *err);
+/* The format's `open_bases`. It adds the files of the whole chain to the catalog's own. */
+int delta_open_chain(struct catalog *catalog, checkpoint_opener *open, bool defers,
+		     struct ckptfs_error *err);
 
 /*
  * The part of `base` that a pack with these sorted extents is stacked on, and in `*frames` the

@@ -1,7 +1,7 @@
 #include "format/pack/entries.h"
 
 #include "catalog/nesting.h"
-#include "format/pack/delta.h"
+#include "format/pack/packs.h"
 
 #define TAG_SIZE 4
 #define KEYS_TAG "KEYS"

@@ -2,7 +2,6 @@
 
 #include "codec/differ.h"
 #include "codec/rank.h"
-#include "format/pack/delta.h"
 #include "store/io.h"
 
 /* Each takes at most a page more than its size in the scratch buffer. */
@@ -51,7 +50,7 @@ static struct planes *take_decoder(struct decoder_shelf *shelf)
 
 static void return_decoder(struct group *group)
 {
-	struct decoder_shelf *shelf = &group->pack->packs->shelf;
+	struct decoder_shelf *shelf = group->pack->shelf;
 
 	for (size_t i = 0; group->planes && i < COUNT_OF(shelf->places); i++)
 		if (!shelf->places[i])
@@ -184,7 +183,7 @@ static int expand(struct group *group, const struct member *member, uint32_t len
 		return 0;
 	}
 	if (member->codec == PACK_PLANES) {
-		if (!group->planes && !(group->planes = take_decoder(&group->pack->packs->shelf)))
+		if (!group->planes && !(group->planes = take_decoder(group->pack->shelf)))
 			return -ENOMEM;
 		return planes_decode(group->planes, member->stored, length, member->data, size);
 	}

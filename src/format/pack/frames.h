@@ -17,9 +17,10 @@ struct pack {
 	struct store store; /* its `state` is this pack */
 	struct pack_header header;
 	void *index; /* begins with the table of frames, whose entries are checked when used */
-	uint64_t frames_before; /* in the earlier parts of its save */
-	struct packs *packs;	/* that it is one of */
-	struct extents extents; /* sorted */
+	uint64_t frames_before;	     /* in the earlier parts of its save */
+	struct packs *packs;	     /* that it is one of */
+	struct decoder_shelf *shelf; /* which those share */
+	struct extents extents;	     /* sorted */
 	/* Of a delta, once its base is open: see format/pack/delta.h. */
 	struct extents sources; /* matched with the base */
 	const struct pack *below;

@@ -6,36 +6,6 @@
 #include "format/pack/delta.h"
 #include "format/pack/entries.h"
 
-static void free_packs(void *state)
-{
-	struct packs *packs = state;
-
-	for (size_t i = 0; i < packs->all.count; i++) {
-		free(packs->all.items[i]->index);
-		free(packs->all.items[i]->extents.items);
-		free(packs->all.items[i]->sources.items);
-	}
-	catalog_free(packs->base);
-	free(packs->reference);
-	free(packs->all.items);
-	decoder_shelf_free(&packs->shelf);
-}
-
-static struct pack *new_pack(struct catalog *catalog)
-{
-	struct pack *pack = arena_alloc(&catalog->arena, sizeof(*pack)), **place;
-	struct packs *packs = catalog->state;
-
-	if (!packs && (packs = catalog->state = arena_alloc(&catalog->arena, sizeof(*packs))))
-		*packs = (struct packs){ .catalog = catalog, .lock = PTHREAD_MUTEX_INITIALIZER };
-	if (!pack || !packs)
-		return NULL;
-	catalog->free_state = free_packs;
-	pack->packs = packs;
-	place = ARRAY_PUSH(&packs->all);
-	return place ? *place = pack : NULL;
-}
-
 static const struct store_codec *codec_for(const struct pack_header *header)
 {
 	if (header->features & PACK_FEATURE_DELTA)
@@ -48,7 +18,7 @@ static const struct store_codec *codec_for(const struct pack_header *header)
 static int open_pack(struct catalog *catalog, const char *path, enum file_role role,
 		     struct pack **out, struct ckptfs_error *err)
 {
-	struct pack *pack = new_pack(catalog);
+	struct pack *pack = packs_add(catalog);
 	struct catalog_file *file;
 	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
@@ -112,9 +82,7 @@ int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **chec
 		     size_t *parts, struct ckptfs_error *err)
 {
 	AUTO_FREE char *path = path_join(catalog->path, PACK_COMMIT_NAME);
-	AUTO_FREE void *index = NULL;
 	struct catalog_file *file;
-	struct pack_header header;
 	CLEANUP(io_free) struct io io = { 0 };
 	struct source source;
 
@@ -122,14 +90,7 @@ int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **chec
 		return error_no_memory(err);
 	TRY(catalog_add_file(catalog, path, FILE_METADATA, &file, &io, err));
 	source = source_of_file(&file->file, &io);
-	TRY(pack_read_index(&source, PACK_COMMIT_MAGIC, &header, &index, err));
-	if (!header.part || header.part > PACK_MAX_PARTS ||
-	    header.part > header.index_size / sizeof(**checksums))
-		return error_set(err, EBADMSG, "%s: its count of parts is impossible", path);
-	*save_id = header.save_id;
-	*parts = header.part;
-	*checksums = TAKE(index);
-	return 0;
+	return pack_parse_commit(&source, save_id, checksums, parts, err);
 }
 
 static int scan_folder(struct catalog *catalog, struct ckptfs_error *err)
@@ -235,7 +196,9 @@ const struct format format_pack = {
 	.name = "pack",
 	.probe_file = probe_file,
 	.probe_folder = probe_folder,
+	.suffixes = { ".pack" },
 	.scan = scan,
+	.open_bases = delta_open_chain,
 	.verify = verify,
 	.holds_assets = true,
 };

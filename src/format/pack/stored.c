@@ -5,6 +5,8 @@
 #include <xxhash.h>
 
 #include "base/memory.h"
+#include "store/io.h"
+#include "store/path.h"
 
 /* This makes XXH3 choose AVX2 or AVX-512 at run time. Plain libxxhash stops at SSE2. */
 #ifdef __x86_64__
@@ -139,6 +141,38 @@ int pack_read_index(const struct source *source, const char *magic, struct pack_
 		return error_set(err, EBADMSG, "%s: the index does not match its checksum",
 				 source->name);
 	return 0;
+}
+
+int pack_parse_commit(const struct source *source, uint64_t *save_id, uint64_t **checksums,
+		      size_t *parts, struct ckptfs_error *err)
+{
+	AUTO_FREE void *index = NULL;
+	struct pack_header header;
+
+	TRY(pack_read_index(source, PACK_COMMIT_MAGIC, &header, &index, err));
+	if (!header.part || header.part > PACK_MAX_PARTS ||
+	    header.part > header.index_size / sizeof(**checksums))
+		return error_set(err, EBADMSG, "%s: its count of parts is impossible",
+				 source->name);
+	*save_id = header.save_id;
+	*parts = header.part;
+	*checksums = TAKE(index);
+	return 0;
+}
+
+int pack_peek_commit(const char *folder, uint64_t *save_id, size_t *parts, struct ckptfs_error *err)
+{
+	AUTO_FREE char *absolute = NULL, *path = NULL;
+	AUTO_FREE uint64_t *checksums = NULL;
+	CLEANUP(io_free) struct io io = { 0 };
+	struct source source;
+	struct file file;
+
+	TRY(path_absolute(folder, &absolute, err));
+	path = path_join(absolute, PACK_COMMIT_NAME);
+	TRY(path ? file_find(&file, path, &io, err) : error_no_memory(err));
+	source = source_of_file(&file, &io);
+	return pack_parse_commit(&source, save_id, &checksums, parts, err);
 }
 
 struct pack_part_name pack_part_name(uint64_t save_id, uint32_t part)

@@ -3,6 +3,7 @@
 
 #include "codec/frame.h"
 #include "store/source.h"
+#include "store/span.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the stored form");
 
@@ -68,6 +69,13 @@ bool pack_header_is_intact(const struct pack_header *header);
  */
 int pack_read_index(const struct source *source, const char *magic, struct pack_header *header,
 		    void **index, struct ckptfs_error *err);
+
+/* Reads a commit file. The caller frees `*checksums`, one for each part. */
+int pack_parse_commit(const struct source *source, uint64_t *save_id, uint64_t **checksums,
+		      size_t *parts, struct ckptfs_error *err);
+/* The same for that of a folder. -ENOENT if it has none. */
+int pack_peek_commit(const char *folder, uint64_t *save_id, size_t *parts,
+		     struct ckptfs_error *err);
 
 /* Use as pack_part_name(id, part).text. */
 struct pack_part_name {

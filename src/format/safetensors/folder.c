@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 
 #include "format/faults.h"
-#include "format/folder.h"
 #include "format/index.h"
 #include "format/safetensors/header.h"
 

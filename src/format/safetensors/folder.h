@@ -1,7 +1,7 @@
 /* Which of a folder's safetensors files make up its checkpoint. */
 #pragma once
 
-#include "format/format.h"
+#include "format/folder.h"
 
 int safetensors_probe_folder(const struct listing *folder, struct string_list *members,
 			     struct ckptfs_error *err);

@@ -4,6 +4,7 @@
 #include "base/dtype.h"
 #include "base/table.h"
 #include "parse/json.h"
+#include "store/span.h"
 
 struct safetensors_entry {
 	struct json_text name, dtype_name;

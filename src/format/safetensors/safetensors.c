@@ -150,7 +150,11 @@ const struct format format_safetensors = {
 	.name = "safetensors",
 	.probe_file = safetensors_probe,
 	.probe_folder = safetensors_probe_folder,
+	.suffixes = { ".safetensors" },
+	.owns_suffixes = true,
+	.shard_suffix = ".safetensors",
 	.scan = scan,
 	.read_shard = read_shard,
+	.after_head = safetensors_header_range,
 	.check_selected = check_last_parts,
 };

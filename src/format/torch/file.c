@@ -5,6 +5,8 @@
 
 #include "format/foreign.h"
 
+#define ZIP_TAIL (32 * KIB)
+
 /* A legacy file's first pickle is this number. */
 static const char legacy_magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
@@ -24,6 +26,13 @@ bool torch_file_probe(const uint8_t *head, size_t head_len, uint64_t file_size)
 {
 	(void)file_size;
 	return zip_begins_with(head, head_len, "data.pkl") || is_legacy(head, head_len);
+}
+
+struct span torch_file_directory_range(const uint8_t *head, size_t len, uint64_t file_size)
+{
+	uint64_t tail = len >= 2 && !memcmp(head, "PK", 2) ? MIN(file_size, ZIP_TAIL) : 0;
+
+	return (struct span){ file_size - tail, tail, NULL };
 }
 
 /* Replaces `pickle` with the one at `*at`, and moves past that. */

@@ -3,6 +3,7 @@
 
 #include "format/torch/tensor.h"
 #include "parse/zip.h"
+#include "store/io.h"
 
 struct torch_file {
 	const struct source *source;
@@ -21,6 +22,8 @@ struct torch_extent {
 };
 
 bool torch_file_probe(const uint8_t *head, size_t head_len, uint64_t file_size);
+/* Where a zip's directory probably lies, for path_expect(). */
+struct span torch_file_directory_range(const uint8_t *head, size_t len, uint64_t file_size);
 
 int torch_file_read(struct torch_file *file, const struct source *source, struct ckptfs_error *err);
 /* From only the beginning of a zip that holds one tensor. */

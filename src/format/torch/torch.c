@@ -87,8 +87,12 @@ const struct format format_torch = {
 	.name = "torch",
 	.probe_file = torch_file_probe,
 	.probe_folder = probe_folder,
+	.suffixes = { ".pt", ".pth", ".ckpt", ".bin" },
+	.near_magic = "PK\3\4",
+	.shard_suffix = ".bin",
 	.scan = scan,
 	.read_shard = torch_add_entries,
+	.after_head = torch_file_directory_range,
 	.has_crcs = true,
 	.verify = torch_verify,
 };

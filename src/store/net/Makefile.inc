@@ -1,25 +1,38 @@
 libcore_la_SOURCES += \
 	src/store/net/aws.h \
 	src/store/net/cached.c \
+	src/store/net/cached.h \
 	src/store/net/credentials.c \
 	src/store/net/fetch.c \
+	src/store/net/fetch.h \
 	src/store/net/http.c \
 	src/store/net/http.h \
 	src/store/net/hub.c \
+	src/store/net/hub.h \
 	src/store/net/libraries.c \
 	src/store/net/libraries.h \
 	src/store/net/lookup.c \
+	src/store/net/lookup.h \
 	src/store/net/memo.c \
 	src/store/net/memo.h \
+	src/store/net/probe.c \
+	src/store/net/probe.h \
 	src/store/net/profiles.c \
 	src/store/net/remote.h \
 	src/store/net/reply.c \
+	src/store/net/reply.h \
+	src/store/net/request.c \
+	src/store/net/request.h \
 	src/store/net/s3.c \
 	src/store/net/s3.h \
 	src/store/net/senders.c \
 	src/store/net/senders.h \
+	src/store/net/service.c \
+	src/store/net/service.h \
 	src/store/net/session.c \
 	src/store/net/session.h \
+	src/store/net/settings.c \
+	src/store/net/settings.h \
 	src/store/net/shelf.c \
 	src/store/net/shelf.h \
 	src/store/net/sigv4.c \
@@ -27,4 +40,7 @@ libcore_la_SOURCES += \
 	src/store/net/text.h \
 	src/store/net/upload.c \
 	src/store/net/upload.h \
-	src/store/net/web.c
+	src/store/net/web.c \
+	src/store/net/web.h \
+	src/store/net/xml.c \
+	src/store/net/xml.h

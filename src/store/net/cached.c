@@ -1,15 +1,17 @@
 /*
- * `cache_dir`. Each segment of a version of a remote file has a sparse file: a checksum for each
+ * Each segment of a version of a remote file has a sparse file: a checksum for each
  * page, and then the pages. A page counts only if it matches its checksum, so nothing needs syncing
  * or repair, and whatever goes wrong with the disk only costs a fetch. A reader locks the pages
  * that it is fetching, and the others wait for those. It never waits while it holds a lock.
  */
+#include "store/net/cached.h"
+
 #include <fcntl.h>
 #include <stdio.h>
 #include <xxhash.h>
 
 #include "base/progress.h"
-#include "store/net/remote.h"
+#include "store/net/fetch.h"
 #include "store/net/shelf.h"
 
 #define SEGMENT (16 * MIB)
@@ -229,7 +231,8 @@ static int advance(struct visit *visit, struct spans *wanted, bool is_patient,
 /* A path leaves out the server and the query, and an ETag tells apart only one URL's versions. */
 static int make_key(const struct file *file, XXH128_hash_t *key, struct ckptfs_error *err)
 {
-	CLEANUP(http_request_free) struct http_request request = remote_request(file->path);
+	CLEANUP(http_request_free)
+	struct http_request request = service_request(service_of(file->backend), file->path);
 
 	TRY(request.prepare(&request, err));
 	TRY(buf_check(&request.url, err));

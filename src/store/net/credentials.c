@@ -13,7 +13,9 @@
 
 #include "store/net/aws.h"
 #include "store/net/memo.h"
+#include "store/net/settings.h"
 #include "store/net/text.h"
+#include "store/net/xml.h"
 
 #define RENEW_EARLY_S 300
 #define RETRY_S 10 /* between failed renewals, while the old ones still hold */

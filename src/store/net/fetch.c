@@ -1,24 +1,14 @@
-/* Ranges of remote files. Each request is tied to the version that the file was found with. */
+#include "store/net/fetch.h"
+
 #include <stdio.h>
 
 #include "store/net/memo.h"
-#include "store/net/remote.h"
 
 #define MAX_REQUEST (8 * MIB)
 /* A parser waits for each read, so a long one is cut up and a run of them is read ahead. */
 #define PEEK_PART MIB
 #define MAX_PEEK_AHEAD (16 * MIB)
 #define MAX_EXPECTED (32 * MIB)
-
-struct http_request remote_request(const char *path)
-{
-	const struct service *service = service_of(path);
-
-	return (struct http_request){ .name = path,
-				      .prepare = service->prepare,
-				      .judge = service->judge,
-				      .follows = service->follows };
-}
 
 int remote_run(struct http_request *requests, size_t count, struct ckptfs_error *err)
 {
@@ -42,16 +32,15 @@ static int prepare_range(struct http_request *request, struct ckptfs_error *err)
 
 	if (*file->tag)
 		http_add_header(&request->headers, "If-Match", file->tag);
-	return service_of(file->path)->prepare(request, err);
+	return service_of(file->backend)->prepare(request, err);
 }
 
 static int judge_range(struct http_request *request, struct ckptfs_error *err)
 {
-	int rc = service_of(request->name)->judge(request, err);
+	const struct file *file = request->arg;
+	int rc = service_of(file->backend)->judge(request, err);
 
-	return rc == -ENOENT || request->reply.status == 416 ?
-		       file_failed(request->arg, ESTALE, err) :
-		       rc;
+	return rc == -ENOENT || request->reply.status == 416 ? file_failed(file, ESTALE, err) : rc;
 }
 
 /* Some servers ignore If-Match. */
@@ -62,7 +51,7 @@ static int admit_range(struct http_request *request, const struct http_reply *re
 	const char *etag = http_reply_header(reply, "ETag");
 	struct object now = { .version = file->id.inode };
 
-	if (!service_of(file->path)->is_immutable)
+	if (!file->backend->is_immutable)
 		object_set_version(&now, *etag ? etag : http_reply_header(reply, "Last-Modified"),
 				   *etag);
 	if (now.version != file->id.inode ||
@@ -71,19 +60,8 @@ static int admit_range(struct http_request *request, const struct http_reply *re
 	return 0;
 }
 
-struct fetch {
-	ARRAY(struct http_request) requests;
-};
-
-static void fetch_free(struct fetch *fetch)
-{
-	for (size_t i = 0; i < fetch->requests.count; i++)
-		http_request_free(&fetch->requests.items[i]);
-	free(fetch->requests.items);
-}
-
 /* Adds requests of at most `most` bytes for spans that ascend. Those that are near share one. */
-static int fetch_add(struct fetch *fetch, const struct file *file, const struct span *spans,
+static int fetch_add(struct http_requests *fetch, const struct file *file, const struct span *spans,
 		     size_t count, uint64_t most, struct ckptfs_error *err)
 {
 	for (size_t first = 0, next; first < count; first = next) {
@@ -94,11 +72,11 @@ static int fetch_add(struct fetch *fetch, const struct file *file, const struct 
 		     next++)
 			end = MAX(end, spans[next].offset + spans[next].length);
 		for (end = MIN(end, file->id.size); begin < end; begin += most) {
-			struct http_request *request = ARRAY_PUSH(&fetch->requests);
+			struct http_request *request = ARRAY_PUSH(fetch);
 
 			if (!request)
 				return error_no_memory(err);
-			*request = remote_request(file->path);
+			*request = service_request(service_of(file->backend), file->path);
 			request->prepare = prepare_range;
 			request->judge = judge_range;
 			request->admit = admit_range;
@@ -112,11 +90,11 @@ static int fetch_add(struct fetch *fetch, const struct file *file, const struct 
 	return 0;
 }
 
-static int fetch_run(struct fetch *fetch, struct io *io, struct ckptfs_error *err)
+static int fetch_run(struct http_requests *fetch, struct io *io, struct ckptfs_error *err)
 {
-	TRY(remote_run(fetch->requests.items, fetch->requests.count, err));
-	for (size_t i = 0; i < fetch->requests.count; i++)
-		io_count(io, PATH_NETWORK, fetch->requests.items[i].length, 0);
+	TRY(remote_run(fetch->items, fetch->count, err));
+	for (size_t i = 0; i < fetch->count; i++)
+		io_count(io, PATH_NETWORK, fetch->items[i].length, 0);
 	return 0;
 }
 
@@ -179,7 +157,7 @@ static size_t take_kept(const struct file *file, uint8_t *to, size_t len, uint64
 /* A small file has often arrived whole with its first request. */
 int remote_fetch(struct io *io, struct ckptfs_error *err)
 {
-	CLEANUP(fetch_free) struct fetch fetch = { 0 };
+	CLEANUP(http_requests_free) struct http_requests fetch = { 0 };
 	const struct span *first = io->queue.items;
 	uint64_t size = io->file->id.size;
 
@@ -196,7 +174,7 @@ int remote_fetch(struct io *io, struct ckptfs_error *err)
 int remote_peek(struct io *io, void *to, size_t len, uint64_t offset, struct ckptfs_error *err)
 {
 	size_t done = take_kept(io->file, to, len, offset);
-	CLEANUP(fetch_free) struct fetch fetch = { 0 };
+	CLEANUP(http_requests_free) struct http_requests fetch = { 0 };
 	struct span span = { .offset = round_down(offset + done, IO_ALIGN) };
 	AUTO_FREE uint8_t *memory = NULL;
 
@@ -231,7 +209,7 @@ static struct span missing_pages(const struct file_range *range)
 void remote_expect(struct io *io, const struct file_range *ranges, size_t count)
 {
 	AUTO_FREE struct span *spans = calloc(count + 1, sizeof(*spans));
-	CLEANUP(fetch_free) struct fetch fetch = { 0 };
+	CLEANUP(http_requests_free) struct http_requests fetch = { 0 };
 	uint64_t bytes = 0;
 	size_t taken = 0;
 	int rc = 0;

@@ -47,41 +47,6 @@ struct batch {
 static _Atomic uint64_t usual_wait, usual_mib;
 static atomic_uint second_attempts;
 
-void http_add_header(struct buf *headers, const char *name, const char *value)
-{
-	size_t at = headers->len;
-
-	buf_printf(headers, "%s: %s\n", name, value);
-	for (; at + 1 < headers->len; at++)
-		if (headers->data[at] == '\n' || headers->data[at] == '\r')
-			headers->data[at] = ' ';
-}
-
-static void clear(struct buf *buf)
-{
-	buf_free(buf);
-	*buf = (struct buf){ 0 };
-}
-
-static void unprepare(struct http_request *request)
-{
-	clear(&request->url);
-	clear(&request->headers);
-	clear(&request->secrets);
-	clear(&request->ca_file);
-}
-
-void http_request_free(struct http_request *request)
-{
-	unprepare(request);
-	clear(&request->location);
-	http_reply_free(&request->reply);
-	request->received = request->not_before = 0;
-	request->rc = 0;
-	request->tries = request->redirects = 0;
-	request->ended = false;
-}
-
 static bool is_success(const struct http_reply *reply)
 {
 	return reply->status / 100 == 2;
@@ -285,7 +250,7 @@ static int begin_attempt(struct batch *batch, struct http_request *request)
 	LIST_INSERT_HEAD(&batch->attempts, attempt, link);
 	batch->running++;
 	second_attempts += attempt->is_second;
-	unprepare(request);
+	http_request_unprepare(request);
 	TRY(request->prepare(request, err));
 	if (request->url.failed || request->headers.failed || request->secrets.failed ||
 	    request->ca_file.failed || request->location.failed)
@@ -369,7 +334,7 @@ static int follow(struct attempt *attempt, const char *target)
 		return error_set(&request->error, EPROTO,
 				 "%s: the server redirects to a URL that is not HTTPS",
 				 request->name);
-	clear(&request->location);
+	buf_free(&request->location);
 	buf_puts(&request->location, target);
 	return HTTP_AGAIN;
 }
@@ -389,7 +354,7 @@ static int judge_refusal(struct attempt *attempt)
 	if (rc < 0 && request->length && attempt->is_redirected &&
 	    (status == 400 || status == 403) &&
 	    !is_same_origin(target_of(request), request->url.data)) {
-		clear(&request->location);
+		buf_free(&request->location);
 		request->redirects = 0;
 		return try_again(attempt, 3, 0);
 	}

@@ -1,13 +1,15 @@
-/*
- * hf://ORG/NAME[@REVISION][/PATH], with the settings of huggingface_hub. An absolute one has a
- * commit for its revision, so all that is read through it belongs together.
- */
+#include "store/net/hub.h"
+
 #include <jansson.h>
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "store/folder.h"
+#include "store/local.h"
+#include "store/look.h"
 #include "store/net/memo.h"
 #include "store/net/remote.h"
+#include "store/net/settings.h"
 
 #define PREFIX "hf://"
 #define COMMIT_LEN 40
@@ -123,8 +125,8 @@ static int pin_offline(const char *path, struct address *address, char **out,
 	else
 		read_setting_file(ref.data, &commit, NULL);
 	cached = is_commit(commit.data) ? cached_path(address, commit.data) : NULL;
-	if (cached && path_exists(cached))
-		return path_absolute(cached, out, err);
+	if (cached && !access(cached, F_OK))
+		return backend_local.pin(cached, out, err);
 	return error_set(err, ENOENT, "%s: HF_HUB_OFFLINE is set, and it is not in the hub's cache",
 			 path);
 }
@@ -191,7 +193,7 @@ static int judge(struct http_request *request, struct ckptfs_error *err)
 
 static int find_commit(const char *top, char *commit, struct ckptfs_error *err)
 {
-	CLEANUP(http_request_free) struct http_request request = remote_request(top);
+	CLEANUP(http_request_free) struct http_request request = service_request(&service_hub, top);
 	json_auto_t *json = NULL;
 	const char *sha;
 
@@ -259,7 +261,8 @@ int hub_parse_page(const struct http_reply *reply, struct buf *next, struct obje
 static int list_page(const char *folder, struct buf *next, struct objects *found,
 		     struct ckptfs_error *err)
 {
-	CLEANUP(http_request_free) struct http_request request = remote_request(folder);
+	CLEANUP(http_request_free)
+	struct http_request request = service_request(&service_hub, folder);
 
 	request.query = "tree";
 	buf_add(&request.location, next->data ?: "", next->len);
@@ -270,11 +273,11 @@ static int list_page(const char *folder, struct buf *next, struct objects *found
 static const struct backend cached = { DESCRIPTOR_CALLS, .place = hub_place };
 
 const struct service service_hub = {
-	.backend = { REMOTE_CALLS, .scheme = "hf", .clean = clean, .pin = pin, .top_len = top_len },
+	.backend = { REMOTE_CALLS, .scheme = "hf", .is_immutable = true, .clean = clean, .pin = pin,
+		     .top_len = top_len },
 	.prepare = prepare,
 	.judge = judge,
 	.list_page = list_page,
 	.follows = true,
-	.is_immutable = true,
 	.copies = &cached,
 };

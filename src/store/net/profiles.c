@@ -2,7 +2,7 @@
 #include <ctype.h>
 
 #include "store/net/aws.h"
-#include "store/net/text.h"
+#include "store/net/settings.h"
 
 static int read_if_present(const char *path, struct buf *text, struct ckptfs_error *err)
 {

@@ -1,7 +1,6 @@
-/* What a server's reply says. */
-#include <ctype.h>
+#include "store/net/reply.h"
 
-#include "store/net/http.h"
+#include <ctype.h>
 
 #define MAX_HEAD MIB
 #define MAX_PAUSE_S 300 /* the period of the hub's limits */
@@ -100,33 +99,4 @@ uint64_t http_reply_pause(const struct http_reply *reply)
 	if (seconds == HTTP_UNKNOWN_SIZE && reset && reply->status == 429)
 		seconds = take_number(&reset, ";t=");
 	return seconds == HTTP_UNKNOWN_SIZE ? 0 : MIN(seconds, MAX_PAUSE_S) * NS_PER_S;
-}
-
-int http_refusal(const struct http_request *request, const char *cause, struct ckptfs_error *err)
-{
-	int status = request->reply.status, code = EIO;
-	const char *meaning = "the server refused the request";
-	bool passes = status == 408 || status == 429 || (status >= 500 && status != 501);
-
-	if (status == 404 || status == 410) {
-		code = ENOENT;
-		meaning = strerror(ENOENT);
-	} else if (status == 401 || status == 403) {
-		code = EACCES;
-		meaning = strerror(EACCES);
-	} else if (status == 412) {
-		code = ESTALE;
-		meaning = cause = "changed after the checkpoint was opened";
-	} else if (passes) {
-		meaning = status == 429 || status == 503 ? "the server is busy, or throttles us" :
-							   "the server failed";
-	}
-	error_format(err, code, "%s: %s (HTTP %d)", request->name, *cause ? cause : meaning,
-		     status);
-	return passes ? HTTP_AGAIN : -code;
-}
-
-int http_judge(struct http_request *request, struct ckptfs_error *err)
-{
-	return http_refusal(request, "", err);
 }

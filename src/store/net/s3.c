@@ -3,11 +3,15 @@
 #include <stdatomic.h>
 #include <stdio.h>
 
+#include "store/look.h"
 #include "store/net/aws.h"
 #include "store/net/libraries.h"
 #include "store/net/memo.h"
-#include "store/net/upload.h"
+#include "store/net/remote.h"
+#include "store/net/settings.h"
+#include "store/net/xml.h"
 
+#define BRIEF_TRIES 3
 #define PREFIX "s3://"
 #define HOST_NAME "abcdefghijklmnopqrstuvwxyz0123456789-"
 #define BUCKET_NAME HOST_NAME "ABCDEFGHIJKLMNOPQRSTUVWXYZ._"
@@ -239,7 +243,8 @@ static int list_page(const char *folder, struct buf *next, struct objects *found
 {
 	CLEANUP(buf_free) struct buf prefix = { 0 }, query = { 0 };
 	AUTO_FREE char *bucket = strndup(folder, top_len(folder));
-	CLEANUP(http_request_free) struct http_request request = remote_request(folder);
+	CLEANUP(http_request_free)
+	struct http_request request = service_request(&service_s3, folder);
 	int rc;
 
 	buf_printf(&prefix, "%s%s", key_of(folder), *key_of(folder) ? "/" : "");
@@ -261,9 +266,54 @@ static int list_page(const char *folder, struct buf *next, struct objects *found
 			    "%s", folder);
 }
 
+struct http_request s3_request(const char *url, const char *method, const char *query)
+{
+	struct http_request request = service_request(&service_s3, url);
+
+	request.method = method;
+	request.query = query;
+	return request;
+}
+
+static int prepare_briefly(struct http_request *request, struct ckptfs_error *err)
+{
+	TRY(prepare(request, err));
+	request->max_tries = MIN(request->max_tries ?: BRIEF_TRIES, BRIEF_TRIES);
+	return 0;
+}
+
+void s3_add_brief(struct http_requests *requests, struct http_request request, const void *arg)
+{
+	struct http_request *item = ARRAY_PUSH(requests);
+
+	request.prepare = prepare_briefly;
+	request.optional = true;
+	request.arg = arg;
+	if (item)
+		*item = request;
+}
+
+int s3_remove(const struct string_list *urls, struct ckptfs_error *err)
+{
+	CLEANUP(http_requests_free) struct http_requests requests = { 0 };
+	int rc;
+
+	for (size_t i = 0; i < urls->count; i++)
+		s3_add_brief(&requests, s3_request(urls->items[i], "DELETE", NULL), NULL);
+	rc = http_run(requests.items, requests.count, err);
+	look_afresh();
+	for (size_t i = 0; i < requests.count && rc == 0; i++) {
+		const struct http_request *request = &requests.items[i];
+
+		if (request->rc < 0 && request->rc != -ENOENT)
+			rc = error_set(err, -request->rc, "%s", request->error.message);
+	}
+	return rc == 0 && requests.count < urls->count ? error_no_memory(err) : rc;
+}
+
 const struct service service_s3 = {
 	.backend = { REMOTE_CALLS, .scheme = "s3", .clean = clean, .top_len = top_len,
-		     .remove = upload_remove },
+		     .remove = s3_remove },
 	.prepare = prepare,
 	.judge = s3_judge,
 	.list_page = list_page,

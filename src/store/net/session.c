@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 
 #include "store/net/memo.h"
-#include "store/net/text.h"
+#include "store/net/settings.h"
 
 #define MAX_CONNECTIONS 256U
 #define RECEIVE_BUFFER (256 * KIB)

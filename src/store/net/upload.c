@@ -8,14 +8,15 @@
 #include <stdio.h>
 #include <sys/random.h>
 
+#include "store/look.h"
 #include "store/net/s3.h"
 #include "store/net/senders.h"
+#include "store/net/xml.h"
 
 #define LEAST_PART (8 * MIB) /* S3 wants 5 */
 #define MAX_PARTS 10000
 #define MARK_HEADER "X-Amz-Meta-Ckptfs-Upload"
 #define LAST_REQUEST_TRIES 4
-#define CLEANUP_TRIES 3
 
 struct upload_file {
 	struct upload *upload;
@@ -96,19 +97,10 @@ int upload_add(struct upload *upload, const char *url, int turn, struct upload_f
 
 /* ---- Parts ---- */
 
-static struct http_request request_for(const char *url, const char *method, const char *query)
-{
-	struct http_request request = remote_request(url);
-
-	request.method = method;
-	request.query = query;
-	return request;
-}
-
 static int begin_parts(struct upload_file *file, struct ckptfs_error *err)
 {
 	CLEANUP(http_request_free)
-	struct http_request request = request_for(file->url, "POST", "uploads");
+	struct http_request request = s3_request(file->url, "POST", "uploads");
 	CLEANUP(xml_free) struct xml xml = { 0 };
 
 	file->etags = calloc(MAX_PARTS, sizeof(*file->etags));
@@ -136,7 +128,7 @@ static int send_part(struct upload_file *file, struct ckptfs_error *err)
 	sender->etag = &file->etags[file->parts++];
 	buf_printf(&sender->query, "partNumber=%zu&%s", file->parts, file->query.data);
 	TRY(buf_check(&sender->query, err));
-	sender->request = request_for(file->url, "PUT", sender->query.data);
+	sender->request = s3_request(file->url, "PUT", sender->query.data);
 	sender->request.body = sender->data;
 	sender->request.body_size = file->filled;
 	file->filled = 0;
@@ -169,73 +161,25 @@ int upload_end(struct upload_file *file, struct ckptfs_error *err)
 
 /* ---- Many requests, of which some may fail ---- */
 
-struct requests {
-	ARRAY(struct http_request) all;
-};
-
-static void requests_free(struct requests *requests)
+static void run_all(struct http_requests *requests)
 {
-	for (size_t i = 0; i < requests->all.count; i++)
-		http_request_free(&requests->all.items[i]);
-	free(requests->all.items);
-}
-
-static int prepare_briefly(struct http_request *request, struct ckptfs_error *err)
-{
-	TRY(service_s3.prepare(request, err));
-	request->max_tries = MIN(request->max_tries ?: CLEANUP_TRIES, CLEANUP_TRIES);
-	return 0;
-}
-
-/* Without memory, it is left out. */
-static void add_brief(struct requests *requests, struct http_request request, const void *arg)
-{
-	struct http_request *item = ARRAY_PUSH(&requests->all);
-
-	request.prepare = prepare_briefly;
-	request.optional = true;
-	request.arg = arg;
-	if (item)
-		*item = request;
-}
-
-static void run_all(struct requests *requests)
-{
-	http_run(requests->all.items, requests->all.count, NULL);
-}
-
-int upload_remove(const struct string_list *urls, struct ckptfs_error *err)
-{
-	CLEANUP(requests_free) struct requests requests = { 0 };
-	int rc;
-
-	for (size_t i = 0; i < urls->count; i++)
-		add_brief(&requests, request_for(urls->items[i], "DELETE", NULL), NULL);
-	rc = http_run(requests.all.items, requests.all.count, err);
-	look_afresh();
-	for (size_t i = 0; i < requests.all.count && rc == 0; i++) {
-		const struct http_request *request = &requests.all.items[i];
-
-		if (request->rc < 0 && request->rc != -ENOENT)
-			rc = error_set(err, -request->rc, "%s", request->error.message);
-	}
-	return rc == 0 && requests.all.count < urls->count ? error_no_memory(err) : rc;
+	http_run(requests->items, requests->count, NULL);
 }
 
 /* Finds out which files have appeared though no answer said so. */
 static void settle(const struct upload *upload)
 {
-	CLEANUP(requests_free) struct requests requests = { 0 };
+	CLEANUP(http_requests_free) struct http_requests requests = { 0 };
 
 	for (size_t i = 0; i < upload->files.count; i++) {
 		const struct upload_file *file = upload->files.items[i];
 
 		if (file->state == FILE_ASKED)
-			add_brief(&requests, request_for(file->url, "HEAD", NULL), file);
+			s3_add_brief(&requests, s3_request(file->url, "HEAD", NULL), file);
 	}
 	run_all(&requests);
-	for (size_t i = 0; i < requests.all.count; i++) {
-		const struct http_request *request = &requests.all.items[i];
+	for (size_t i = 0; i < requests.count; i++) {
+		const struct http_request *request = &requests.items[i];
 
 		if (!strcmp(http_reply_header(&request->reply, MARK_HEADER), upload->mark))
 			((struct upload_file *)request->arg)->state = FILE_SHOWN;
@@ -262,9 +206,10 @@ static int judge_last(struct http_request *request, struct ckptfs_error *err)
 	return rc;
 }
 
-static int add_last(struct requests *requests, struct upload_file *file, struct ckptfs_error *err)
+static int add_last(struct http_requests *requests, struct upload_file *file,
+		    struct ckptfs_error *err)
 {
-	struct http_request *request = ARRAY_PUSH(&requests->all);
+	struct http_request *request = ARRAY_PUSH(requests);
 
 	if (file->parts && !file->body.len) {
 		buf_puts(&file->body, "<CompleteMultipartUpload>");
@@ -276,7 +221,7 @@ static int add_last(struct requests *requests, struct upload_file *file, struct 
 	}
 	if (!request || file->body.failed)
 		return error_no_memory(err);
-	*request = request_for(file->url, file->parts ? "POST" : "PUT", file->query.data);
+	*request = s3_request(file->url, file->parts ? "POST" : "PUT", file->query.data);
 	request->judge = judge_last;
 	request->arg = file;
 	request->extra = file->headers;
@@ -304,26 +249,26 @@ static int verdict_of(struct http_request *request)
 /* Once: 0, a failure, or HTTP_AGAIN with a message. */
 static int try_turn(struct upload *upload, int turn, struct ckptfs_error *err)
 {
-	CLEANUP(requests_free) struct requests requests = { 0 };
+	CLEANUP(http_requests_free) struct http_requests requests = { 0 };
 	const struct http_request *worst = NULL;
 
 	for (size_t i = 0; i < upload->files.count; i++)
 		if (upload->files.items[i]->turn == turn &&
 		    upload->files.items[i]->state != FILE_SHOWN)
 			TRY(add_last(&requests, upload->files.items[i], err));
-	TRY(http_run(requests.all.items, requests.all.count, err));
-	for (size_t i = 0; i < requests.all.count; i++) {
-		struct http_request *request = &requests.all.items[i];
+	TRY(http_run(requests.items, requests.count, err));
+	for (size_t i = 0; i < requests.count; i++) {
+		struct http_request *request = &requests.items[i];
 
 		request->rc = verdict_of(request);
 		if (request->rc == 0)
 			((struct upload_file *)request->arg)->state = FILE_SHOWN;
 	}
 	settle(upload);
-	for (size_t i = 0; i < requests.all.count; i++)
-		if (((const struct upload_file *)requests.all.items[i].arg)->state != FILE_SHOWN &&
+	for (size_t i = 0; i < requests.count; i++)
+		if (((const struct upload_file *)requests.items[i].arg)->state != FILE_SHOWN &&
 		    (!worst || worst->rc == HTTP_AGAIN))
-			worst = &requests.all.items[i];
+			worst = &requests.items[i];
 	if (worst)
 		*err = worst->error;
 	return worst ? worst->rc : 0;
@@ -351,7 +296,7 @@ int upload_publish(struct upload *upload, struct ckptfs_error *err)
  * cut off may still make its file appear. */
 static void take_back(const struct upload *upload)
 {
-	CLEANUP(requests_free) struct requests aborts = { 0 };
+	CLEANUP(http_requests_free) struct http_requests aborts = { 0 };
 	CLEANUP(string_list_free) struct string_list shown = { 0 };
 	const struct progress uncancelled = { 0 };
 	bool any_new = false;
@@ -361,8 +306,8 @@ static void take_back(const struct upload *upload)
 		const struct upload_file *file = upload->files.items[i];
 
 		if (file->query.len && file->state != FILE_SHOWN)
-			add_brief(&aborts, request_for(file->url, "DELETE", file->query.data),
-				  NULL);
+			s3_add_brief(&aborts, s3_request(file->url, "DELETE", file->query.data),
+				     NULL);
 		any_new |= file->is_new;
 	}
 	run_all(&aborts);
@@ -372,7 +317,7 @@ static void take_back(const struct upload *upload)
 	for (size_t i = 0; i < upload->files.count; i++)
 		if (upload->files.items[i]->is_new && upload->files.items[i]->state == FILE_SHOWN)
 			string_list_add(&shown, upload->files.items[i]->url);
-	upload_remove(&shown, NULL);
+	s3_remove(&shown, NULL);
 }
 
 void upload_free(struct upload *upload)

@@ -26,6 +26,3 @@ int upload_append(struct upload_file *file, const void *data, size_t len, struct
 int upload_end(struct upload_file *file, struct ckptfs_error *err);
 
 int upload_publish(struct upload *upload, struct ckptfs_error *err);
-
-/* The back end's `remove`. */
-int upload_remove(const struct string_list *urls, struct ckptfs_error *err);

@@ -1,7 +1,5 @@
-/*
- * https:// and http://. A URL's password and query are secrets, and are no part of its path. A
- * query may also choose the file, so the path has its number instead: https://query-1@host/file.
- */
+#include "store/net/web.h"
+
 #include <stdatomic.h>
 #include <stdio.h>
 
@@ -81,6 +79,11 @@ static int clean(char *url, struct ckptfs_error *err)
 	return 0;
 }
 
+static void encode(struct buf *url, const char *name)
+{
+	url_encode(url, name, "/");
+}
+
 static int prepare(struct http_request *request, struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf query = { 0 }, password = { 0 };
@@ -89,7 +92,8 @@ static int prepare(struct http_request *request, struct ckptfs_error *err)
 
 	if (!path)
 		return error_no_memory(err);
-	while (!memo_read(MEMO_LASTING, "query", path, 0, &query) && path_to_parent(path))
+	while (!memo_read(MEMO_LASTING, "query", path, 0, &query) &&
+	       backend_to_parent(&service_https.backend, path))
 		continue;
 	path[url_origin_len(path)] = '\0';
 	host = strstr(path, "://") + 3;
@@ -104,11 +108,11 @@ static int prepare(struct http_request *request, struct ckptfs_error *err)
 	return 0;
 }
 
-#define WEB_SERVICE(name)                                                                        \
-	{                                                                                        \
-		.backend = { REMOTE_CALLS, .scheme = (name), .is_encoded = true, .clean = clean, \
-			     .top_len = url_origin_len },                                        \
-		.prepare = prepare, .judge = http_judge, .follows = true                         \
+#define WEB_SERVICE(name)                                                                      \
+	{                                                                                      \
+		.backend = { REMOTE_CALLS, .scheme = (name), .encode = encode, .clean = clean, \
+			     .top_len = url_origin_len },                                      \
+		.prepare = prepare, .judge = http_judge, .follows = true                       \
 	}
 
 const struct service service_https = WEB_SERVICE("https"), service_http = WEB_SERVICE("http");
