@@ -7,6 +7,8 @@ libcore_la_SOURCES += \
 	src/recipe/models.h \
 	src/recipe/recipe.c \
 	src/recipe/recipe.h \
+	src/recipe/ties.c \
+	src/recipe/ties.h \
 	src/recipe/trainers.c \
 	src/recipe/trainers.h \
 	src/recipe/weights.c \

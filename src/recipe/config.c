@@ -1,6 +1,7 @@
 #include "recipe/config.h"
 
 #include <jansson.h>
+#include <stdio.h>
 
 #include "format/model/config.h"
 #include "format/model/names.h"
@@ -67,12 +68,40 @@ static int take_sizes(const json_t *root, struct model_config *config, struct ck
 	return 0;
 }
 
-/* transformers 5 keeps it in an object, and earlier releases at the top. */
-static double rope_theta_of(const json_t *root)
+static double number_of(const json_t *object, const char *key, double otherwise)
 {
-	const json_t *own = json_object_get(json_object_get(root, "rope_parameters"), "rope_theta");
+	const json_t *value = json_object_get(object, key);
 
-	return json_number_value(own ?: json_object_get(root, "rope_theta")) ?: 10000;
+	return json_is_number(value) ? json_number_value(value) : otherwise;
+}
+
+static const char *word_of(const json_t *object, const char *key, const char *otherwise)
+{
+	return json_string_value(json_object_get(object, key)) ?: otherwise;
+}
+
+/* With the defaults of transformers. Before its release 5, rope_theta was at the top. */
+static void take_settings(const json_t *root, struct model_settings *out)
+{
+	const json_t *scaling = json_object_get(root, "rope_scaling");
+	const json_t *rope =
+		json_object_size(scaling) ? scaling : json_object_get(root, "rope_parameters");
+	const char *activation = word_of(root, "hidden_act", "silu");
+
+	*out = (struct model_settings){
+		.norm_epsilon = number_of(root, "rms_norm_eps", 1e-6),
+		.rope_theta = number_of(rope, "rope_theta", number_of(root, "rope_theta", 10000)),
+		.rope_factor = number_of(rope, "factor", 1),
+		.rope_low_factor = number_of(rope, "low_freq_factor", 0),
+		.rope_high_factor = number_of(rope, "high_freq_factor", 0),
+		.rope_original_length = number_of(rope, "original_max_position_embeddings", 0),
+		.experts_per_token = number_of(root, "num_experts_per_tok", 8),
+		.normalizes_routing = json_is_true(json_object_get(root, "norm_topk_prob")),
+	};
+	snprintf(out->activation, WORD_SIZE, "%s",
+		 strcmp(activation, "swish") ? activation : "silu");
+	snprintf(out->rope_type, WORD_SIZE, "%s",
+		 word_of(rope, "rope_type", word_of(rope, "type", "default")));
 }
 
 static int take_experts(const json_t *root, struct model_config *config, struct ckptfs_error *err)
@@ -114,7 +143,7 @@ int model_config_read(const struct catalog *catalog, struct model_config *config
 		return error_set(err, ENOTSUP, "config.json, line %d: %s", fault.line, fault.text);
 	TRY(find_architecture(root, config, err));
 	TRY(take_sizes(root, config, err));
-	config->rope_theta = rope_theta_of(root);
+	take_settings(root, &config->settings);
 	config->features = config->architecture->features & ~(unsigned)HAS_EXPERTS;
 	if (!json_is_true(json_object_get(root, "tie_word_embeddings")))
 		config->features |= HAS_OWN_HEAD;

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "catalog/derive.h"
-#include "recipe/config.h"
+#include "recipe/ties.h"
 
 #define NAMES_IN_MESSAGE 4
 #define NAME_SIZE 256
@@ -25,6 +25,7 @@ struct job {
 	size_t stock_count;
 	struct table by_name;
 	int64_t layer, expert;
+	const struct tensor *embedding; /* the stored one, once it has been passed */
 	struct tensor_list made;
 	struct ckptfs_error *err;
 };
@@ -187,6 +188,23 @@ static int make_weight(struct job *job, const struct weight *weight, struct foun
 	return add_runs(job, found, &runs, reorders, *out);
 }
 
+/* An engine that believed the config would drop the trained head. */
+static int check_tie(struct job *job, const struct weight *weight, const struct tensor *stored)
+{
+	int differs;
+
+	if (!strcmp(weight->name, EMBEDDING))
+		job->embedding = stored;
+	if (!job->embedding || !(weight->features & HAS_OWN_HEAD & ~job->config.features))
+		return 0;
+	TRY(differs = matrices_differ(job->catalog, job->embedding, stored, job->err));
+	return differs ?
+		       error_set(job->err, ENOTSUP,
+				 "'%s' differs from '%s', but config.json has tie_word_embeddings",
+				 stored->name, job->embedding->name) :
+		       0;
+}
+
 static int add_weight(struct job *job, const struct weight *weight, unsigned features)
 {
 	bool is_tied = weight->features & HAS_OWN_HEAD & ~features;
@@ -200,7 +218,8 @@ static int add_weight(struct job *job, const struct weight *weight, unsigned fea
 	if (!find(job, weight, &found))
 		return is_tied ? 0 : error_set(job->err, ENOTSUP, "nothing in it makes '%s'", name);
 	made = ARRAY_PUSH(&job->made);
-	return made ? make_weight(job, weight, &found, name, made) : error_no_memory(job->err);
+	TRY(made ? make_weight(job, weight, &found, name, made) : error_no_memory(job->err));
+	return check_tie(job, weight, found.stock->tensor);
 }
 
 /* In the order of the layers, so that a model's shards hold whole layers. */
@@ -343,9 +362,8 @@ static int check_weight(struct job *job, const struct weight *weight, unsigned f
 	const struct tensor *tensor = find_plain(job, weight, name);
 
 	if (tensor)
-		return check_source(tensor, weight->columns ? 2 : 1,
-				    (int64_t[]){ sizes[weight->rows], sizes[weight->columns] },
-				    job->err);
+		return check_source(tensor, weight->columns ? 2 : 1, (int64_t[]){ sizes[weight->rows], sizes[weight->columns] }, job->err) ?:
+			       check_tie(job, weight, tensor);
 	if (job->may_lack || weight->features & ~features || strchr(weight->name, '%') ||
 	    (weight->features & HAS_OWN_HEAD && !job->config.needs_head))
 		return 0;

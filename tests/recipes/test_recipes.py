@@ -105,6 +105,8 @@ def test_any_box_of_a_derived_tensor(tmp_path, case):
         ("titan05-llama", {"num_key_value_heads": 3}, "unequal groups"),
         ("titan05-llama", {"hidden_size": "16"}, "hidden_size is not a whole number"),
         ("titan05-llama", {"attention_bias": True}, "attention_bias"),
+        ("titan02-llama", {"tie_word_embeddings": True}, "'output.weight' differs from 'tok_emb"),
+        ("titan05-qwen3-moe", {"tie_word_embeddings": True}, "'lm_head.weight' differs from"),
         ("titan05-qwen3-tied", {"model_type": "llama"}, "left over are 'layers.0.attention.q_norm"),
         ("titan02-qwen3-moe", {"num_local_experts": 2, "num_experts": 2}, "makes it [2, 16]"),
         ("megatron021-llama-tp2", {"tie_word_embeddings": True}, "left over are 'output_layer"),
@@ -124,23 +126,87 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, case, changes, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("row", [None, 0, -1])
+@pytest.mark.parametrize("form", ["saved", "saved.pack", "mount"])
+def test_a_tied_head_must_be_the_embedding(tmp_path, mount, form, row):
+    source, assets = source_of("titan05-qwen3-tied")
+    stored = exported(tmp_path / "stored", source, "--recipe=none")
+    stored["lm_head.weight"] = stored["tok_embeddings.weight"].copy()
+    if row is not None:
+        stored["lm_head.weight"][row, -1] += 1
+    save_file(stored, tmp_path / "saved")
+    run("pack", tmp_path / "saved", tmp_path / "saved.pack")
+    given = mount(tmp_path / "saved") if form == "mount" else tmp_path / form
+    done = run("ls", given, assets, "--recipe=auto", status=0 if row is None else 2)
+    assert (b"config.json has tie_word_embeddings" in done.stderr) == (row is not None)
+
+
+# What Megatron's command line saves for the fixture's model.
+ARGUMENTS = {
+    "rotary_base": 10000,
+    "rotary_percent": 1.0,
+    "position_embedding_type": "rope",
+    "use_rope_scaling": False,
+    "rope_scaling_factor": 8.0,
+    "rotary_seq_len_interpolation_factor": None,
+    "no_rope_freq": None,
+    "normalization": "RMSNorm",
+    "norm_epsilon": 1e-5,
+    "swiglu": True,
+    "squared_relu": False,
+    "moe_router_topk": 2,
+    "moe_router_pre_softmax": False,
+    "moe_router_score_function": "softmax",
+    "moe_router_topk_scaling_factor": None,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+SCALED, INTERPOLATED = {"use_rope_scaling": True}, {"rotary_seq_len_interpolation_factor": 2}
+
+
 @pytest.mark.torch
-def test_megatrons_saved_rotary_settings_must_be_the_configs(tmp_path):
+@pytest.mark.parametrize(
+    ("trained", "changes", "cause"),
+    [
+        ({}, {}, None),
+        ({"rotary_base": 1000000}, {}, "rotary_base 1000000, but config.json has 10000"),
+        ({"rotary_percent": 0.5}, {}, "rotary_percent 0.5, but"),
+        (SCALED, {"rope_parameters": LLAMA3}, None),
+        (SCALED, {"rope_scaling": LLAMA3}, None),
+        (SCALED, {}, "rope_type 'llama3', but config.json has 'default'"),
+        ({}, {"rope_scaling": LLAMA3}, "rope_type 'default', but config.json has 'llama3'"),
+        (SCALED, {"rope_scaling": LLAMA3 | {"factor": 32}}, "factor 8, but config.json has 32"),
+        (SCALED, {"rope_scaling": LLAMA3 | {"high_freq_factor": 2}}, "high_freq_factor 4, but"),
+        (INTERPOLATED, {"rope_scaling": {"type": "linear", "factor": 2.0}}, None),
+        (INTERPOLATED, {"rope_scaling": {"type": "linear", "factor": 4.0}}, "factor 2, but"),
+        ({"position_embedding_type": "none"}, {}, "rope_type 'none'"),
+        ({"no_rope_freq": 4}, {}, "no_rope_freq"),
+        ({}, {"rms_norm_eps": 1e-6}, "norm_epsilon 1e-05, but config.json has 1e-06"),
+        ({"layernorm_epsilon": 1e-6}, {}, "layernorm_epsilon 1e-06, but"),
+        ({}, {"hidden_act": "swish"}, None),
+        ({}, {"hidden_act": "gelu"}, "activation 'silu', but config.json has 'gelu'"),
+        ({"swiglu": False, "quick_geglu": True}, {}, "activation 'quick_gelu', but"),
+        ({"moe_router_topk": 1}, {}, "moe_router_topk 1, but config.json has 2"),
+        ({"moe_router_pre_softmax": True}, {}, "norm_topk_prob is true"),
+        ({"moe_router_pre_softmax": True}, {"norm_topk_prob": False}, None),
+        ({"moe_router_score_function": "sigmoid"}, {}, "'sigmoid', but"),
+    ],
+)
+def test_megatrons_saved_settings_must_be_the_configs(tmp_path, trained, changes, cause):
     import torch
 
-    source, assets = source_of("megatron015-qwen3-tied-interleaved")
+    source, _, assets = with_config(tmp_path, "megatron015-qwen3-moe", **changes)
     step = shutil.copytree(source, tmp_path / "step")
-
-    def trained_with(**settings):
-        common = torch.load(source / "common.pt", weights_only=False)
-        vars(common["args"]).update(settings)
-        torch.save(common, step / "common.pt")
-        return "export", step, tmp_path / "out", assets
-
-    cause = "rotary_base 1000000, but config.json has 10000"
-    assert cause in refusal(*trained_with(rotary_base=1000000))
-    assert "rotary_percent 0.5, but" in refusal(*trained_with(rotary_percent=0.5))
-    run(*trained_with(rotary_base=10000, rotary_percent=1.0))
+    common = torch.load(source / "common.pt", weights_only=False)
+    vars(common["args"]).update(ARGUMENTS | trained)
+    torch.save(common, step / "common.pt")
+    done = run("ls", step, assets, "--recipe=auto", status=2 if cause else 0)
+    assert cause in done.stderr.decode() if cause else b"lm_head.weight" in done.stdout
 
 
 def test_without_a_config_only_the_stored_names_are_given(tmp_path, mount):

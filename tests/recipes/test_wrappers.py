@@ -90,6 +90,8 @@ def test_a_module_of_two_models_is_refused(tmp_path, model):
         ({"architectures": ["LlamaForSequenceClassification"]}, "lm_head.weight", None),
         ({"architectures": ["LlamaForCausalLM"]}, "lm_head.weight", "makes 'lm_head.weight'"),
         ({}, "model.norm.weight", "nothing in it makes 'model.norm.weight'"),
+        ({"tie_word_embeddings": True}, "lm_head.weight", None),
+        ({"tie_word_embeddings": True}, None, "but config.json has tie_word_embeddings"),
         ({"vocab_size": 31}, None, "[30, 16], but config.json makes it [31, 16]"),
         ({"num_hidden_layers": 3}, None, "nothing in it makes 'model.layers.2."),
         ({"num_hidden_layers": 1}, None, "'model.layers.1.input_layernorm.weight' is left over"),
