@@ -131,8 +131,11 @@ static int set_dtype(struct ckptfs_options *options, const char *value, struct c
 
 static int set_assets(struct ckptfs_options *options, const char *value, struct ckptfs_error *err)
 {
-	char *path = strstr(value, "://") ? strdup(value) : realpath(value, NULL);
+	char *path = strstr(value, "://") ? NULL : realpath(value, NULL);
 
+	/* It may be a URL, however it is spelt, and no message may repeat one's password. */
+	if (!path && (strstr(value, ":/") || (strchr(value, ':') && strchr(value, '@'))))
+		path = strdup(value);
 	if (!path)
 		return error_set(err, errno, "assets: %s: %m", value);
 	free(options->assets);

@@ -1,6 +1,8 @@
 #include "store/path.h"
 
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <xxhash.h>
 
 #include "store/folder.h"
@@ -12,6 +14,43 @@
 static const struct backend *const backends[] = { &service_s3.backend, &service_https.backend,
 						  &service_http.backend, &service_hub.backend };
 
+static int refuse_mistyped(const char *path, struct ckptfs_error *err)
+{
+	CLEANUP(buf_free) struct buf known = { 0 };
+
+	for (size_t i = 0; i < COUNT_OF(backends); i++)
+		buf_printf(&known, "%s%s://", i ? ", " : "", backends[i]->scheme);
+	TRY(buf_check(&known, err));
+	/* What follows may hold a password. */
+	return error_set(err, EINVAL, "%.*s/...: no such folder, and a URL begins with one of %s",
+			 (int)strcspn(path, "/"), path, known.data);
+}
+
+static int find_mistyped(struct file *file, struct io *io, struct ckptfs_error *err)
+{
+	(void)io;
+	return refuse_mistyped(file->path, err);
+}
+
+static const struct backend backend_mistyped = { .scheme = "",
+						 .top_len = strlen,
+						 .find = find_mistyped };
+
+/* A URL of another scheme, or with a password after a broken one, that is no local path either. */
+static bool is_mistyped(const char *path)
+{
+	size_t len = strcspn(path, "/");
+	const char *host = path + len + strspn(path + len, "/");
+	const char *at_sign = memrchr(host, '@', strcspn(host, "/"));
+	char first[NAME_MAX + 1];
+
+	if (!len || !*host ||
+	    (path[len - 1] != ':' && !(at_sign && memchr(host, ':', (size_t)(at_sign - host)))))
+		return false;
+	snprintf(first, sizeof(first), "%.*s", (int)len, path);
+	return access(first, F_OK);
+}
+
 /* One slash will do, since Python's pathlib leaves no more. */
 const struct backend *backend_of(const char *path)
 {
@@ -21,7 +60,7 @@ const struct backend *backend_of(const char *path)
 		if (!strncasecmp(path, backends[i]->scheme, len) && !strncmp(path + len, ":/", 2))
 			return backends[i];
 	}
-	return &backend_local;
+	return is_mistyped(path) ? &backend_mistyped : &backend_local;
 }
 
 bool path_is_url(const char *path)
@@ -58,6 +97,8 @@ int path_clean(const char *path, char **out, struct ckptfs_error *err)
 	const struct backend *backend = backend_of(path);
 	CLEANUP(buf_free) struct buf clean = { 0 };
 
+	if (backend == &backend_mistyped)
+		return refuse_mistyped(path, err);
 	if (backend->scheme) {
 		path += strlen(backend->scheme) + 1;
 		buf_printf(&clean, "%s://%s", backend->scheme, path + strspn(path, "/"));

@@ -1,4 +1,7 @@
-/* Paths and folders. A path is a local one, or a URL that a back end's scheme begins. */
+/*
+ * Paths and folders. A path is a local one, or a URL that a back end's scheme begins. A mistyped
+ * URL counts as a URL, which every call refuses without repeating it.
+ */
 #pragma once
 
 #include "store/file.h"
