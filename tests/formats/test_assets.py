@@ -169,9 +169,10 @@ def test_what_is_more_private_than_the_weights_stays(tmp_path, mount, how):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
-def test_a_copy_is_as_private_as_its_assets(tmp_path, mode):
+@pytest.mark.parametrize("private", [MODEL, WEIGHTS], ids=["all", "weights"])
+def test_a_copy_is_as_private_as_its_source(tmp_path, mode, private):
     source = write(tmp_path / "model", MODEL)
-    for name in MODEL:
+    for name in private:
         (source / name).chmod(mode)
     (tmp_path / "old").touch(0o644)
     for pack in "new.pack", "old":

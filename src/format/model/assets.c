@@ -48,27 +48,32 @@ static struct audience audience_in_model(const struct file *file, const char *na
 	return audience_of_path(file->path, lies_there ? name : file_name(file));
 }
 
+static struct audience weights_audience(const struct catalog *catalog)
+{
+	struct audience all = AUDIENCE_ALL;
+
+	for (size_t i = 0; i < catalog->files.count; i++)
+		if (catalog->files.items[i]->role != FILE_ASSET)
+			all = audience_meet(audience_in_model(&catalog->files.items[i]->file, ""),
+					    all);
+	return all;
+}
+
 static bool is_private(struct search *search, const struct file *file, const char *name)
 {
-	const struct catalog *weights = search->weights;
 	struct audience own = audience_in_model(file, name);
 
 	if (audience_covers(own, AUDIENCE_ALL))
 		return false;
-	for (size_t i = 0, seen = 0; !search->knows_readers && i < weights->files.count; i++) {
-		const struct catalog_file *entry = weights->files.items[i];
-
-		if (entry->role != FILE_ASSET)
-			search->readers = audience_meet(audience_in_model(&entry->file, ""),
-							seen++ ? search->readers : AUDIENCE_ALL);
-	}
+	if (!search->knows_readers)
+		search->readers = weights_audience(search->weights);
 	search->knows_readers = true;
 	return !audience_covers(own, search->readers);
 }
 
 struct audience assets_audience(const struct catalog *catalog)
 {
-	struct audience all = AUDIENCE_ALL;
+	struct audience all = weights_audience(catalog);
 	const struct file *last = NULL;
 
 	for (size_t i = 0; i < catalog->assets.count; i++) {

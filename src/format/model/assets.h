@@ -22,5 +22,5 @@ int assets_add_from(struct catalog *into, const struct catalog *weights, const c
 int assets_add_nearby(struct catalog *into, const struct catalog *weights,
 		      const struct listing *own, struct ckptfs_error *err);
 
-/* Who may read a copy of the catalog's assets. */
+/* Who may read a copy of the catalog's assets, and of the weights that they go with. */
 struct audience assets_audience(const struct catalog *catalog);
