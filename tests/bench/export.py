@@ -1,4 +1,4 @@
-"""Export beside dcp_to_torch_save; and from_pretrained on the view beside converting.
+"""Export beside dcp_to_torch_save; and from_pretrained on a mount beside its alternatives.
 
 The model is a Llama with random weights, saved as DCP by four ranks. The source is warm. An export
 is synced before it gets its name, so the peer is timed both with and without syncing its output.
@@ -96,21 +96,29 @@ def time_from_pretrained(bench, source, weights):
         dcp_to_torch_save(source, out / "pytorch_model.bin")
         return load(out)
 
-    def checked(function):
-        common.make_warm(source)
+    def checked(function, cached=source):
+        common.make_warm(cached)
         run = common.call_timed(function)
         check(run.output, weights)
         return run.seconds
 
-    ours, theirs = [], []
+    plain = bench.folder / "plain"
+    common.run_timed([common.CKPTFS, "export", source, plain])
+    first, again, converting, cached = [], [], [], []
     for _ in range(bench.repeat):
         with common.mounted(source, point):
-            ours.append(checked(functools.partial(load, point / "safetensors")))
-        theirs.append(checked(convert_and_load))
+            for runs in first, again:
+                runs.append(checked(functools.partial(load, point / "safetensors")))
+        converting.append(checked(convert_and_load))
         shutil.rmtree(out)
-    seconds = bench.record("view", "from_pretrained on safetensors/", ours)
-    peer = bench.record("view", "dcp_to_torch_save, then from_pretrained", theirs)
+        cached.append(checked(functools.partial(load, plain), plain))
+    seconds = bench.record("view", "from_pretrained on safetensors/", first)
+    repeated = bench.record("view", "the same again, in the same mount", again)
+    peer = bench.record("view", "dcp_to_torch_save, then from_pretrained", converting)
+    files = bench.record("view", "from_pretrained on cached plain files", cached)
     bench.judge("view", "speed beside converting first", peer / seconds)
+    bench.judge("view", "speed beside cached plain files", files / seconds, at_least=1)
+    bench.judge("view", "speed of a repeat beside them", files / repeated)
 
 
 def main():

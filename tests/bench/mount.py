@@ -15,7 +15,7 @@ from mount.kit import MIB, filled, read_mapped, save, save_columns, status
 from support import run
 
 READERS = {
-    "cat": (0.7, lambda path: ["cat", path]),
+    "cat": (0.8, lambda path: ["cat", path]),
     "dd": (0.9, lambda path: ["dd", f"if={path}", "bs=1M", "iflag=direct", "status=none"]),
 }
 
