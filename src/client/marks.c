@@ -13,7 +13,7 @@ struct mark {
 	uint64_t address;
 	uint64_t request; /* a checksum of what was asked for */
 	uint64_t id;	  /* of the pack that it came from; 0 if it is not known what lies there */
-	uint64_t fingerprint;
+	struct fingerprint fingerprint;
 	uint64_t run; /* the last that wrote there */
 	/* Of the run that met it last. */
 	uint64_t seen;
@@ -122,7 +122,7 @@ struct run {
 	/* A selection of the targets. */
 	size_t count, *indexes;
 	struct request *requests;
-	uint64_t *sums;
+	struct fingerprint *prints;
 	bool *taken;
 };
 
@@ -131,7 +131,7 @@ static void run_free(struct run *run)
 	free((void *)run->found);
 	free(run->indexes);
 	free(run->requests);
-	free(run->sums);
+	free(run->prints);
 	free(run->taken);
 }
 
@@ -212,12 +212,14 @@ static uint64_t select_marked(struct run *run)
 	return latest->id;
 }
 
-static int take_fingerprints(void *arg, struct progress *progress, struct ckptfs_error *err)
+static int retake_fingerprints(void *arg, struct progress *progress, struct ckptfs_error *err)
 {
 	const struct run *run = arg;
 
 	(void)progress;
-	return fingerprint_requests(run->load->engine, run->requests, run->count, run->sums, err);
+	for (size_t i = 0; i < run->count; i++)
+		run->prints[i] = run->found[run->indexes[i]]->fingerprint;
+	return fingerprints_retake(run->load->engine, run->requests, run->count, run->prints, err);
 }
 
 /* A GPU takes the fingerprints while the processor fetches, since most of them will match. */
@@ -231,7 +233,7 @@ static int fetch_changes(struct run *run, struct update **update, struct ckptfs_
 					   .count = run->count,
 					   .progress = &load->task.progress,
 					   .tally = &load->tally };
-	struct task task = { .run = take_fingerprints, .arg = run };
+	struct task task = { .run = retake_fingerprints, .arg = run };
 	int rc = 0, waited;
 
 	if (!since)
@@ -244,7 +246,7 @@ static int fetch_changes(struct run *run, struct update **update, struct ckptfs_
 	TRY(waited);
 	for (size_t i = 0; i < run->count; i++) {
 		run->taken[i] = (run->taken[i] || since == run->id) &&
-				run->sums[i] == run->found[run->indexes[i]]->fingerprint;
+				run->prints[i].sum == run->found[run->indexes[i]]->fingerprint.sum;
 		if (run->taken[i])
 			load->targets.items[run->indexes[i]].way = CKPTFS_WAY_UPDATED;
 	}
@@ -284,13 +286,14 @@ static int leave_marks(struct run *run, struct ckptfs_error *err)
 	for (size_t i = 0; i < run->load->targets.count; i++)
 		if (run->found[i] && run->found[i]->asked && run->found[i]->target == i)
 			select_target(run, i);
-	TRY(take_fingerprints(run, NULL, err));
+	TRY(fingerprints_take(run->load->engine, run->load->ckpt->catalog, run->requests,
+			      run->count, run->prints, err));
 	for (size_t i = 0; i < run->count; i++) {
 		struct mark *mark = run->found[run->indexes[i]];
 
-		mark->id = run->sums[i] ? run->id : 0;
+		mark->id = run->prints[i].sum ? run->id : 0;
 		mark->request = mark->asked;
-		mark->fingerprint = run->sums[i];
+		mark->fingerprint = run->prints[i];
 		mark->run = run->number;
 	}
 	return 0;
@@ -351,11 +354,11 @@ int load_marked(struct ckptfs_load *load, struct ckptfs_error *err)
 			   .found = (struct mark **)calloc(count, sizeof(*run.found)),
 			   .indexes = calloc(count, sizeof(*run.indexes)),
 			   .requests = calloc(count, sizeof(*run.requests)),
-			   .sums = calloc(count, sizeof(*run.sums)),
+			   .prints = calloc(count, sizeof(*run.prints)),
 			   .taken = calloc(count, sizeof(*run.taken)) };
 	int rc;
 
-	if (!run.found || !run.indexes || !run.requests || !run.sums || !run.taken)
+	if (!run.found || !run.indexes || !run.requests || !run.prints || !run.taken)
 		return error_no_memory(err);
 	/* A first load may be the only one, so it leaves nothing but marks behind. */
 	if (!load->follows)
