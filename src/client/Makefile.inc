@@ -2,6 +2,8 @@ libcore_la_SOURCES += \
 	src/client/assets.c \
 	src/client/bounce.c \
 	src/client/bounce.h \
+	src/client/bypass.c \
+	src/client/bypass.h \
 	src/client/checkpoint.c \
 	src/client/checkpoint.h \
 	src/client/ipc.c \

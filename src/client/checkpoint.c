@@ -49,6 +49,7 @@ void ckptfs_close(struct ckptfs *ckpt)
 	if (current && current->pid == getpid())
 		engine_free(current->engine);
 	free(current);
+	catalog_free(ckpt->source);
 	catalog_free(ckpt->catalog);
 	free(ckpt);
 }

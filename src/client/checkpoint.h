@@ -5,6 +5,7 @@
 
 struct ckptfs {
 	struct catalog *catalog;
+	_Atomic(struct catalog *) source; /* of a mount, once a load has gone around it */
 	/* private */
 	struct engine_settings settings;
 	_Atomic(struct process_engine *) current;

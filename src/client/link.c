@@ -219,6 +219,14 @@ bool link_needs_context(const struct link *link)
 	       !(version.features & CKPTFS_IOC_GPU_AT_HAND);
 }
 
+bool link_ask_for_source(const struct catalog *catalog, struct ckptfs_ioc_source *offer)
+{
+	AUTO_CLOSE int fd = open_folder(catalog);
+
+	return !ioctl(fd, CKPTFS_IOC_SOURCE, offer) && offer->path[0] &&
+	       offer->generation == catalog->mount_generation;
+}
+
 /* If this fails, the daemon lets go by itself within seconds. */
 void link_release_gpu(const struct catalog *catalog)
 {

@@ -26,5 +26,7 @@ int link_add(struct link *link, const struct request *request,
 /* Runs what was added, while reporting progress and passing on a cancellation. */
 int link_run(struct link *link, uint32_t flags, struct ckptfs_error *err);
 
+/* False if the daemon offers no source for this very generation. */
+bool link_ask_for_source(const struct catalog *catalog, struct ckptfs_ioc_source *offer);
 /* Lets the daemon give back its GPU memory. */
 void link_release_gpu(const struct catalog *catalog);

@@ -24,6 +24,7 @@ struct ckptfs_load {
 	bool follows;		    /* it goes on from them too */
 	bool only_checks;	    /* and stops before its first write */
 	pid_t started_in;	    /* the process that runs it; 0 once it was waited for */
+	bool bypassed;		    /* this run has read a mount's source */
 	struct task task;
 	struct tally tally;
 	struct ckptfs_error fallback;

@@ -154,7 +154,8 @@ static void write_report(struct ckptfs_load *load, uint64_t started)
 		       (load->tally.paths & PATH_CUFILE ? CKPTFS_WAY_CUFILE : 0) |
 		       (load->tally.paths & PATH_GPU_DECODED ? CKPTFS_WAY_GPU_DECODED : 0) |
 		       (load->tally.paths & PATH_NO_KERNEL ? CKPTFS_WAY_NO_KERNEL : 0);
-	if (load->ckpt->catalog->mount_generation && report->ways & CKPTFS_WAY_LOCAL)
+	if (load->ckpt->catalog->mount_generation && !load->bypassed &&
+	    report->ways & CKPTFS_WAY_LOCAL)
 		report->ways ^= CKPTFS_WAY_LOCAL | CKPTFS_WAY_MOUNT_READ;
 	snprintf(load->way, sizeof(load->way), "nothing to read");
 	for (size_t i = 0; i < COUNT_OF(words); i++)
@@ -187,6 +188,7 @@ int ckptfs_load_start(struct ckptfs_load *load, struct ckptfs_error *err)
 	TRY(refuse_if_started(load, err));
 	TRY(checkpoint_engine(load->ckpt, &load->engine, err));
 	load->tally = (struct tally){ 0 };
+	load->bypassed = false;
 	load->fallback.message[0] = '\0';
 	progress->cancelled = false;
 	progress->done = progress->total = 0;

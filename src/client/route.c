@@ -1,11 +1,13 @@
 #include "client/route.h"
 
 #include "client/bounce.h"
+#include "client/bypass.h"
 #include "client/ipc.h"
 #include "plan/plan.h"
 
 /* A context takes the daemon a tenth of a second. Reading this much from a mount takes less. */
 #define SMALL_LOAD (64 * MIB)
+#define BY_DAEMON (CKPTFS_WAY_IPC | CKPTFS_WAY_BOUNCE)
 
 static bool holds(const struct gpu_allocation *allocation, uint64_t address, uint64_t length)
 {
@@ -13,18 +15,21 @@ static bool holds(const struct gpu_allocation *allocation, uint64_t address, uin
 	       address - allocation->base <= allocation->size - length;
 }
 
-/* The daemon rounds once, so it cannot cast for the dtype option and again for the request. */
-static enum ckptfs_way choose_way(const struct catalog *catalog, const struct target *target)
+/* For the dtype option and again for the request, which only this handle's own catalog can do. */
+static bool casts_twice(const struct request *request)
 {
-	const struct request *request = &target->request;
 	const struct tensor *tensor = request->tensor;
 
-	if (!catalog->mount_generation ||
-	    (tensor->dtype != tensor->stored && request->dtype && request->dtype != tensor->dtype))
+	return tensor->dtype != tensor->stored && request->dtype && request->dtype != tensor->dtype;
+}
+
+static enum ckptfs_way choose_way(const struct catalog *catalog, const struct target *target)
+{
+	if (!catalog->mount_generation || casts_twice(&target->request))
 		return CKPTFS_WAY_LOCAL;
 	if (target->allocation.exportable)
 		return CKPTFS_WAY_IPC;
-	return tensor_is_ragged(tensor) ? CKPTFS_WAY_LOCAL : CKPTFS_WAY_BOUNCE;
+	return tensor_is_ragged(target->request.tensor) ? CKPTFS_WAY_LOCAL : CKPTFS_WAY_BOUNCE;
 }
 
 /* `last` is the allocation of the device target before this one, or zero. */
@@ -89,8 +94,11 @@ unsigned load_ways(const struct ckptfs_load *load)
 	return ways;
 }
 
-/* Counts whole rows of each tensor's first dimension, since a read may not be able to skip any. */
-static bool is_small(const struct ckptfs_load *load)
+/*
+ * Of the targets that go one of those ways. Counts whole rows of each tensor's first dimension,
+ * since a read may not be able to skip any.
+ */
+static bool is_small(const struct ckptfs_load *load, unsigned ways)
 {
 	uint64_t bytes = 0;
 
@@ -99,13 +107,13 @@ static bool is_small(const struct ckptfs_load *load)
 		const struct tensor *tensor = request->tensor;
 		uint64_t whole = tensor_bytes(tensor);
 
-		if (!(load->targets.items[i].way & (CKPTFS_WAY_IPC | CKPTFS_WAY_BOUNCE)))
+		if (!(load->targets.items[i].way & ways))
 			continue;
 		bytes += request->size && tensor->ndim ?
 				 whole / (uint64_t)tensor->shape[0] * (uint64_t)request->size[0] :
 				 whole;
 	}
-	return bytes <= SMALL_LOAD;
+	return bytes <= SMALL_LOAD && !load->expect_more;
 }
 
 static void do_without_daemon(struct ckptfs_load *load)
@@ -113,7 +121,7 @@ static void do_without_daemon(struct ckptfs_load *load)
 	load->task.progress.done = 0;
 	load->tally.delivered = 0;
 	for (size_t i = 0; i < load->targets.count; i++)
-		if (load->targets.items[i].way)
+		if (load->targets.items[i].way & BY_DAEMON)
 			load->targets.items[i].way = CKPTFS_WAY_LOCAL;
 }
 
@@ -124,10 +132,10 @@ static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
 	bool bounces = ways & CKPTFS_WAY_BOUNCE;
 	int rc = 0;
 
-	if (!bounces && !(ways & CKPTFS_WAY_IPC))
+	if (!(ways & BY_DAEMON))
 		return 0;
 	TRY(link_open(load->ckpt->catalog, &load->task.progress, &load->tally, &link, err));
-	if (!load->expect_more && is_small(load) && link_needs_context(link)) {
+	if (is_small(load, BY_DAEMON) && link_needs_context(link)) {
 		do_without_daemon(load);
 		return 0;
 	}
@@ -144,11 +152,50 @@ static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
 	return 0;
 }
 
-static int load_locally(struct ckptfs_load *load, struct ckptfs_error *err)
+/* The source of the mount, if the daemon offers it. Once it has, the handle keeps to that. */
+static const struct catalog *find_source(const struct ckptfs_load *load)
+{
+	struct ckptfs *ckpt = load->ckpt;
+	struct catalog *known = ckpt->source, *opened;
+	struct ckptfs_ioc_source offer;
+
+	if (known || !ckpt->catalog->mount_generation ||
+	    is_small(load, BY_DAEMON | CKPTFS_WAY_LOCAL) ||
+	    !link_ask_for_source(ckpt->catalog, &offer) || !(opened = bypass_open(&offer)))
+		return known;
+	if (atomic_compare_exchange_strong(&ckpt->source, &known, opened))
+		return opened;
+	catalog_free(opened);
+	return known;
+}
+
+/* The same request of the mount's source. Its tensor is NULL if there is none. */
+static struct request aim_at_source(const struct catalog *source, struct request request)
+{
+	const struct tensor *shown = request.tensor;
+
+	request.tensor = shown->is_cut || casts_twice(&request) ?
+				 NULL :
+				 catalog_tensor(source, shown->stored_name, shown->stored_name_len);
+	request.dtype = request.dtype ?: shown->dtype;
+	return request;
+}
+
+static bool source_serves_all(const struct ckptfs_load *load, const struct catalog *source)
+{
+	for (size_t i = 0; i < load->targets.count; i++)
+		if (!aim_at_source(source, load->targets.items[i].request).tensor)
+			return false;
+	return true;
+}
+
+/* From `source`, or else from the handle's own catalog. */
+static int load_locally(struct ckptfs_load *load, const struct catalog *source,
+			struct ckptfs_error *err)
 {
 	AUTO_FREE struct request *requests = calloc(load->targets.count + 1, sizeof(*requests));
 	struct transfer transfer = { .engine = load->engine,
-				     .catalog = load->ckpt->catalog,
+				     .catalog = source ?: load->ckpt->catalog,
 				     .requests = requests,
 				     .count = load->targets.count,
 				     .keep = KEEP_CACHED,
@@ -166,15 +213,24 @@ static int load_locally(struct ckptfs_load *load, struct ckptfs_error *err)
 	for (size_t i = 0; i < load->targets.count; i++) {
 		const struct target *target = &load->targets.items[i];
 
-		requests[i] = target->way == CKPTFS_WAY_LOCAL ?
-				      target->request :
-				      (struct request){ .tensor = &nothing };
+		if (target->way != CKPTFS_WAY_LOCAL)
+			requests[i] = (struct request){ .tensor = &nothing };
+		else
+			requests[i] =
+				source ? aim_at_source(source, target->request) : target->request;
 	}
 	return transfer_run(&transfer, err);
 }
 
 int load_fill(struct ckptfs_load *load, struct ckptfs_error *err)
 {
+	const struct catalog *source = find_source(load);
+
+	load->bypassed = source && source_serves_all(load, source);
+	if (load->bypassed) {
+		do_without_daemon(load);
+		return load_locally(load, source, err);
+	}
 	TRY(load_by_daemon(load, err));
-	return load_ways(load) & CKPTFS_WAY_LOCAL ? load_locally(load, err) : 0;
+	return load_ways(load) & CKPTFS_WAY_LOCAL ? load_locally(load, NULL, err) : 0;
 }

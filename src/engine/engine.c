@@ -135,6 +135,11 @@ void engine_return_io(struct engine *engine, struct io *io)
 	readers_return(engine->readers, io);
 }
 
+bool engine_has_gpu_at_hand(struct engine *engine)
+{
+	return engine->flags & ENGINE_KEEP_GPU || gpus_count(engine->gpus);
+}
+
 void engine_hold_gpus(struct engine *engine)
 {
 	LOCKED(&engine->gpu_lock);

@@ -50,6 +50,8 @@ struct io *engine_take_io(struct engine *engine, const struct catalog *catalog,
 /* Closes its file. */
 void engine_return_io(struct engine *engine, struct io *io);
 
+/* Whether it has a context, or keeps the one that it makes. */
+bool engine_has_gpu_at_hand(struct engine *engine);
 void engine_hold_gpus(struct engine *engine);
 /* With `now`, the last holder also closes the contexts, unless the engine keeps them. */
 void engine_release_gpus(struct engine *engine, bool now);

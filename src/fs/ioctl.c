@@ -1,5 +1,6 @@
 /* The ioctls of ckptfs/ioctl.h. */
 #include "catalog/build.h"
+#include "client/bypass.h"
 #include "engine/ipc.h"
 #include "engine/warm.h"
 #include "fs/lookup.h"
@@ -13,6 +14,7 @@ union argument {
 	struct ckptfs_ioc_version version;
 	struct ckptfs_ioc_progress progress;
 	struct ckptfs_ioc_status status;
+	struct ckptfs_ioc_source source;
 };
 
 _Static_assert(sizeof(union argument) <= _IOC_SIZEMASK, "the size is part of the ioctl's number");
@@ -212,8 +214,7 @@ static int ioctl_evict(struct caller *caller, struct ckptfs_error *err)
 
 static struct ckptfs_ioc_version ioctl_version(const struct caller *caller)
 {
-	struct engine *engine = caller->fs->engine;
-	bool at_hand = engine->flags & ENGINE_KEEP_GPU || gpus_count(engine->gpus);
+	bool at_hand = engine_has_gpu_at_hand(caller->fs->engine);
 
 	return (struct ckptfs_ioc_version){
 		.signature = CKPTFS_IOC_SIGNATURE,
@@ -266,6 +267,11 @@ static int dispatch(struct caller *caller, unsigned command, union argument *arg
 		return 0;
 	case CKPTFS_IOC_STATUS:
 		argument->status = ioctl_status(caller);
+		return 0;
+	case CKPTFS_IOC_SOURCE:
+		TRY(need_checkpoint(caller, err));
+		TRY(need_catalog(caller, err));
+		bypass_offer(caller->fs->engine, caller->catalog, &argument->source);
 		return 0;
 	case CKPTFS_IOC_PROGRESS:
 		argument->progress = calls_progress(&caller->fs->handles, caller->handle);

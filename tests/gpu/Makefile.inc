@@ -43,6 +43,7 @@ EXTRA_DIST += tests/gpu/conftest.py \
 	tests/gpu/harness.py \
 	tests/gpu/ioctls.py \
 	tests/gpu/models.py \
+	tests/gpu/test_bypass.py \
 	tests/gpu/test_bytes.py \
 	tests/gpu/test_changes_double.py \
 	tests/gpu/test_cufile.py \

@@ -112,6 +112,18 @@ struct ckptfs_ioc_version {
 	uint64_t reserved[5];
 };
 
+/*
+ * On a checkpoint's directory: where the caller would load it faster than from the mount. That is
+ * so while the page cache holds all of its weights, the daemon holds none and has no GPU at hand,
+ * and the mount shows the tensors as they are stored. Otherwise `path` is empty.
+ */
+struct ckptfs_ioc_source {
+	uint64_t generation; /* of the handle's checkpoint */
+	uint64_t stamp;	     /* by which the library of this release knows the same files */
+	uint64_t reserved[6];
+	char path[4096];
+};
+
 /* The ways that reads have gone since the mount began. */
 #define CKPTFS_IOC_PATH_URING 1U
 #define CKPTFS_IOC_PATH_PREAD 2U
@@ -152,5 +164,6 @@ struct ckptfs_ioc_status {
 #define CKPTFS_IOC_EVICT _IOWR(CKPTFS_IOC_TYPE, 8, struct ckptfs_ioc_run)
 /* On a file: fails with the errno and message of the handle's last failed read, if it had one. */
 #define CKPTFS_IOC_EXPLAIN _IOR(CKPTFS_IOC_TYPE, 9, struct ckptfs_ioc_result)
+#define CKPTFS_IOC_SOURCE _IOR(CKPTFS_IOC_TYPE, 10, struct ckptfs_ioc_source)
 
 #endif
