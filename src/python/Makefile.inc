@@ -20,6 +20,7 @@ python_modules = \
 	src/python/ckptfs/_marks.py \
 	src/python/ckptfs/_modules.py \
 	src/python/ckptfs/_overlap.py \
+	src/python/ckptfs/_pack.py \
 	src/python/ckptfs/_peers.py \
 	src/python/ckptfs/_plain.py \
 	src/python/ckptfs/_plugins.py \
@@ -44,6 +45,7 @@ python_modules = \
 	src/python/ckptfs/_values.py \
 	src/python/ckptfs/_vllm.py \
 	src/python/ckptfs/_watch.py \
+	src/python/ckptfs/_weights.py \
 	src/python/ckptfs/_writes.py \
 	src/python/ckptfs/_writing.py \
 	src/python/ckptfs/_zero.py \

@@ -1,12 +1,15 @@
 """The arguments that many calls share: paths, options and progress."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, TypeAlias, TypedDict
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Dims: TypeAlias = tuple[int, ...]
 Callback: TypeAlias = Callable[[int, int], object]
+
+URL = re.compile("[a-z][a-z0-9+.-]*://")
 
 
 class WriteOptions(TypedDict, total=False):

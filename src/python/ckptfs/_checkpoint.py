@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import operator
@@ -15,6 +16,7 @@ from ._arguments import Dims, Options, Path, encode_options
 from ._arrays import CASTABLE, Allocator, as_torch, describe, dtype_code, in_values, is_array
 from ._batch import Batch
 from ._keys import Step, steps_of
+from ._plain import TooLargeError
 from ._ranks import Savers, current_rank, own_entries, savers_of
 from ._shards import full_shape, local_pieces
 from ._values import read_value
@@ -100,7 +102,13 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
 
     def value(self, name: str, *, weights_only: bool = True) -> Any:
         """An entry that is not a tensor; an Opaque if rebuilding it would run the file's code."""
-        return read_value(self, name, None, weights_only)
+        return self._value(name, None, weights_only)
+
+    def _value(self, name: str, like: object, weights_only: bool) -> Any:
+        try:
+            return read_value(self._handle, self._values[name], like, weights_only)
+        except TooLargeError as error:
+            raise OSError(errno.EFBIG, f"{self.path}: value {name!r}: {error}") from None
 
     @property
     def assets(self) -> Mapping[str, bytes]:

@@ -6,14 +6,12 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._checkpoint import LazyTensor
 from ._hooks import Hooks, hooked
+from ._weights import Weights
 from .deferred import Recorder
-
-if TYPE_CHECKING:
-    from ._pretrained import Weights
 
 MODELING = "diffusers.models.modeling_utils"
 LOADING = "diffusers.models.model_loading_utils"

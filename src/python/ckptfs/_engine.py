@@ -24,7 +24,7 @@ from typing import Any, cast
 import torch
 
 from . import _core, _source
-from ._arguments import Options
+from ._arguments import URL, Options
 from ._checkpoint import Checkpoint, NextCheckpoint
 from .deferred import Deferred, Recorder
 
@@ -78,7 +78,7 @@ def stand_in(name: str, revision: str | None, options: Options) -> str:
     # Mistral's own layout is known by the name of its weights.
     stem = "consolidated" if "params.json" in files and "config.json" not in files else "model"
     index = {"metadata": {}, "weight_map": dict.fromkeys(header, f"{stem}.safetensors")}
-    note = {"source": name if _source.URL.match(name) else os.path.abspath(name)}
+    note = {"source": name if URL.match(name) else os.path.abspath(name)}
     files[f"{stem}.safetensors"] = len(text).to_bytes(8, "little") + text
     files[f"{stem}.safetensors.index.json"] = json.dumps(index).encode()
     files[NOTE] = json.dumps(note | {"options": options}, default=os.fspath).encode()

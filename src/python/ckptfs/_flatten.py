@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import ItemsView, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from ._arrays import is_array, is_stateful, is_torch
 from ._checkpoint import LazyTensor
@@ -12,6 +12,8 @@ from ._shards import is_sharded
 
 MAX_DEPTH = 100
 SCALARS = frozenset((int, float, str, bool, bytes, type(None)))
+
+Entry: TypeAlias = tuple[str, str, Any]  # a name, its nesting, and the content
 
 
 def check_depth(depth: int) -> None:
@@ -61,8 +63,7 @@ class Flattener:
 
     def entries(
         self, node: Any, prefix: str = "", above: str = "", depth: int = 0
-    ) -> Iterator[tuple[str, str, Any]]:
-        """Each one's name, nesting and content."""
+    ) -> Iterator[Entry]:
         check_depth(depth)
         self.versions.append(spell_versions(prefix, node))
         above += spell_class(node) if depth else ""
@@ -89,3 +90,20 @@ class Flattener:
             else:
                 yield prefix + text, nesting, state
             passed = passed + 1 if is_dict and self.tensors == before else 0
+
+
+def named_entries(state: Any, flattener: Flattener) -> Iterator[Entry]:
+    """Every entry of a module, an optimizer, a nested state dict, or an iterator of pairs."""
+    if isinstance(state, Iterator | ItemsView):
+        entries = (it for key, item in state for it in flattener.entries({key: item}))
+    elif isinstance(state := flattener.state_of(state), Mapping | list):
+        entries = (it for it in flattener.entries(state))
+    else:
+        raise TypeError(f"cannot save a {type(state).__name__}: give a module or a dict")
+    names = set()
+    for entry in entries:
+        # The writer would take the second for a replica of the first.
+        if entry[0] in names:
+            raise ValueError(f"two entries are both named {entry[0]!r} once flattened")
+        names.add(entry[0])
+        yield entry

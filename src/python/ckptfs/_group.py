@@ -26,12 +26,12 @@ from ._arrays import F4, Allocator, dtype_code, torch_dtype
 from ._batch import Batch, Report, Request, Tally, current_stream
 from ._checkpoint import Checkpoint
 from ._division import Box, Key, Piece, Wanted, Window, divide
+from ._peers import Failure
 
 READ_AHEAD = 3  # windows
 U8 = _core.dtype_parse("U8")
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 VIEW = {"select", "exclude", "strip", "rename", "recipe", "dtype", "keep", "assets"}
-KINDS = OSError, KeyError, ValueError, TypeError
 
 Targets = dict[Key, list[tuple[Box, Any]]]
 
@@ -39,22 +39,6 @@ Targets = dict[Key, list[tuple[Box, Any]]]
 class Wishes(NamedTuple):
     boxes: bytes  # pickled, so that equal ones are quickly told
     cuda: bool
-
-
-class Failure(NamedTuple):
-    kind: type[Exception]
-    code: int | None
-    text: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> Failure:
-        kind = next((it for it in KINDS if isinstance(error, it)), RuntimeError)
-        return cls(kind, getattr(error, "errno", None), f"{type(error).__name__}: {error}")
-
-    def error(self, rank: int) -> Exception:
-        """Of the same kind, so that all ranks take the same `except` clause."""
-        text = f"rank {rank} of the group failed: {self.text}"
-        return OSError(self.code, text) if self.kind is OSError and self.code else self.kind(text)
 
 
 class Team:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Unpack
 
@@ -159,7 +160,7 @@ class Loader:
     def visit_module(self, prefix: str, module: Any) -> None:
         stored, (state, is_plain) = self.stored, _modules.state_of(module)
         names = stored.under(prefix)
-        entries = _modules.stored_entries(self.checkpoint, prefix, names, module, state)
+        entries = stored_entries(self.checkpoint, prefix, names, module, state)
         for name in names:
             stored.unused.pop(name, None)
         if stored.unstored and stored.unstored in "".join(state):
@@ -258,6 +259,25 @@ class Loader:
         writes.flush()
         for update in self.updates:
             update()
+
+
+def stored_entries(
+    checkpoint: Checkpoint, prefix: str, names: list[str], module: Any, state: dict[str, Any]
+) -> dict[str, str | Source]:
+    """The dict that load_state_dict() is to get, with a stored name or a source for each key.
+
+    `names` are those under the prefix, and `state` is the module's own. A name that is left out
+    is ignored, and what this kind of checkpoint never holds is taken out of `state`.
+    """
+    start = len(prefix)
+    entries = {name[start:]: name for name in names}
+    model = getattr(module, "_orig_mod", module)
+    has_rules = "transformers.core_model_loading" in sys.modules  # since transformers 5
+    if has_rules and hasattr(model, "save_pretrained"):
+        from ._saved_pretrained import saved_entries
+
+        return saved_entries(checkpoint, entries, model, state) or {**entries}
+    return {**entries}
 
 
 def unshared(optimizer: Any, state: dict[str, Any]) -> list[int]:

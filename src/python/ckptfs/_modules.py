@@ -10,31 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ._arrays import is_dtensor, is_torch, memory_of, plain_types
-from ._checkpoint import Checkpoint
-from ._writes import Source
 
+COMPILED = "_orig_mod."  # what torch.compile() adds to names
 EXTRA_STATE = "_extra_state"
 LOADERS = "_load_from_state_dict", "load_state_dict"
 SAVERS = "state_dict", "_save_to_state_dict", "get_extra_state", "set_extra_state"
-
-
-def stored_entries(
-    checkpoint: Checkpoint, prefix: str, names: list[str], module: Any, state: dict[str, Any]
-) -> dict[str, str | Source]:
-    """The dict that load_state_dict() is to get, with a stored name or a source for each key.
-
-    `names` are those under the prefix, and `state` is the module's own. A name that is left out
-    is ignored, and what this kind of checkpoint never holds is taken out of `state`.
-    """
-    start = len(prefix)
-    entries = {name[start:]: name for name in names}
-    model = getattr(module, "_orig_mod", module)
-    has_rules = "transformers.core_model_loading" in sys.modules  # since transformers 5
-    if has_rules and hasattr(model, "save_pretrained"):
-        from ._saved_pretrained import saved_entries
-
-        return saved_entries(checkpoint, entries, model, state) or {**entries}
-    return {**entries}
 
 
 def overrides(owner: Any, names: Iterable[str]) -> list[Any]:

@@ -8,11 +8,30 @@ import errno
 import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+KINDS = OSError, KeyError, ValueError, TypeError
 
 _made: collections.Counter[str] = collections.Counter()  # by the name of the process group
+
+
+class Failure(NamedTuple):
+    """What a rank tells the others of its exception."""
+
+    kind: type[Exception]
+    code: int | None
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        kind = next((it for it in KINDS if isinstance(error, it)), RuntimeError)
+        return cls(kind, getattr(error, "errno", None), f"{type(error).__name__}: {error}")
+
+    def error(self, rank: int) -> Exception:
+        """Of the same kind, so that all ranks take the same `except` clause."""
+        text = f"rank {rank} of the group failed: {self.text}"
+        return OSError(self.code, text) if self.kind is OSError and self.code else self.kind(text)
 
 
 class Peers:
@@ -58,8 +77,6 @@ class Peers:
         """Every rank's result. If the work fails on one, this raises on all."""
         if self.size == 1:
             return [work()]
-        from ._group import Failure
-
         failure: BaseException | None = None
         try:
             own = pickle.dumps(work())

@@ -17,8 +17,8 @@ from ._arrays import dtype_code, instance_of
 from ._batch import Batch, Report
 from ._checkpoint import Checkpoint, LazyTensor
 from ._hooks import hooked, unfit
+from ._modules import COMPILED
 from ._shards import local_pieces
-from ._stored import COMPILED
 from ._transformers import CORE, DROP_IGNORED, MODELING, library, on_meta
 from ._writes import Source
 from .deferred import Recorder

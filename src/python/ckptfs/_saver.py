@@ -13,9 +13,9 @@ from typing import Any, Self, Unpack
 from . import _core, _steps
 from ._arguments import Path, WriteOptions, encode_options
 from ._arrays import is_torch
-from ._flatten import Flattener
+from ._flatten import Flattener, named_entries
+from ._pack import Pack
 from ._peers import Peers
-from ._save import Pack, named_entries
 from ._shares import Item, Sharing, items_of
 from ._steady import Steady
 from ._writing import Writing

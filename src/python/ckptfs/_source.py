@@ -12,10 +12,9 @@ from collections.abc import Mapping
 from typing import NamedTuple, Unpack
 
 from . import _core
-from ._arguments import Options, Path
+from ._arguments import URL, Options, Path
 from ._checkpoint import Checkpoint
 
-URL = re.compile("[a-z][a-z0-9+.-]*://")
 HUB_ID = re.compile(r"\w[^/]*(/[^/]+)?")
 PIPELINE = re.compile(r"(modular_)?model_index\.json")
 CONFIG = re.compile(r"(config|adapter_config|params)\.json")

@@ -6,34 +6,17 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from . import _core
-from ._arguments import Dims, encode_options
+from ._arguments import URL, encode_options
 from ._arrays import dtype_code, in_values, is_array, is_torch, memory_of, torch_dtype
 from ._checkpoint import Checkpoint, LazyTensor
-from ._source import URL
+from ._flatten import Entry
+from ._pack import Pack, StoredBox
 from ._values import stored_forms
 
-if TYPE_CHECKING:
-    from ._save import Pack
-
 WINDOW = 128 << 20  # an iterator's tensors wait in memory until they come to this
-
-Entry = tuple[str, str, Any]
-
-
-class StoredBox(NamedTuple):
-    """A lazy tensor, which stays readable if its checkpoint is closed."""
-
-    dtype: int
-    shape: Dims
-    place: tuple[_core.Handle, int, Dims, Dims]
-
-    @classmethod
-    def of(cls, lazy: LazyTensor) -> StoredBox:
-        place = lazy._checkpoint._handle, lazy._index, lazy._start, lazy._size
-        return cls(lazy._code, lazy.shape, place)
 
 
 def scratch_folder(beside: str, stack: contextlib.ExitStack) -> bytes:
@@ -51,9 +34,12 @@ def scratch_folder(beside: str, stack: contextlib.ExitStack) -> bytes:
 class Spool:
     """A pack begins with its size, so tensors that cannot be held wait in a folder of packs."""
 
-    def __init__(self, folder: bytes, new_pack: Callable[[], Pack]) -> None:
-        self._folder, self._new_pack = folder, new_pack
-        self._pack, self._held, self._parts = new_pack(), 0, 0
+    def __init__(self, folder: bytes) -> None:
+        self._folder, self._parts = folder, 0
+        self._begin_part()
+
+    def _begin_part(self) -> None:
+        self._pack, self._held = Pack(False, {"io": "buffered"}), 0
 
     def add(self, name: str, array: Any) -> None:
         """The array may change once this returns."""
@@ -66,7 +52,8 @@ class Spool:
     def _flush(self) -> None:
         self._pack.check_empty()
         self._pack.write(self._folder, None, 1, self._parts)
-        self._pack, self._held, self._parts = self._new_pack(), 0, self._parts + 1
+        self._parts += 1
+        self._begin_part()
 
     def finish(self) -> Callable[[str], StoredBox]:
         self._flush()

@@ -18,7 +18,7 @@ from torch.distributed._state_dict_utils import _offload_state_dict_to_cpu
 
 from . import _core
 from ._arguments import WriteOptions, encode_options
-from ._save import Pack
+from ._pack import Pack
 
 # A program makes a new Writer for each step, so they share these. By process, bound and options.
 _stagings: dict[object, _core.Staging] = {}

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor  # now: it cannot be imported 
 from typing import TypeVar
 
 from . import _core
+from ._arguments import URL
 from ._checkpoint import Checkpoint
-from ._source import URL
 
 COMMIT = b"pack.commit"
 HIDDEN = b".ckptfs-tmp-"

@@ -23,13 +23,12 @@ from ._arrays import (
 )
 from ._checkpoint import Checkpoint, misfit
 from ._keys import versions_of
-from ._modules import EXTRA_STATE
+from ._modules import COMPILED, EXTRA_STATE
 from ._ranks import MARK
 from ._shards import is_sharded
-from ._values import Opaque, read_value
+from ._values import Opaque
 from ._writes import Source
 
-COMPILED = "_orig_mod."  # what torch.compile() adds to names
 NAMES_IN_MESSAGE = 8
 NEEDS_CODE = "is not plain data; if you trust it, weights_only=False unpickles it"
 
@@ -145,7 +144,7 @@ class Stored:
 
     def value(self, name: str, like: object) -> Any:
         """`like` itself if the value cannot be rebuilt."""
-        value = read_value(self.checkpoint, name, like, self.weights_only)
+        value = self.checkpoint._value(name, like, self.weights_only)
         self.unused.pop(name, None)
         if not isinstance(value, Opaque):
             return value

@@ -12,17 +12,15 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ._arrays import as_torch
 from ._checkpoint import LazyTensor
 from ._hooks import Hooks, hooked, require, unfit
+from ._weights import Weights
 from .deferred import Deferred, Recorder
-
-if TYPE_CHECKING:
-    from ._pretrained import Weights
 
 CORE = "transformers.core_model_loading"
 MODELING = "transformers.modeling_utils"
@@ -33,7 +31,7 @@ def library(signature: str) -> Any:
     return getattr(*require(signature))
 
 
-class Stored:
+class Slice:
     """In place of safetensors' slice. It has no values, so any use that is not hooked fails."""
 
     __slots__ = ("lazy",)
@@ -48,8 +46,8 @@ class Stored:
         return list(self.lazy.shape)
 
 
-def stored(tensors: Mapping[str, LazyTensor]) -> dict[str, Stored]:
-    return {name: Stored(lazy) for name, lazy in tensors.items()}
+def slices(tensors: Mapping[str, LazyTensor]) -> dict[str, Slice]:
+    return {name: Slice(lazy) for name, lazy in tensors.items()}
 
 
 def on_meta(lazy: LazyTensor) -> torch.Tensor:
@@ -101,7 +99,7 @@ class Conversion:
         sharding_op: Any = None,
         tensor_idx: int | None = None,
     ) -> Any:
-        if not isinstance(tensor, Stored):
+        if not isinstance(tensor, Slice):
             return original(thread_pool, tensor, device, dtype, sharding_op, tensor_idx)
         return functools.partial(self.defer, tensor.lazy, device, dtype, sharding_op, tensor_idx)
 
@@ -234,7 +232,7 @@ class Loader:
             conversion = Conversion(stack.enter_context(Recorder(follow_threads=False)))
             with hooked(conversion.hooks()):
                 info, offloaded = original(
-                    model, stored(tensors), files, load_config, expected_keys
+                    model, slices(tensors), files, load_config, expected_keys
                 )
             conversion.recorder.start()
             if conversion.postponed:

@@ -6,21 +6,16 @@ import ast
 import contextlib
 import dataclasses
 import enum
-import errno
 import importlib.util
 import io
 import json
 import pickle
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _core
 from ._plain import TooLargeError, load_checked, load_plain, require_weights_only
-
-if TYPE_CHECKING:
-    from ._checkpoint import Checkpoint
-
 
 SMALL_PICKLE = 4096  # beside a longer one, what torch.save adds does not count
 
@@ -40,11 +35,8 @@ class Opaque:
     whole: bool = dataclasses.field(default=True, repr=False)  # False if the rest is in its file
 
 
-def read_value(
-    checkpoint: Checkpoint, name: str, like: object = None, weights_only: bool = True
-) -> Any:
+def read_value(handle: _core.Handle, index: int, like: object, weights_only: bool) -> Any:
     """The value, or an Opaque. `like` tells tuples from lists where the stored form cannot."""
-    handle, index = checkpoint._handle, checkpoint._values[name]
     kind = _core.value_kind(handle, index)
     if kind == Kind.JSON:
         return json.loads(read_text(handle, index))
@@ -56,11 +48,8 @@ def read_value(
     if kind == Kind.PLAIN:
         with contextlib.suppress(Exception):
             return load_checked(blob)
-    try:
-        if (value := from_blob(blob, weights_only)) is not Opaque:
-            return value
-    except TooLargeError as error:
-        raise OSError(errno.EFBIG, f"{checkpoint.path}: value {name!r}: {error}") from None
+    if (value := from_blob(blob, weights_only)) is not Opaque:
+        return value
     # The text has lost types. Only a NumPy scalar, where NumPy is missing, can do without.
     text = read_text(handle, index)
     with contextlib.suppress(ValueError):

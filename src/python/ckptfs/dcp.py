@@ -37,10 +37,10 @@ from ._arrays import as_torch, in_values
 from ._batch import Batch, shape_of
 from ._checkpoint import Checkpoint, misfit
 from ._keys import spell_dcp_path, steps_of
+from ._pack import Pack, make_folder
 from ._plain import is_rewritten
-from ._save import Pack, make_folder
 from ._stager import Stager
-from ._values import SMALL_PICKLE, Kind, Opaque, read_value, to_blob
+from ._values import SMALL_PICKLE, Kind, Opaque, to_blob
 
 __all__ = ["Reader", "Writer"]
 
@@ -222,7 +222,7 @@ def _read_blob(
     ):
         return blob
     like = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
-    value = read_value(checkpoint, name, like)
+    value = checkpoint._value(name, like, weights_only=True)
     if isinstance(value, Opaque):
         advice = "; if you trust it, give the Reader weights_only=False" if value.blob else ""
         raise ValueError(
