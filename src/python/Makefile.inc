@@ -42,6 +42,7 @@ python_modules = \
 	src/python/ckptfs/_stored.py \
 	src/python/ckptfs/_stream.py \
 	src/python/ckptfs/_transformers.py \
+	src/python/ckptfs/_unheard.py \
 	src/python/ckptfs/_values.py \
 	src/python/ckptfs/_vllm.py \
 	src/python/ckptfs/_watch.py \
@@ -62,6 +63,7 @@ noinst_LTLIBRARIES += src/python/_core.la
 src_python__core_la_SOURCES = \
 	src/python/core/checkpoint.c \
 	src/python/core/core.h \
+	src/python/core/exit.c \
 	src/python/core/keys.c \
 	src/python/core/load.c \
 	src/python/core/mapping.c \

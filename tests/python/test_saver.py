@@ -6,6 +6,8 @@ import gc
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 
 import ckptfs
@@ -220,7 +222,10 @@ def test_bad_input_is_refused_at_once_and_leaves_nothing(tmp_path):
         reused = torch.zeros(3)
         with pytest.raises(TypeError, match="an iterator"):
             saver.save(((f"w{i}", reused.fill_(i)) for i in range(2)), "a")
-    assert not steps(tmp_path)
+        ckptfs.save({"w": reused}, source := tmp_path / "source.pack")
+        with pytest.raises(TypeError, match=r"'in\.0' is lazy.*\.torch\(\)"):
+            saver.save({"in": [ckptfs.open(source)["w"]]}, "a")
+    assert steps(tmp_path) == ["source.pack"]
     with pytest.raises(ValueError, match="closed"):
         saver.save({}, "a")
 
@@ -284,6 +289,55 @@ def test_a_full_disk_loses_no_step_and_an_exit_waits(tmp_path):
     assert said.splitlines() == [f"{errno.ENOSPC} 1 3 w"] * 2
     assert steps(tmp_path / "run") == ["3"]
     run("verify", tmp_path / "run/3")
+
+
+LOST_STEP = """
+import atexit, contextlib, multiprocessing, os, sys
+import ckptfs
+
+def job():
+    saver = ckptfs.Saver("run")
+    saver.save({"step": 1}, "1")
+    print("trained")
+    exec(sys.argv[1])
+
+if __name__ == "__main__" and sys.argv[2]:
+    child = multiprocessing.get_context(sys.argv[2]).Process(target=job)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+elif __name__ == "__main__":
+    job()
+"""
+HANDLED = "with contextlib.suppress(OSError): saver.wait()"
+FORKS = """
+saver._pending.ended.wait()
+if not os.fork():
+    sys.exit()
+sys.exit(4 + os.wait()[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "start", "status"),
+    [
+        ("", "", 1),
+        ("sys.exit(0)", "", 1),
+        ("atexit.register(saver.close)", "", 1),
+        ("sys.exit(3)", "", 3),
+        (FORKS, "", 4),
+        (HANDLED, "", 0),
+        *(("", it, 1) for it in ("spawn", "fork", "forkserver")),
+        (HANDLED, "fork", 0),
+    ],
+)
+def test_a_job_that_never_hears_of_its_lost_step_fails(tmp_path, ending, start, status):
+    (tmp_path / "job.py").write_text(LOST_STEP)
+    env = faulty(call="write", at=1, onward=1, errno=errno.ENOSPC, path="/run/")
+    command = [sys.executable, "job.py", ending, start]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "saving step '1' failed" in done.stderr and "trained" in done.stdout
+    assert (done.returncode, steps(tmp_path / "run")) == (status, []), done.stderr
 
 
 @pytest.mark.parametrize("skip", [0, 1])

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, Unpack
 
-from . import _core, _steps
+from . import _core, _steps, _unheard
 from ._arguments import Path, WriteOptions, encode_options
 from ._arrays import is_torch
 from ._flatten import Flattener, named_entries
@@ -200,9 +200,12 @@ class Saver:
         except BaseException as error:
             error.add_note(f"while saving step {pending.name!r} in the background")
             pending.failure = error
+            _unheard.add(pending.ended)
             logging.getLogger("ckptfs").error("saving step %r failed: %s", pending.name, error)
         finally:
             pending.ended.set()
+        if pending.failure:
+            _unheard.outlast_forked()
 
     def _write(self, pending: Pending) -> None:
         pending.wait_copied()
@@ -236,6 +239,7 @@ class Saver:
             pending.ended.wait()
             self._pending = None
             if pending.failure:
+                _unheard.remove(pending.ended)
                 raise pending.failure
 
     def close(self) -> None:

@@ -29,6 +29,7 @@ from ._arrays import (
     memory_of,
 )
 from ._batch import wait_for_pinned
+from ._checkpoint import LazyTensor
 from ._peers import Peers
 from ._ranks import MARK, spell_savers
 from ._shards import dtensor_parts, full_shape, is_sharded, own_chunks
@@ -60,6 +61,11 @@ class Item(NamedTuple):
 
 
 def items_of(name: str, nesting: str, entry: Any, ranks: int) -> Iterator[Item]:
+    if isinstance(entry, LazyTensor):
+        raise TypeError(
+            f"tensor {name!r} is lazy, and a Saver snapshots only what is in memory: "
+            "read it with .torch() or .numpy(), or use ckptfs.save"
+        )
     if not is_sharded(entry):
         yield Item(name, nesting, entry if is_array(entry) else stored_forms(name, entry))
         return

@@ -17,6 +17,7 @@
 
 extern PyMethodDef checkpoint_functions[], key_functions[], load_functions[], write_functions[];
 extern PyMethodDef regions_functions[], saving_functions[], step_functions[], views_functions[];
+extern PyMethodDef exit_functions[];
 extern PyType_Spec mapping_spec, mode_spec;
 
 DEFINE_CLEANUP(PyObject, Py_DecRef)
@@ -38,6 +39,9 @@ PyObject *none_or_error(int rc, const struct ckptfs_error *err);
 
 /* Takes the writer over and starts it. Returns its capsule, which keeps `needs` alive. */
 PyObject *start_writing(struct ckptfs_writer **writer, PyObject *staging, PyObject *needs);
+
+/* Makes fail_at_exit() work. False with an exception. */
+bool watch_exit(void);
 
 /* Names are bytes to the library. Those that are not UTF-8 survive as surrogates. */
 PyObject *name_to_str(const char *name, size_t len);
