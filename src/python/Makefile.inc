@@ -63,6 +63,7 @@ noinst_LTLIBRARIES += src/python/_core.la
 src_python__core_la_SOURCES = \
 	src/python/core/checkpoint.c \
 	src/python/core/core.h \
+	src/python/core/dense.c \
 	src/python/core/exit.c \
 	src/python/core/keys.c \
 	src/python/core/load.c \

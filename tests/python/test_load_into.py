@@ -102,7 +102,27 @@ def test_random_jobs_load_as_in_pytorch(torch, zoo, saved, first):
     assert 20 < taken < 40
 
 
-def test_renaming_hooks_keep_one_load_and_need_no_copy(torch, zoo, saved, monkeypatch):
+@pytest.fixture
+def addresses(monkeypatch):
+    """The destinations that the library is given, by load."""
+    seen = collections.defaultdict(set)
+    add, add_dense = ckptfs._core.load_add, ckptfs._core.load_add_dense
+
+    def spy(*args):
+        seen[args[0]].add(args[5])
+        add(*args)
+
+    def dense_spy(*args):
+        if (devices := add_dense(*args)) is not None:
+            seen[args[0]].update(it.data_ptr() for it in args[3])
+        return devices
+
+    monkeypatch.setattr(ckptfs._core, "load_add", spy)
+    monkeypatch.setattr(ckptfs._core, "load_add_dense", dense_spy)
+    return seen
+
+
+def test_renaming_hooks_keep_one_load_and_need_no_copy(torch, zoo, saved, addresses):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     def model(wrap):
@@ -110,14 +130,7 @@ def test_renaming_hooks_keep_one_load_and_need_no_copy(torch, zoo, saved, monkey
         return torch.nn.Sequential(*map(wrap, layers)).to(DEVICE)
 
     want, got = model(lambda it: it), model(checkpoint_wrapper)
-    path, addresses, add = saved(want), collections.defaultdict(set), ckptfs._core.load_add
-
-    def spy(*args):
-        addresses[args[0]].add(args[5])
-        add(*args)
-
-    monkeypatch.setattr(ckptfs._core, "load_add", spy)
-    ckptfs.load_into(got, path)
+    ckptfs.load_into(got, saved(want))
     assert_same(got.state_dict(), want.state_dict())
     assert [*addresses.values()] == [{it.data_ptr() for it in got.parameters()}]
 
@@ -178,17 +191,17 @@ def test_foreign_code_sees_what_it_would_in_pytorch(torch, zoo, saved, place):
     assert ours == theirs != []
 
 
-def test_foreign_code_costs_a_copy_of_its_own_entries_alone(torch, zoo, saved, monkeypatch):
+def test_foreign_code_costs_a_copy_of_its_own_entries_alone(torch, zoo, saved, addresses):
     def made():
         return torch.nn.Sequential(zoo.Extra(1), zoo.Cached(4, 4), torch.nn.Linear(4, 4))
 
-    got, addresses, add = made(), set(), ckptfs._core.load_add
+    got = made()
     got.register_load_state_dict_post_hook(lambda *_: None)
     path = saved(want := made())
-    monkeypatch.setattr(ckptfs._core, "load_add", lambda *it: (addresses.add(it[5]), add(*it)))
     ckptfs.load_into(got, path)
     assert_same(got.state_dict(), want.state_dict())
-    assert [it.weight.data_ptr() in addresses for it in got] == [True, False, True]
+    direct = set().union(*addresses.values())
+    assert [it.weight.data_ptr() in direct for it in got] == [True, False, True]
 
 
 def test_a_hook_gets_a_container_that_the_module_lacks(torch, saved):

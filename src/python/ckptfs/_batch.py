@@ -20,6 +20,7 @@ from ._arrays import (
     instance_of,
     interface_of,
     is_torch,
+    loaded_plain_types,
 )
 from ._overlap import Footprint, clusters, footprint, turns
 
@@ -38,8 +39,9 @@ class Report(NamedTuple):
     fallback: str
 
 
-def current_stream(device: int) -> Any:
-    return sys.modules["torch"].cuda.current_stream(device)
+def raw_stream(device: int) -> int:
+    """PyTorch's current stream as the driver knows it. Making a Stream takes far longer."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
 
 
 def wait_for_pinned(tensors: list[Any]) -> None:
@@ -106,6 +108,18 @@ class Batch:
         _core.load_add(load, index, None, None, array, address, array.nbytes, None, 0, cuda)
         if cuda:
             self._devices.add(allocator.device.index)
+
+    def add_dense(self, indexes: list[int], starts: list[Dims | None], targets: list[Any]) -> bool:
+        """Plans a whole batch at once, if it is the usual one: of dense tensors that lie apart.
+
+        Otherwise it adds nothing and returns False. Each box has its target's shape.
+        """
+        if not targets or not loaded_plain_types().issuperset(map(type, targets)):
+            return False
+        devices = _core.load_add_dense(self._loads[0, self.handle], indexes, starts, targets)
+        if devices is not None:
+            self._devices, self._tensors, self._planned = devices, targets, True
+        return self._planned
 
     def add_staged(self, index: int, start: Dims | None, size: Dims | None, tensor: Any) -> None:
         """Fills the tensor through PyTorch's copy_()."""
@@ -222,7 +236,7 @@ class Batch:
     def _start(self, load: _core.Load, more_follow: bool = False) -> None:
         if self._streams_known:
             for device in self._devices:
-                _core.load_after_stream(load, device, current_stream(device).cuda_stream)
+                _core.load_after_stream(load, device, raw_stream(device))
             for device in self._cupy_devices:
                 stream = sys.modules["cupy"].cuda.get_current_stream(device)
                 _core.load_after_stream(load, device, stream.ptr)

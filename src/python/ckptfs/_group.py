@@ -23,7 +23,7 @@ import torch.distributed as dist
 from . import _core
 from ._arguments import Callback, Dims
 from ._arrays import F4, Allocator, dtype_code, torch_dtype
-from ._batch import Batch, Report, Request, Tally, current_stream
+from ._batch import Batch, Report, Request, Tally
 from ._checkpoint import Checkpoint
 from ._division import Box, Key, Piece, Wanted, Window, divide
 from ._peers import Failure
@@ -209,7 +209,7 @@ class Exchange:
             if alone:
                 tally.add(alone.run(show))
             for device in {tensor.get_device() for tensor in tensors if tensor.is_cuda}:
-                current_stream(device).synchronize()
+                torch.cuda.current_stream(device).synchronize()
         return tally.report._replace(bytes=total, seconds=time.monotonic() - began)
 
 
@@ -227,6 +227,9 @@ class SharedBatch(Batch):
         self._team, self._unrun = team, _core.load_new(handle)
         self._plain: dict[int, Any] = {}
         self._targets: Targets = collections.defaultdict(list)
+
+    def add_dense(self, indexes: list[int], starts: list[Dims | None], targets: list[Any]) -> bool:
+        return False
 
     def add_tensor(
         self, index: int, start: Dims | None, size: Dims | None, tensor: Any, dtype: int

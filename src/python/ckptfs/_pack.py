@@ -18,9 +18,10 @@ from ._arrays import (
     interface_of,
     is_dtensor,
     is_torch,
+    loaded_plain_types,
     memory_of,
 )
-from ._batch import current_stream, wait_for_pinned
+from ._batch import raw_stream, wait_for_pinned
 from ._checkpoint import LazyTensor
 from ._values import Kind
 from ._writing import Writing
@@ -57,6 +58,7 @@ class Pack:
         self._empty: dict[str, Any] = {}
         self._devices: set[int] = set()
         self._streams_known = True
+        self._plain_types = loaded_plain_types()
 
     def add_tensor(
         self,
@@ -72,19 +74,30 @@ class Pack:
 
         A `steady` one stays as it is until Writing.wait_copied() has waited for those too.
         """
+        is_plain = type(array) in self._plain_types
+        if is_plain and not borrowed and (dense := _core.dense_source(array)):
+            dtype, size, owner, address, device = dense
+            cuda = self._note_device(array, device)
+        else:
+            dtype, size, owner, address, cuda = self._source_of(name, array, borrowed)
+        shape = size if shape is None else in_values(tuple(shape), dtype)
+        start = (0,) * len(size) if start is None else in_values(tuple(start), dtype)
+        self._tensors.append(
+            (encode(name), nesting, dtype, shape, start, size, owner, address, cuda, steady)
+        )
+
+    def _source_of(self, name: str, array: Any, borrowed: bool) -> tuple[int, Dims, Any, int, bool]:
+        """The dtype, size, owner and address of its dense memory, and whether a GPU has that."""
         dtype, size = dtype_code(array.dtype), tuple(array.shape)
         if not dtype:
             raise TypeError(f"tensor {name!r}: a pack cannot hold {array.dtype}")
         if is_torch(array):
             nbytes = math.prod(size) * array.itemsize
             array = self._dense_tensor(name, array, borrowed)
-            (owner, address, room), cuda = hold(array), array.is_cuda
+            owner, address, room = hold(array)
             if room < nbytes:
                 raise freed(name)
-            if cuda:
-                self._devices.add(array.get_device())
-            else:
-                self._torch_sources.append(array)
+            cuda = self._note_device(array, array.get_device())
         elif instance_of(array, "numpy.ma", "MaskedArray"):
             raise TypeError(f"tensor {name!r}: a pack cannot hold a mask")
         else:
@@ -92,12 +105,15 @@ class Pack:
             address = (interface_of(owner) or {})["data"][0]
             cuda = hasattr(owner, "__cuda_array_interface__")
             self._streams_known &= not cuda
-        size = in_values(size, dtype)
-        shape = size if shape is None else in_values(tuple(shape), dtype)
-        start = (0,) * len(size) if start is None else in_values(tuple(start), dtype)
-        self._tensors.append(
-            (encode(name), nesting, dtype, shape, start, size, owner, address, cuda, steady)
-        )
+        return dtype, in_values(size, dtype), owner, address, cuda
+
+    def _note_device(self, tensor: Any, device: int) -> bool:
+        """Notes whose queued work the write must follow. Returns whether that is a GPU."""
+        if device < 0:
+            self._torch_sources.append(tensor)
+        else:
+            self._devices.add(device)
+        return device >= 0
 
     def add_stored(self, name: str, nesting: str, box: StoredBox) -> None:
         whole = box.shape, (0,) * len(box.shape), box.shape
@@ -166,7 +182,7 @@ class Pack:
             self._tensors,
             self._values,
             encode(self.versions),
-            [(device, current_stream(device).cuda_stream) for device in devices],
+            [(device, raw_stream(device)) for device in devices],
             as_callback(progress),
             staging,
         )

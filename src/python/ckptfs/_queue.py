@@ -14,7 +14,7 @@ import torch
 from . import _core
 from ._arguments import Dims
 from ._arrays import dtype_code, hold, holds_its_values, in_values
-from ._batch import Report, Tally, wait_for_pinned
+from ._batch import Report, Tally, raw_stream, wait_for_pinned
 
 # Two batches keep the workers busy. While both run, the next one grows.
 MOST_RUNNING = 2
@@ -245,7 +245,7 @@ class Queue:
                 return False
             self._targets.append(target)
             if device >= 0:
-                self._streams.add((device, torch._C._cuda_getCurrentRawStream(device)))
+                self._streams.add((device, raw_stream(device)))
             self._unoffered += nbytes + REQUEST_BYTES
             if self._all_exposed or (
                 self._exposed and _core.regions_meet(self._exposed, address, shape, strides, width)

@@ -12,10 +12,8 @@ from typing import Any
 from . import _core
 from ._arguments import Dims
 from ._arrays import (
-    F4,
     Allocator,
     as_torch,
-    dtype_code,
     is_array,
     is_dtensor,
     is_torch,
@@ -116,11 +114,10 @@ class Stored:
             return misfit(_core.dtype_parse(source.dtype), source.shape, array)
         if (index := self.checkpoint._tensors.get(source)) is None:
             return "it is stored as a value, not as a tensor"
-        dtype, shape, _, _ = _core.tensor_info(self.handle, index)
         is_plain = type(array) in self.plain_types and not hasattr(array, "global_shape")
-        if is_plain and shape == array.shape and dtype == dtype_code(array.dtype) != F4:
-            return None  # the usual case, in half the time
-        return misfit(dtype, shape, array)
+        if is_plain and _core.is_like(self.handle, index, array):
+            return None
+        return misfit(*_core.tensor_info(self.handle, index)[:2], array)
 
     def refuse(self, prefix: str, keys: list[str], entries: dict[str, str | Source]) -> None:
         """A module that would drop some of its stored state is not the one that was saved."""

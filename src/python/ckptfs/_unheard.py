@@ -30,7 +30,7 @@ def remove(key: object) -> None:
 
 
 def outlast_forked() -> None:
-    """A process that multiprocessing has forked skips exit(), so a failed thread stays to end it."""
+    """What multiprocessing has forked skips exit(), so the failed thread stays to end it."""
     module = sys.modules.get("multiprocessing")
     if not module or not module.parent_process() or module.get_start_method() == "spawn":
         return

@@ -43,6 +43,12 @@ class Writes(contextlib.ExitStack):
         """Raises if a destination cannot be written."""
         checkpoint = self.checkpoint
         batch, indexes = self.enter_context(self.new_batch(checkpoint._handle)), checkpoint._tensors
+        named = [indexes[source] for source, _ in fills if type(source) is str]
+        # Of the sharded tensors, only one with offset fields has a class of PyTorch's own.
+        whole = [array for _, array in fills if not hasattr(array, "global_shape")]
+        is_usual = len(named) == len(whole) == len(fills)
+        if is_usual and batch.add_dense(named, [None] * len(fills), whole):
+            return batch
         plain = loaded_plain_types()
         for source, array in reversed(fills):
             if not isinstance(source, str):

@@ -140,10 +140,14 @@ class Reader(StorageReader):
 
     def _describe(self, checkpoint: Checkpoint) -> Metadata:
         entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
+        handle, forms = checkpoint._handle, dict[object, tuple[Any, torch.Size, torch.Size]]()
         for name, index in checkpoint._tensors.items():
-            dtype, shape = as_torch(name, *_core.tensor_info(checkpoint._handle, index)[:2])
-            whole = ChunkStorageMetadata(torch.Size((0,) * len(shape)), torch.Size(shape))
-            entries[name] = TensorStorageMetadata(TensorProperties(dtype), whole.sizes, [whole])
+            if (stored := _core.tensor_info(handle, index)[:2]) not in forms:
+                dtype, shape = as_torch(name, *stored)
+                forms[stored] = dtype, torch.Size((0,) * len(shape)), torch.Size(shape)
+            dtype, origin, size = forms[stored]
+            whole = ChunkStorageMetadata(origin, size)
+            entries[name] = TensorStorageMetadata(TensorProperties(dtype), size, [whole])
         for name in checkpoint.value_names:
             if not _dcp_would_drop(checkpoint, name):
                 entries[name] = BytesStorageMetadata()
@@ -193,21 +197,21 @@ class Reader(StorageReader):
 def _read_tensors(
     checkpoint: Checkpoint, items: list[ReadItem], planner: LoadPlanner, progress: Progress
 ) -> None:
-    handle = checkpoint._handle
-    batch, targets = Batch(handle), [planner.resolve_tensor(item).detach() for item in items]
-    for item, target in zip(reversed(items), reversed(targets), strict=True):
-        name = item.storage_index.fqn
-        index = checkpoint._tensors[name]
-        dtype = _core.tensor_info(handle, index)[0]
-        start, size = in_values(item.storage_offsets, dtype), in_values(item.lengths, dtype)
-        if size != shape_of(target):
-            raise ValueError(f"{checkpoint.path}: tensor {name!r}: {misfit(dtype, size, target)}")
-        # dcp.load converts between any two dtypes.
-        add = batch.add_staged if misfit(dtype, size, target) else batch.add
-        add(index, start, size, target)
+    batch, targets = Batch(checkpoint._handle), [planner.resolve_tensor(item) for item in items]
+    indexes = [checkpoint._tensors[item.storage_index.fqn] for item in items]
+    fits = all(item.lengths == it.shape for item, it in zip(items, targets, strict=True))
+    if not (fits and batch.add_dense(indexes, [item.storage_offsets for item in items], targets)):
+        for item, index, target in reversed([*zip(items, indexes, targets, strict=True)]):
+            dtype = _core.tensor_info(batch.handle, index)[0]
+            start, size = in_values(item.storage_offsets, dtype), in_values(item.lengths, dtype)
+            reason = misfit(dtype, size, target := target.detach())
+            if size != shape_of(target):
+                raise ValueError(f"{checkpoint.path}: tensor {item.storage_index.fqn!r}: {reason}")
+            # dcp.load converts between any two dtypes.
+            (batch.add_staged if reason else batch.add)(index, start, size, target)
     batch.run(as_callback(progress))
     for item, target in zip(items, targets, strict=True):
-        planner.commit_tensor(item, target)
+        planner.commit_tensor(item, target.detach() if target.requires_grad else target)
 
 
 def _read_blob(

@@ -17,7 +17,7 @@
 
 extern PyMethodDef checkpoint_functions[], key_functions[], load_functions[], write_functions[];
 extern PyMethodDef regions_functions[], saving_functions[], step_functions[], views_functions[];
-extern PyMethodDef exit_functions[];
+extern PyMethodDef dense_functions[], exit_functions[];
 extern PyType_Spec mapping_spec, mode_spec;
 
 DEFINE_CLEANUP(PyObject, Py_DecRef)
@@ -57,6 +57,19 @@ PyObject *dims_to_tuple(int count, const int64_t *terms);
 /* Takes strides in items. False with an exception. */
 bool dims_to_copy(struct copy *copy, const struct dims *shape, const struct dims *from,
 		  const struct dims *to, uint64_t item_size);
+
+/* Of a tensor of PyTorch's own classes whose memory is its elements, in row-major order. */
+struct dense {
+	uint64_t address, capacity; /* the bytes from there to the end of its storage */
+	enum ckptfs_dtype dtype;
+	int device; /* -1 for the host */
+};
+
+bool dense_init(void);
+/* The storage, as _arrays.hold() gives it. NULL for any other tensor, or with an exception. */
+PyObject *dense_hold(PyObject *tensor, struct dense *out);
+/* False if it has too many dimensions, or with an exception. */
+bool shape_of(PyObject *tensor, struct dims *dims);
 
 /* Converters for "O&": to a struct dims, a struct ckptfs *, and options that the caller frees. */
 int to_dims(PyObject *object, void *out);

@@ -95,6 +95,100 @@ static PyObject *load_add(PyObject *Py_UNUSED(module), PyObject *args)
 	return none_or_error(ckptfs_load_add(load->load, &request, 1, &err), &err);
 }
 
+/* `start` is None for a whole tensor. False if the request is not added, maybe with an exception.
+ */
+static bool add_dense(struct load *load, PyObject *index, PyObject *start, PyObject *tensor,
+		      PyObject *devices)
+{
+	struct dense dense;
+	AUTO_DECREF PyObject *storage = dense_hold(tensor, &dense);
+	AUTO_DECREF PyObject *device = NULL;
+	struct dims corner, size = { 0 };
+	struct ckptfs_tensor_info info;
+	struct ckptfs_request request;
+	struct ckptfs_error err;
+
+	if (!storage || !to_dims(start, &corner) || (corner.terms && !shape_of(tensor, &size)))
+		return false;
+	request = (struct ckptfs_request){
+		.tensor = PyLong_AsSize_t(index),
+		.start = corner.terms,
+		.size = size.terms,
+		.data = as_pointer(dense.address),
+		.capacity = dense.capacity,
+		.dtype = dense.dtype,
+		.memory = dense.device < 0 ? CKPTFS_MEMORY_HOST : CKPTFS_MEMORY_CUDA,
+	};
+	if (ckptfs_tensor_info(load->ckpt, request.tensor, &info) < 0 ||
+	    !fits(&corner, info.ndim) || !fits(&size, info.ndim))
+		return false;
+	/* The library knows more casts, but need not round them as PyTorch does. */
+	if (dense.dtype != info.dtype && !dtype_is_castable(dense.dtype))
+		return false;
+	if (dense.device >= 0 &&
+	    (!(device = PyLong_FromLong(dense.device)) || PySet_Add(devices, device) < 0))
+		return false;
+	return PyList_Append(load->owners, storage) == 0 &&
+	       ckptfs_load_add(load->load, &request, 1, &err) == 0;
+}
+
+struct extent {
+	uint64_t begin, end;
+};
+
+static int compare_extents(const void *left, const void *right)
+{
+	const struct extent *a = left, *b = right;
+
+	return (a->begin > b->begin) - (a->begin < b->begin);
+}
+
+/* Whether it is sure that no two of the load's destinations share a byte. */
+static bool lie_apart(const struct ckptfs_load *load)
+{
+	AUTO_FREE struct extent *extents = calloc(load->targets.count + 1, sizeof(*extents));
+	size_t count = 0;
+
+	if (!extents)
+		return false;
+	for (size_t i = 0; i < load->targets.count; i++) {
+		const struct target *target = &load->targets.items[i];
+		uint64_t address = target->request.address;
+
+		if (target->size.reach)
+			extents[count++] = (struct extent){ address, address + target->size.reach };
+	}
+	qsort(extents, count, sizeof(*extents), compare_extents);
+	for (size_t i = 1; i < count; i++)
+		if (extents[i].begin < extents[i - 1].end)
+			return false;
+	return true;
+}
+
+static PyObject *load_add_dense(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	AUTO_DECREF PyObject *devices = PySet_New(NULL);
+	PyObject *indexes, *starts, *tensors;
+	struct load *load;
+	bool added = true;
+	size_t before;
+
+	if (!devices || !PyArg_ParseTuple(args, "O&O!O!O!", to_load, &load, &PyList_Type, &indexes,
+					  &PyList_Type, &starts, &PyList_Type, &tensors))
+		return NULL;
+	before = load->load->targets.count;
+	for (Py_ssize_t i = 0; added && i < PyList_Size(tensors); i++) {
+		PyObject *index = PyList_GetItem(indexes, i), *start = PyList_GetItem(starts, i);
+
+		added = index && start &&
+			add_dense(load, index, start, PyList_GetItem(tensors, i), devices);
+	}
+	if (added && lie_apart(load->load))
+		return TAKE(devices);
+	load->load->targets.count = before;
+	return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *load_after_stream(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	unsigned long long stream;
@@ -232,6 +326,7 @@ static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef load_functions[] = {
 	{ "load_new", load_new, METH_O, NULL },
 	{ "load_add", load_add, METH_VARARGS, NULL },
+	{ "load_add_dense", load_add_dense, METH_VARARGS, NULL },
 	{ "load_after_stream", load_after_stream, METH_VARARGS, NULL },
 	{ "marks_new", marks_new, METH_NOARGS, NULL },
 	{ "load_mark", load_mark, METH_VARARGS, NULL },

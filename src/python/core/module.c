@@ -137,6 +137,7 @@ PyMODINIT_FUNC PyInit__core(void)
 	if (!mode || PyModule_AddObjectRef(module, "Mapping", mapping) < 0 ||
 	    PyModule_AddObjectRef(module, "Mode", mode) < 0 ||
 	    PyModule_AddFunctions(module, checkpoint_functions) < 0 ||
+	    PyModule_AddFunctions(module, dense_functions) < 0 ||
 	    PyModule_AddFunctions(module, exit_functions) < 0 ||
 	    PyModule_AddFunctions(module, key_functions) < 0 ||
 	    PyModule_AddFunctions(module, load_functions) < 0 ||
@@ -145,7 +146,8 @@ PyMODINIT_FUNC PyInit__core(void)
 	    PyModule_AddFunctions(module, step_functions) < 0 ||
 	    PyModule_AddFunctions(module, views_functions) < 0 ||
 	    PyModule_AddFunctions(module, write_functions) < 0 ||
-	    PyModule_AddStringConstant(module, "VERSION", ckptfs_version()) < 0 || !watch_exit())
+	    PyModule_AddStringConstant(module, "VERSION", ckptfs_version()) < 0 || !dense_init() ||
+	    !watch_exit())
 		return NULL;
 	return TAKE(module);
 }
