@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self, Unpack
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self, Unpack
 from . import _core
 from ._arguments import Options, Path, Progress, as_callback
 from ._arrays import Allocator, Framework
-from ._batch import Batch, current_stream
+from ._batch import Batch, raw_stream
 from ._checkpoint import Checkpoint, opened
 
 BATCHES_AHEAD = 4
@@ -56,8 +57,8 @@ class Prefetcher:
                 self.wait()
             array = self.ready.pop()
             self.position, self.bytes_ahead = position + 1, self.bytes_ahead - self.sizes[position]
-            if self.allocator.cuda and (now := self.cuda_stream()) != self.ready_stream:
-                array.record_stream(now)
+            if self.allocator.cuda and self.cuda_stream() != self.ready_stream:
+                array.record_stream(sys.modules["torch"].cuda.current_stream(array.device))
             self.top_up()
         except BaseException:
             self.seek(position)
@@ -99,7 +100,10 @@ class Prefetcher:
             first = self.queued
             end, size = first + 1, self.sizes[first]
             last = end if first < self.singly_until else min(first + BATCH_TENSORS, len(self.sizes))
-            while end < last and size + self.sizes[end] <= self.bound // BATCHES_AHEAD:
+            # Running loads divide the workers evenly. Equal ones that began together would end
+            # together, and leave the link idle while their tensors are taken.
+            share = min(len(self.running) + 1, BATCHES_AHEAD)
+            while end < last and size + self.sizes[end] <= self.bound * share // BATCHES_AHEAD**2:
                 end, size = end + 1, size + self.sizes[end]
             self.following = end, size
         return self.following
@@ -117,7 +121,7 @@ class Prefetcher:
         self.queued, self.bytes_ahead, self.following = end, self.bytes_ahead + size, None
 
     def cuda_stream(self) -> Any:
-        return current_stream(self.allocator.device.index) if self.allocator.cuda else None
+        return raw_stream(self.allocator.device.index) if self.allocator.cuda else None
 
 
 class Stream(Iterator[tuple[str, Any]]):
