@@ -4,6 +4,7 @@
 #include "format/faults.h"
 #include "format/format.h"
 #include "format/pack/delta.h"
+#include "store/io.h"
 #include "store/relative.h"
 
 #define FAR_ASKERS 32
@@ -78,15 +79,26 @@ static int search_folder(const char *folder, const char *path, const char *home,
 	return rc;
 }
 
+/* Where it is absent, a stat would go on to ask a server whether it is a folder. */
+static bool is_file(const char *path)
+{
+	CLEANUP(io_free) struct io io = { 0 };
+	struct stat status;
+	struct file file;
+
+	if (path_is_url(path))
+		return file_find(&file, path, &io, NULL) == 0;
+	return path_stat(path, &status, NULL) == 0 && S_ISREG(status.st_mode);
+}
+
 int refuse_if_needed(const char *path, struct ckptfs_error *err)
 {
 	AUTO_FREE char *real = NULL, *home = NULL, *above = NULL;
-	struct stat status;
 
 	ONE_LOOK;
 	/* Replacing a link leaves its target alone, and that is what a delta names. */
-	if (is_part(path) || path_stat(path, &status, NULL) < 0 || !S_ISREG(status.st_mode) ||
-	    path_is_link(path) || path_real(path, &real, NULL) < 0)
+	if (is_part(path) || !is_file(path) || path_is_link(path) ||
+	    path_real(path, &real, NULL) < 0)
 		return 0;
 	home = strdup(real);
 	above = strdup(real);

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/workers.h"
 #include "store/net/upload.h"
 #include "store/path.h"
 #include "write/needed.h"
@@ -143,6 +144,24 @@ static int check_place_in_bucket(const struct output *out, struct ckptfs_error *
 	return rc >= 0 && !out->is_folder ? refuse_irregular(out, EISDIR, err) : 0;
 }
 
+static int check_bucket(void *out, size_t index, struct ckptfs_error *err)
+{
+	return index ? refuse_if_needed(((const struct output *)out)->path, err) :
+		       check_place_in_bucket(out, err);
+}
+
+/* Each check waits for the server, so they go side by side. */
+static int check_in_bucket(struct output *out, struct ckptfs_error *err)
+{
+	unsigned checks = out->is_folder ? 1 : 2;
+	struct workers *workers = workers_new(checks);
+	int rc = workers ? workers_for(workers, checks, checks, check_bucket, out, NULL, err) :
+			   error_no_memory(err);
+
+	workers_free(workers);
+	return rc;
+}
+
 static int begin_upload(struct output *out, const char *url, bool is_folder,
 			struct ckptfs_error *err)
 {
@@ -151,7 +170,10 @@ static int begin_upload(struct output *out, const char *url, bool is_folder,
 	};
 	TRY(path_check_writable(url, err));
 	TRY(path_clean(url, &out->path, err));
-	TRY(check_place_in_bucket(out, err));
+	if (!is_folder && !*last_component(url))
+		return error_set(err, EISDIR, "%s/: names a folder, and the output is a file",
+				 out->path);
+	TRY(check_in_bucket(out, err));
 	out->upload = upload_new();
 	if (!out->upload)
 		return error_no_memory(err);
@@ -201,9 +223,9 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
 		   struct ckptfs_error *err)
 {
-	TRY(refuse_if_needed(path, err));
 	if (path_is_url(path))
 		return begin_upload(out, path, false, err);
+	TRY(refuse_if_needed(path, err));
 	TRY(create(out, path, false, mode, err));
 	if (direct && !out->sequential)
 		fcntl(out->fd, F_SETFL, O_DIRECT);
@@ -265,7 +287,7 @@ int output_write(const struct output *out, const void *data, size_t len, uint64_
 	bool refused = false;
 
 	if (out->upload_file)
-		return upload_append(out->upload_file, data, len, err);
+		return upload_write(out->upload_file, data, len, offset, err);
 	for (size_t done = 0; done < len;) {
 		const char *rest = (const char *)data + done;
 		ssize_t put = TEMP_FAILURE_RETRY(
@@ -311,7 +333,7 @@ static bool flushed(int fd)
 int output_publish(struct output *out, uint64_t size, struct ckptfs_error *err)
 {
 	if (out->upload_file)
-		TRY(upload_end(out->upload_file, err));
+		TRY(upload_end(out->upload_file, size, err));
 	if (out->upload)
 		return upload_publish(out->upload, err);
 	if (out->is_pipe || out->upload_file)

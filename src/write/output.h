@@ -15,8 +15,8 @@ struct output {
 	char *path; /* the final name, for messages; NULL when closed */
 	char *temp; /* where it lies meanwhile, unless that is in a bucket */
 	int fd;
-	/* It may be a pipe or a bucket: write front to back, one write at a time, and no padding.
-	 */
+	/* It may be a pipe or a bucket: write no padding, and front to back; see
+	 * output_takes_turns(). */
 	bool sequential;
 	/* private */
 	struct upload *upload; /* NULL for a file whose folder has it */
@@ -25,6 +25,13 @@ struct output {
 	bool is_folder, is_pipe, published;
 	bool in_place; /* it lies in an unfinished folder, so it needs no hidden name */
 };
+
+/* Whether each write must end before the next begins. An upload's need only begin about in order.
+ */
+static inline bool output_takes_turns(const struct output *out)
+{
+	return out->sequential && !out->upload_file;
+}
 
 /* With `direct`, writes go around the page cache where the filesystem allows it. */
 int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,

@@ -34,6 +34,10 @@ def is_part(request):
     return "partNumber=" in request.target
 
 
+def is_beginning(request):
+    return request.method == "POST" and "uploadId=" not in request.target
+
+
 def is_last(request):
     return request.method == "POST" and "uploadId=" in request.target
 
@@ -54,6 +58,22 @@ def test_a_pack_goes_in_parallel_parts(minio, s3, proxy, model):
     run("pack", model, f"{s3}/a b/m+1.pack")
     assert not together.broken
     assert_packed(minio, f"{s3}/a b/m+1.pack", model)
+
+
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
+def test_parts_that_many_threads_fill(minio, s3, tmp_path, flags):
+    write_model(tmp_path / "m", size=21 * MIB)
+    for target in f"{s3}/m.pack", tmp_path / "m.pack":
+        run("pack", *flags, tmp_path / "m", target)
+    assert_packed(minio, f"{s3}/m.pack", tmp_path / "m")
+
+
+def test_an_upload_that_cannot_begin(minio, s3, proxy, model):
+    """Full parts are waiting for it by then."""
+    proxy.fault = first(1, lambda _: s3_error(403, "QuotaExceeded"), is_beginning)
+    assert "QuotaExceeded" in refusal("pack", model, f"{s3}/m.pack")
+    assert not any(map(is_part, proxy.requests))
+    assert minio.keys(s3) == minio.uploads(s3) == []
 
 
 def test_from_bucket_to_bucket_and_over_an_old_file(minio, s3, small, tmp_path):

@@ -1,110 +1,152 @@
 #include "store/net/senders.h"
 
+#include <sys/resource.h>
+
 #include "base/memory.h"
 
 #define MOST_MEMORY GIB
 #define MEMORY_SHARE 8	 /* of what is available */
 #define LEAST_SENDERS 16 /* however large the parts are */
+#define SENDER_FILES 6	 /* a socket and libcurl's own descriptors, and as many for readers */
 #define POLL (50 * NS_PER_MS)
 
 void senders_init(struct senders *senders)
 {
-	sem_init(&senders->ended, 0, 0);
-	senders->memory = MIN(memory_status().available / MEMORY_SHARE, MOST_MEMORY);
+	struct rlimit files = { .rlim_cur = RLIM_INFINITY };
+
+	getrlimit(RLIMIT_NOFILE, &files);
+	*senders = (struct senders){
+		.lock = PTHREAD_MUTEX_INITIALIZER,
+		.changed = PTHREAD_COND_INITIALIZER,
+		.memory = MIN(memory_status().available / MEMORY_SHARE, MOST_MEMORY),
+		.most = files.rlim_cur / SENDER_FILES,
+	};
 }
 
-static int send_request(struct sender *sender, struct ckptfs_error *err)
+void senders_fail(struct senders *senders, const struct ckptfs_error *failure)
 {
-	const char *etag;
+	if (!senders->failure.code)
+		senders->failure = *failure;
+	pthread_cond_broadcast(&senders->changed);
+}
 
-	WATCHING(&sender->senders->stop);
-	TRY(http_run(&sender->request, 1, err));
-	etag = http_reply_header(&sender->request.reply, "ETag");
-	if (!*etag || strpbrk(etag, "<>&"))
-		return error_set(err, EPROTO, "%s: the server gives a part no usable ETag",
-				 sender->request.name);
-	*sender->etag = strdup(etag);
-	return *sender->etag ? 0 : error_no_memory(err);
+static int check(const struct senders *senders, struct ckptfs_error *err)
+{
+	TRY(progress_check(progress_watched(), err));
+	if (senders->failure.code)
+		return error_set(err, senders->failure.code, "%s", senders->failure.message);
+	return 0;
+}
+
+int senders_pause(struct senders *senders, struct ckptfs_error *err)
+{
+	uint64_t at = now_ns() + POLL;
+
+	TRY(check(senders, err));
+	pthread_cond_clockwait(
+		&senders->changed, &senders->lock, CLOCK_MONOTONIC,
+		&(struct timespec){ (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) });
+	return 0;
+}
+
+int senders_wait(struct senders *senders, struct ckptfs_error *err)
+{
+	while (senders->sending)
+		TRY(senders_pause(senders, err));
+	return check(senders, err);
+}
+
+void sender_return(struct sender *sender)
+{
+	struct senders *senders = sender->senders;
+
+	SLIST_INSERT_HEAD(&senders->idle, sender, on_idle);
+	senders->taken--;
+	pthread_cond_broadcast(&senders->changed);
 }
 
 static void *run(void *arg)
 {
 	struct sender *sender = arg;
+	struct senders *senders = sender->senders;
+	struct ckptfs_error error;
+	int rc;
 
-	sender->rc = send_request(sender, &sender->error);
-	http_request_free(&sender->request);
-	sender->has_ended = true;
-	sem_post(&sender->senders->ended);
+	WATCHING(&senders->stop);
+	rc = sender->send(sender, &error);
+	LOCKED(&senders->lock);
+	if (rc < 0)
+		senders_fail(senders, &error);
+	senders->sending--;
+	sender_return(sender);
 	return NULL;
 }
 
 int sender_start(struct sender *sender, struct ckptfs_error *err)
 {
-	int rc;
+	int rc = thread_start(&sender->thread, run, sender);
 
-	sender->has_ended = false;
-	rc = thread_start(&sender->thread, run, sender);
-	sender->is_started = rc == 0;
-	return rc < 0 ? error_set(err, -rc, "cannot start a thread: %s", strerror(-rc)) : 0;
+	if (rc < 0)
+		return error_set(err, -rc, "cannot start a thread: %s", strerror(-rc));
+	sender->has_thread = true;
+	sender->senders->sending++;
+	return 0;
 }
 
-/* Waits until at most `most` are busy. */
-static int wait_until(struct senders *senders, size_t most, struct ckptfs_error *err)
+static void join(struct sender *sender)
 {
-	for (;;) {
-		uint64_t at = now_ns() + POLL;
-		size_t busy = 0;
+	if (sender->has_thread)
+		pthread_join(sender->thread, NULL);
+	sender->has_thread = false;
+}
 
-		TRY(progress_check(progress_watched(), err));
-		for (struct sender *it = senders->all; it < senders->all + MAX_SENDERS; it++) {
-			if (it->is_started && it->has_ended) {
-				pthread_join(it->thread, NULL);
-				it->is_started = false;
-			}
-			if (!it->is_started && it->rc < 0)
-				return error_set(err, -it->rc, "%s", it->error.message);
-			busy += it->is_started;
-		}
-		if (busy <= most)
-			return 0;
-		sem_clockwait(&senders->ended, CLOCK_MONOTONIC,
-			      &(struct timespec){ (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) });
+static struct sender *take_idle(struct senders *senders)
+{
+	struct sender *sender = SLIST_FIRST(&senders->idle);
+
+	if (sender) {
+		SLIST_REMOVE_HEAD(&senders->idle, on_idle);
+		join(sender);
+	} else if ((sender = calloc(1, sizeof(*sender)))) {
+		sender->senders = senders;
+		SLIST_INSERT_HEAD(&senders->all, sender, on_all);
 	}
+	return sender;
 }
 
-int senders_wait(struct senders *senders, struct ckptfs_error *err)
-{
-	return wait_until(senders, 0, err);
-}
-
+/* Only one that is sending is sure to come back, so the limit holds only while there is one. */
 int senders_take(struct senders *senders, size_t size, struct sender **out,
 		 struct ckptfs_error *err)
 {
-	struct sender *sender = senders->all;
+	uint64_t limit = MAX(MIN(senders->memory / size, senders->most), LEAST_SENDERS);
+	struct sender *sender;
 
-	TRY(wait_until(senders, MIN(MAX(senders->memory / size, LEAST_SENDERS), MAX_SENDERS) - 1,
-		       err));
-	while (sender->is_started)
-		sender++;
-	if (sender->capacity < size) {
+	*out = NULL;
+	if (senders->sending && senders->taken >= limit)
+		return senders_pause(senders, err);
+	TRY(check(senders, err));
+	sender = take_idle(senders);
+	if (sender && sender->capacity < size) {
 		free(sender->data);
 		sender->data = alloc_for_io(size);
 		sender->capacity = sender->data ? size : 0;
 	}
-	sender->senders = senders;
-	sender->query.len = 0;
+	if (!sender || !sender->data)
+		return error_no_memory(err);
+	senders->taken++;
 	*out = sender;
-	return sender->data ? 0 : error_no_memory(err);
+	return 0;
 }
 
 void senders_free(struct senders *senders)
 {
+	struct sender *it;
+
 	senders->stop.cancelled = true;
-	for (struct sender *it = senders->all; it < senders->all + MAX_SENDERS; it++) {
-		if (it->is_started)
-			pthread_join(it->thread, NULL);
+	SLIST_FOREACH(it, &senders->all, on_all)
+		join(it);
+	for (; (it = SLIST_FIRST(&senders->all)); free(it)) {
+		SLIST_REMOVE_HEAD(&senders->all, on_all);
 		free(it->data);
-		buf_free(&it->query);
 	}
-	sem_destroy(&senders->ended);
 }

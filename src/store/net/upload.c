@@ -18,15 +18,22 @@
 #define MARK_HEADER "X-Amz-Meta-Ckptfs-Upload"
 #define LAST_REQUEST_TRIES 4
 
+struct part {
+	struct sender *sender; /* whose buffer it lies in, until it is full */
+	uint64_t filled;
+	char *etag;
+};
+
 struct upload_file {
 	struct upload *upload;
 	char *url;
 	int turn;
 	uint64_t part_size;
-	struct sender *sender; /* whose buffer is being filled */
-	size_t filled, parts;
-	char **etags;
-	struct buf query; /* names the multipart upload, once there is one */
+	/* Under the senders' lock while it is written. */
+	ARRAY(struct part) parts;
+	uint64_t written;
+	bool has_parts;	  /* one of them is being sent, so it is a multipart upload */
+	struct buf query; /* names that, once the server has begun it */
 	struct buf body;  /* of the last request */
 	/* A header with the condition for that, if it has one, and then the object's. */
 	char headers[FILE_TAG_SIZE + 160];
@@ -97,66 +104,168 @@ int upload_add(struct upload *upload, const char *url, int turn, struct upload_f
 
 /* ---- Parts ---- */
 
-static int begin_parts(struct upload_file *file, struct ckptfs_error *err)
+static int ask_for_upload(const struct upload_file *file, struct buf *query,
+			  struct ckptfs_error *err)
 {
 	CLEANUP(http_request_free)
 	struct http_request request = s3_request(file->url, "POST", "uploads");
 	CLEANUP(xml_free) struct xml xml = { 0 };
 
-	file->etags = calloc(MAX_PARTS, sizeof(*file->etags));
-	if (!file->etags)
-		return error_no_memory(err);
 	request.extra = file->object_headers;
 	TRY(http_run(&request, 1, err));
 	if (xml_parse(&xml, &request.reply.body) || !*xml_text(&xml, "UploadId"))
 		return error_set(err, EPROTO, "%s: the server's answer begins no upload",
 				 file->url);
-	buf_puts(&file->query, "uploadId=");
-	url_encode(&file->query, xml_text(&xml, "UploadId"), "");
-	return buf_check(&file->query, err);
+	buf_puts(query, "uploadId=");
+	url_encode(query, xml_text(&xml, "UploadId"), "");
+	return buf_check(query, err);
 }
 
-static int send_part(struct upload_file *file, struct ckptfs_error *err)
+/* Meanwhile other threads fill further parts, whose senders wait for this. */
+static int begin_parts(struct upload_file *file, struct ckptfs_error *err)
 {
-	struct sender *sender = TAKE(file->sender);
+	struct senders *senders = &file->upload->senders;
+	struct ckptfs_error cause;
+	struct buf query = { 0 };
+	int rc = ask_for_upload(file, &query, &cause);
 
-	if (!file->parts)
-		TRY(begin_parts(file, err));
-	if (file->parts == MAX_PARTS)
-		return error_set(err, EFBIG, "%s: it has grown past %d parts", file->url,
-				 MAX_PARTS);
-	sender->etag = &file->etags[file->parts++];
-	buf_printf(&sender->query, "partNumber=%zu&%s", file->parts, file->query.data);
-	TRY(buf_check(&sender->query, err));
-	sender->request = s3_request(file->url, "PUT", sender->query.data);
-	sender->request.body = sender->data;
-	sender->request.body_size = file->filled;
-	file->filled = 0;
+	LOCKED(&senders->lock);
+	if (rc < 0) {
+		buf_free(&query);
+		senders_fail(senders, &cause);
+		return error_set(err, -rc, "%s", cause.message);
+	}
+	file->query = query;
+	pthread_cond_broadcast(&senders->changed);
+	return 0;
+}
+
+static int await_beginning(const struct upload_file *file, struct ckptfs_error *err)
+{
+	LOCKED(&file->upload->senders.lock);
+	while (!file->query.len)
+		TRY(senders_pause(&file->upload->senders, err));
+	return 0;
+}
+
+static int send_part(struct sender *sender, struct ckptfs_error *err)
+{
+	struct upload_file *file = sender->arg;
+	CLEANUP(buf_free) struct buf query = { 0 };
+	CLEANUP(http_request_free) struct http_request request = { 0 };
+	const char *etag;
+
+	TRY(await_beginning(file, err));
+	buf_printf(&query, "partNumber=%zu&%s", sender->number + 1, file->query.data);
+	TRY(buf_check(&query, err));
+	request = s3_request(file->url, "PUT", query.data);
+	request.body = sender->data;
+	request.body_size = sender->size;
+	TRY(http_run(&request, 1, err));
+	etag = http_reply_header(&request.reply, "ETag");
+	if (!*etag || strpbrk(etag, "<>&"))
+		return error_set(err, EPROTO, "%s: the server gives a part no usable ETag",
+				 file->url);
+	LOCKED(&file->upload->senders.lock);
+	file->parts.items[sender->number].etag = strdup(etag);
+	return file->parts.items[sender->number].etag ? 0 : error_no_memory(err);
+}
+
+/* With the lock held. */
+static int start_part(struct upload_file *file, size_t number, struct ckptfs_error *err)
+{
+	struct part *part = &file->parts.items[number];
+	struct sender *sender = TAKE(part->sender);
+
+	sender->send = send_part;
+	sender->arg = file;
+	sender->number = number;
+	sender->size = part->filled;
+	file->has_parts = true;
 	return sender_start(sender, err);
 }
 
-int upload_append(struct upload_file *file, const void *data, size_t len, struct ckptfs_error *err)
+/* Parts get their buffers in order, so that the oldest bytes never wait behind newer ones. */
+static int find_buffer(struct upload_file *file, size_t number, uint8_t **out,
+		       struct ckptfs_error *err)
+{
+	struct senders *senders = &file->upload->senders;
+
+	if (number >= MAX_PARTS)
+		return error_set(err, EFBIG, "%s: it has grown past %d parts", file->url,
+				 MAX_PARTS);
+	LOCKED(&senders->lock);
+	while (file->parts.count <= number) {
+		struct sender *sender;
+		struct part *part;
+
+		TRY(senders_take(senders, file->part_size, &sender, err));
+		if (!sender)
+			continue;
+		part = ARRAY_PUSH(&file->parts);
+		if (!part)
+			return error_no_memory(err);
+		*part = (struct part){ .sender = sender };
+	}
+	*out = file->parts.items[number].sender->data;
+	return 0;
+}
+
+/* Sends the part once it is full. 1 if it is the first, so that the upload must be begun. */
+static int count_filled(struct upload_file *file, size_t number, uint64_t bytes,
+			struct ckptfs_error *err)
+{
+	LOCKED(&file->upload->senders.lock);
+	bool is_first = !file->has_parts;
+
+	file->written += bytes;
+	file->parts.items[number].filled += bytes;
+	if (file->parts.items[number].filled < file->part_size)
+		return 0;
+	TRY(start_part(file, number, err));
+	return is_first;
+}
+
+int upload_write(struct upload_file *file, const void *data, size_t len, uint64_t offset,
+		 struct ckptfs_error *err)
 {
 	for (size_t done = 0, step; done < len; done += step) {
-		if (file->filled == file->part_size)
-			TRY(send_part(file, err));
-		if (!file->sender)
-			TRY(senders_take(&file->upload->senders, file->part_size, &file->sender,
-					 err));
-		step = MIN(len - done, file->part_size - file->filled);
-		memcpy(file->sender->data + file->filled, (const char *)data + done, step);
-		file->filled += step;
+		uint64_t number = (offset + done) / file->part_size,
+			 at = (offset + done) % file->part_size;
+		uint8_t *buffer;
+		int is_first;
+
+		step = MIN(len - done, file->part_size - at);
+		TRY(find_buffer(file, number, &buffer, err));
+		memcpy(buffer + at, (const char *)data + done, step);
+		is_first = count_filled(file, number, step, err);
+		TRY(is_first > 0 ? begin_parts(file, err) : is_first);
 	}
 	return 0;
 }
 
-int upload_end(struct upload_file *file, struct ckptfs_error *err)
+int upload_end(struct upload_file *file, uint64_t size, struct ckptfs_error *err)
 {
-	if (file->parts)
-		return send_part(file, err);
-	if (file->sender)
-		buf_add(&file->body, TAKE(file->sender)->data, file->filled);
+	LOCKED(&file->upload->senders.lock);
+	struct part *last = file->parts.count ? &file->parts.items[file->parts.count - 1] : NULL;
+
+	if (file->written != size || file->parts.count != div_up(size, file->part_size))
+		return error_set(err, EINVAL,
+				 "%s: %" PRIu64 " of its %" PRIu64 " bytes were written", file->url,
+				 file->written, size);
+	if (!last || !last->sender)
+		return 0;
+	if (file->has_parts)
+		return start_part(file, file->parts.count - 1, err);
+	buf_add(&file->body, last->sender->data, last->filled);
+	sender_return(TAKE(last->sender));
 	return buf_check(&file->body, err);
+}
+
+static int await_parts(struct upload *upload, struct ckptfs_error *err)
+{
+	LOCKED(&upload->senders.lock);
+	return senders_wait(&upload->senders, err);
 }
 
 /* ---- Many requests, of which some may fail ---- */
@@ -211,17 +320,17 @@ static int add_last(struct http_requests *requests, struct upload_file *file,
 {
 	struct http_request *request = ARRAY_PUSH(requests);
 
-	if (file->parts && !file->body.len) {
+	if (file->has_parts && !file->body.len) {
 		buf_puts(&file->body, "<CompleteMultipartUpload>");
-		for (size_t i = 0; i < file->parts; i++)
+		for (size_t i = 0; i < file->parts.count; i++)
 			buf_printf(&file->body,
 				   "<Part><PartNumber>%zu</PartNumber><ETag>%s</ETag></Part>",
-				   i + 1, file->etags[i]);
+				   i + 1, file->parts.items[i].etag);
 		buf_puts(&file->body, "</CompleteMultipartUpload>");
 	}
 	if (!request || file->body.failed)
 		return error_no_memory(err);
-	*request = s3_request(file->url, file->parts ? "POST" : "PUT", file->query.data);
+	*request = s3_request(file->url, file->has_parts ? "POST" : "PUT", file->query.data);
 	request->judge = judge_last;
 	request->arg = file;
 	request->extra = file->headers;
@@ -279,7 +388,7 @@ int upload_publish(struct upload *upload, struct ckptfs_error *err)
 	struct ckptfs_error cause;
 	int last = 0, rc = 0;
 
-	TRY(senders_wait(&upload->senders, err));
+	TRY(await_parts(upload, err));
 	for (size_t i = 0; i < upload->files.count; i++)
 		last = MAX(last, upload->files.items[i]->turn);
 	for (int turn = 0; turn <= last && rc == 0; turn++) {
@@ -328,9 +437,9 @@ void upload_free(struct upload *upload)
 	for (size_t i = 0; i < upload->files.count; i++) {
 		struct upload_file *file = upload->files.items[i];
 
-		for (size_t part = 0; part < file->parts; part++)
-			free(file->etags[part]);
-		free(file->etags);
+		for (size_t part = 0; part < file->parts.count; part++)
+			free(file->parts.items[part].etag);
+		free(file->parts.items);
 		buf_free(&file->query);
 		buf_free(&file->body);
 		free(file->url);

@@ -1,6 +1,6 @@
 /*
  * New objects in a bucket. Their parts are sent side by side while they are written, and nobody
- * sees any of them until all have arrived and are published. One thread at a time may use it.
+ * sees any of them until all have arrived and are published.
  */
 #pragma once
 
@@ -21,8 +21,12 @@ int upload_add(struct upload *upload, const char *url, int turn, struct upload_f
 void upload_require(struct upload_file *file, const char *tag);
 /* Before any write: the most that it will hold, which decides the size of its parts. */
 void upload_reserve(struct upload_file *file, uint64_t size);
-/* These two may report the failure of an earlier part. A file must end before another begins. */
-int upload_append(struct upload_file *file, const void *data, size_t len, struct ckptfs_error *err);
-int upload_end(struct upload_file *file, struct ckptfs_error *err);
+/*
+ * Only this is thread-safe. Each byte is written once, and a part stays in memory until it is full,
+ * so writes should begin about in order. It may report the failure of an earlier part.
+ */
+int upload_write(struct upload_file *file, const void *data, size_t len, uint64_t offset,
+		 struct ckptfs_error *err);
+int upload_end(struct upload_file *file, uint64_t size, struct ckptfs_error *err);
 
 int upload_publish(struct upload *upload, struct ckptfs_error *err);
