@@ -1,7 +1,7 @@
 /* The files of a Saver's steps, on a disk or in a bucket. */
 #include "core.h"
 #include "format/pack/delta.h"
-#include "format/pack/pack.h"
+#include "format/pack/stored.h"
 #include "store/relative.h"
 #include "write/output.h"
 
@@ -108,28 +108,17 @@ static PyObject *remove_files(PyObject *Py_UNUSED(module), PyObject *args)
 	return none_or_error(WITHOUT_GIL(path_remove(folder, &names, &err)), &err);
 }
 
-static int read_commit(const char *folder, uint64_t *save_id, struct ckptfs_error *err)
-{
-	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
-	AUTO_FREE uint64_t *checksums = NULL;
-	AUTO_FREE char *absolute = NULL;
-	size_t parts;
-	ONE_LOOK;
-
-	TRY(path_absolute(folder, &absolute, err));
-	TRY(catalog_new(absolute, NULL, &catalog, err));
-	return pack_read_commit(catalog, save_id, &checksums, &parts, err);
-}
-
 static PyObject *committed_id(PyObject *Py_UNUSED(module), PyObject *args)
 {
 	struct ckptfs_error err;
 	const char *folder;
 	uint64_t save_id;
+	size_t parts;
+	ONE_LOOK;
 
 	if (!PyArg_ParseTuple(args, "y", &folder))
 		return NULL;
-	if (WITHOUT_GIL(read_commit(folder, &save_id, &err)) < 0)
+	if (WITHOUT_GIL(pack_peek_commit(folder, &save_id, &parts, &err)) < 0)
 		return raise_error(&err);
 	return PyLong_FromUnsignedLongLong(save_id);
 }
