@@ -356,3 +356,30 @@ def test_an_engines_reload_updates_its_plain_copies(tmp_path, states, monkeypatc
         model.doubled *= 2
         reports.append(recorder.report)
     assert [UPDATED in it.way for it in reports] == [False, True, True]
+
+
+@pytest.mark.torch
+def test_an_engine_that_skips_every_name_fails(tmp_path, monkeypatch):
+    import torch
+    from ckptfs import _engine
+
+    class Model(torch.nn.Linear):
+        def load_weights(self, weights):
+            own = self.state_dict()
+            for name, tensor in weights:
+                if name in own:
+                    own[name].copy_(tensor)
+
+    def load(**options):
+        folder = _engine.stand_in(str(tmp_path / "step.pack"), None, options)
+        with _engine.recording(model):
+            model.load_weights(_engine.weights([f"{folder}/model.safetensors"], {}))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    trained, model = Model(8, 8), Model(8, 8)
+    ckptfs.save({"app": trained}, tmp_path / "step.pack")
+    for _ in "first", "reloaded":
+        with pytest.raises(KeyError, match=r"step\.pack: Model took none.*'weight'.*'app\.weight'"):
+            load()
+        load(strip="app.")
+        assert torch.equal(model.weight, trained.weight) and torch.equal(model.bias, trained.bias)

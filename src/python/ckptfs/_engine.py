@@ -26,6 +26,7 @@ import torch
 from . import _core, _source
 from ._arguments import URL, Options
 from ._checkpoint import Checkpoint, NextCheckpoint
+from ._weights import some
 from .deferred import Deferred, Recorder
 
 NOTE = "ckptfs-source.json"
@@ -36,6 +37,7 @@ PROCESSING = ("process_weights_after_loading", "post_load_weights")
 class Local(threading.local):
     recorder: Recorder | None = None
     reloads = False  # its model has been loaded before
+    source: str | None = None  # of the stand-in that it is loading
 
 
 local = Local()
@@ -113,6 +115,7 @@ def open_files(files: Sequence[str], options: Options) -> list[Checkpoint]:
     note = pathlib.Path(files[0]).with_name(NOTE)
     if note.is_file():
         known = json.loads(note.read_bytes())
+        local.source = known["source"]
         opener = NextCheckpoint if local.reloads else Checkpoint
         return [opener(known["source"], **known["options"])]
     files, options = sorted(files), without_assets(options)
@@ -177,8 +180,22 @@ def recording(model: torch.nn.Module) -> Iterator[Recorder]:
             read_kept(model, recorder)
         return result
 
+    local.source = None
     with replaced(model, "load_weights", recorded):
         yield recorder
+    if local.source:
+        require_taken(model, recorder, local.source)
+
+
+def require_taken(model: torch.nn.Module, recorder: Recorder, source: str) -> None:
+    """Engines may skip the names that they do not know, and then serve whatever was in memory."""
+    if recorder._offered and recorder.report.bytes <= recorder._tiny_bytes:
+        own = (name for name, _ in model.named_parameters())
+        raise KeyError(
+            f"{public_name(source)}: {type(model).__name__} took none of the stored tensors. "
+            f"It has {some(own)}, and they are {some(recorder._offered)}. "
+            "Use select and strip to make names match."
+        )
 
 
 def processing(model: torch.nn.Module) -> list[tuple[object, str]]:

@@ -62,6 +62,8 @@ class Recorder:
         self._queue = self._session.queue
         self._stack = contextlib.ExitStack()
         self._mode: _core.Mode | None = None
+        self._offered: list[str] = []  # the names that tensors() has deferred
+        self._tiny_bytes = 0  # that it has read unasked
 
     @property
     def report(self) -> Report:
@@ -104,11 +106,13 @@ class Recorder:
                     tiny[name] = torch.empty(view[0], dtype=view[3], device="cpu")
                     helper.copy(tiny[name], Stored(view[0], view[3], handle, indexes[name]), view)
             helper.wait()
+            self._tiny_bytes += sum(it.nbytes for it in tiny.values())
         for name, (code, shape, _, _) in zip(names, infos, strict=True):
             if name in tiny:
                 tensor = tiny.pop(name)
             elif view := layout_of(code, shape):
                 tensor = make(Cell(session, Stored(view[0], view[3], handle, indexes[name])), view)
+                self._offered.append(name)
             else:
                 tensor = checkpoint[name].torch()
             yield prefix + name, tensor
