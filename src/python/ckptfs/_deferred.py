@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -158,6 +159,13 @@ class Deferred(torch.Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size(self._view[0])
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._view[3]
+
+    def numel(self) -> int:
+        return math.prod(self._view[0])
 
     def dim(self) -> int:
         return len(self._view[0])
