@@ -5,19 +5,44 @@
  */
 #include "sink/host.h"
 
+#include "base/simd.h"
+
+#define CACHE_LINE 64
 #define MAX_CELL 16
 #define SHORT_ROW 16   /* up to this, calling memcpy costs more than the copy */
+#define LONG_ROW 2048  /* from this on, memcpy is `rep movsb` */
 #define TILE_WIDTH 128 /* cells along the destination */
 #define TILE_DEPTH 64  /* bytes along the source */
 #define VECTOR_SIZE 16 /* what every x86-64 and Arm processor has */
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
+#ifdef __x86_64__
+#define IS_AMD __builtin_cpu_is("amd")
+#else
+#define IS_AMD false
+#endif
+
 typedef uint8_t bytes16 __attribute__((vector_size(VECTOR_SIZE)));
+
+/*
+ * AMD's `rep movsb` is slower than a loop that prefetches, and eight times so where the destination
+ * lies a few bytes further into its page than the source, as NumPy's arrays do beside a pack's.
+ */
+static void copy_bytes_of_row(uint8_t *to, const uint8_t *from, uint64_t bytes)
+{
+	uint64_t looped = bytes >= LONG_ROW && IS_AMD ? round_down(bytes, CACHE_LINE) : 0;
+
+	for (uint64_t at = 0; at < looped; at += CACHE_LINE) {
+		prefetch_ahead((const char *)to + at, CACHE_LINE);
+		memcpy(to + at, from + at, CACHE_LINE);
+	}
+	memcpy(to + looped, from + looped, bytes - looped);
+}
 
 static void copy_row(const struct copy *copy, void *to, const void *from, uint64_t cells)
 {
 	if (conversion_is_copy(copy->how))
-		memcpy(to, from, cells * copy->from_size);
+		copy_bytes_of_row(to, from, cells * copy->from_size);
 	else
 		convert(copy->how, to, from, cells);
 }
