@@ -1,7 +1,5 @@
 #include "engine/block.h"
 
-#include "sink/host.h"
-
 #define SCATTER_MIN_ROW 512
 /* Copying this much takes longer than a further system call. */
 #define SCATTER_MIN_GAP (4 * KIB)
@@ -126,17 +124,16 @@ bool block_gives_little(const struct block *block, const struct pages *read)
 	return !block->gpu && block->bytes < pages_bytes(read) / 4 && pages_bytes(read) > MIB;
 }
 
-struct delivery {
-	struct block *block;
-	upload_fn *upload;
-};
-
-static int copy_finitely(const struct block *block, const struct tensor *tensor, struct copy *copy)
+int block_copy_to_host(const struct block *block, const struct tensor *tensor, struct copy *copy,
+		       const struct frame *frame, struct host_frame *decoded)
 {
 	bool overflowed = false;
 
-	convert_watch(&overflowed);
-	host_copy(copy);
+	convert_watch(block->worker->transfer->catalog->refuses_overflow ? &overflowed : NULL);
+	if (frame)
+		host_decode(decoded, frame, copy);
+	else
+		host_copy(copy);
 	convert_watch(NULL);
 	if (!overflowed)
 		return 0;
@@ -147,6 +144,11 @@ static int copy_finitely(const struct block *block, const struct tensor *tensor,
 			 dtypes[tensor->dtype].name);
 }
 
+struct delivery {
+	struct block *block;
+	upload_fn *upload;
+};
+
 static int deliver(void *arg, const struct request *request, struct copy *copy)
 {
 	const struct delivery *delivery = arg;
@@ -155,10 +157,7 @@ static int deliver(void *arg, const struct request *request, struct copy *copy)
 	copy->from += (uintptr_t)slot_data(block->slot);
 	if (request->gpu)
 		return delivery->upload(&block->worker->uploader, request, copy, block->err);
-	if (block->worker->transfer->catalog->refuses_overflow)
-		return copy_finitely(block, request->tensor, copy);
-	host_copy(copy);
-	return 0;
+	return block_copy_to_host(block, request->tensor, copy, NULL, NULL);
 }
 
 int block_deliver(struct block *block, upload_fn *upload)

@@ -4,6 +4,7 @@
 #include "engine/chain.h"
 #include "engine/upload.h"
 #include "plan/plan.h"
+#include "sink/host.h"
 
 /* One thread of a transfer. */
 struct worker {
@@ -57,6 +58,9 @@ bool block_bypasses_page_cache(const struct block *block);
 int block_fill(struct block *block, struct pages *pages, const struct pages *valid);
 /* Ends its reading. A change of the file is the better explanation of any failure. */
 int block_checked(const struct block *block, int rc);
+/* host_decode() or, without a `frame`, host_copy(). -ERANGE if the catalog refuses an overflow. */
+int block_copy_to_host(const struct block *block, const struct tensor *tensor, struct copy *copy,
+		       const struct frame *frame, struct host_frame *decoded);
 /* Carries out its copies from the slot, of which those to a GPU go through `upload`. */
 int block_deliver(struct block *block, upload_fn *upload);
 

@@ -1,7 +1,6 @@
 #include "engine/coded.h"
 
 #include "engine/recode.h"
-#include "sink/host.h"
 
 /* Frames that stay in a core's own cache until it decodes them. */
 #define HOST_STEP 4U
@@ -34,7 +33,7 @@ static size_t spans_of(const struct block *block, uint64_t set, struct span *spa
 	size_t count = 0;
 
 	FOR_EACH_FRAME(f, set)
-	spans[count++] = (struct span){ block->base + f * FRAME_SIZE, FRAME_SIZE, NULL };
+		spans[count++] = (struct span){ block->base + f * FRAME_SIZE, FRAME_SIZE, NULL };
 	return count;
 }
 
@@ -47,8 +46,7 @@ static int fetch(struct carrier *carrier, uint64_t set, uint8_t *room)
 	struct span spans[SLOT_FRAMES] = { 0 };
 
 	if (carrier->cached) {
-		FOR_EACH_FRAME(f, set)
-		{
+		FOR_EACH_FRAME(f, set) {
 			carrier->frames[f] = carrier->cached[f];
 			carrier->frames[f].data =
 				memcpy(room, carrier->cached[f].data, carrier->cached[f].length);
@@ -59,7 +57,7 @@ static int fetch(struct carrier *carrier, uint64_t set, uint8_t *room)
 	TRY(store->codec->frames(store, block->worker->io, spans, spans_of(block, set, spans), room,
 				 fetched, block->err));
 	FOR_EACH_FRAME(f, set)
-	carrier->frames[f] = *next++;
+		carrier->frames[f] = *next++;
 	return 0;
 }
 
@@ -77,8 +75,8 @@ static int decode(void *arg, const struct request *request, struct copy *copy)
 	if (request->gpu)
 		return uploader_decode(carrier->uploader, request, delivery->frame, copy,
 				       carrier->block->err);
-	host_decode(delivery->decoded, delivery->frame, copy);
-	return 0;
+	return block_copy_to_host(carrier->block, request->tensor, copy, delivery->frame,
+				  delivery->decoded);
 }
 
 static int deliver(struct carrier *carrier, const struct frame *frames, uint64_t set)
@@ -88,8 +86,7 @@ static int deliver(struct carrier *carrier, const struct frame *frames, uint64_t
 	struct delivery delivery = { carrier, NULL, &decoded };
 
 	decoded.frame = NULL;
-	FOR_EACH_FRAME(f, set)
-	{
+	FOR_EACH_FRAME(f, set) {
 		delivery.frame = &frames[f];
 		TRY(unit_copies(block->worker->plan, block->unit, block->base + f * FRAME_SIZE,
 				FRAME_SIZE, decode, &delivery));
@@ -180,8 +177,7 @@ static int carry_traced(struct carrier *carrier, uint64_t *left, uint8_t *room, 
 	unsigned count = 0;
 	uint64_t set;
 
-	FOR_EACH_FRAME(f, *left)
-	{
+	FOR_EACH_FRAME(f, *left) {
 		TRY(chain_trace(pack, block->base / FRAME_SIZE + f, 0, &traces[count], block->err));
 		if (trace_room(&traces[count]) > size)
 			break;
@@ -190,7 +186,7 @@ static int carry_traced(struct carrier *carrier, uint64_t *left, uint8_t *room, 
 	set = take_frames(left, count);
 	TRY(chain_fetch(&reader, pack, traces, count, room, fetched, block->err));
 	FOR_EACH_FRAME(f, set)
-	carrier->frames[f] = *next++;
+		carrier->frames[f] = *next++;
 	TRY(deliver(carrier, carrier->frames, set));
 	return uploader_flush(carrier->uploader, block->err);
 }
@@ -243,7 +239,7 @@ int coded_try_store(struct block *block)
 	if (!store->codec || transfer->discard ||
 	    pool_has_block(transfer->engine->pool, &block->id))
 		return 0;
-	if (store->codec->has_base && !may_keep && !transfer->catalog->refuses_overflow)
+	if (store->codec->has_base && !may_keep)
 		return block_checked(block, carry_chain(block));
 	if (!store->codec->frames)
 		return 0;
@@ -269,14 +265,13 @@ static int carry_decoded(struct carrier *carrier)
 
 	TRY(borrow_slot(block, pages_end(&block->pages)));
 	FOR_EACH_FRAME(f, carrier->wanted)
-	frame_decode(&carrier->cached[f], slot_data(block->slot) + f * FRAME_SIZE);
+		frame_decode(&carrier->cached[f], slot_data(block->slot) + f * FRAME_SIZE);
 	TRY(block_deliver(block, uploader_copy));
 	TRY(uploader_flush(carrier->uploader, block->err));
 	return 1;
 }
 
-/* The cache is not pinned: that takes longer than a load, and a kernel reads a fresh copy faster.
- */
+/* The cache stays unpinned: pinning takes longer than a load, and a fresh copy is read faster. */
 static int carry_cached(struct block *block, const struct slot *slot)
 {
 	struct carrier carrier = carrier_of(block);

@@ -174,8 +174,8 @@ static struct slot *take_spare(struct pool *pool, int node)
 
 	LOCKED(&pool->lock);
 	TAILQ_FOREACH_REVERSE(slot, &pool->shelves[SHELF_SPARE], slots, on_shelf)
-	if (node < 0 || slot->node == node)
-		break;
+		if (node < 0 || slot->node == node)
+			break;
 	if (slot)
 		use(pool, slot);
 	return slot;

@@ -106,6 +106,20 @@ def test_a_finite_value_never_becomes_infinite(
     run("cat", source, "model.w", "--dtype", dtype)
 
 
+@COMMANDS
+@pytest.mark.parametrize("io", ["buffered", "direct"])
+def test_nor_one_of_a_compressed_pack_or_a_delta(tmp_path, command, io):
+    """From the page cache, their frames are decoded straight into the output."""
+    values = [1 + n / 50_000 for n in range(50_000)]
+    for step, flags in enumerate([[], ["--base", tmp_path / "0.pack"]]):
+        values[20_000] = 1e6 + step
+        source = write(tmp_path / f"{step}", floats("f", "F32", *values))
+        run("pack", source, pack := tmp_path / f"{step}.pack", "--compress", *flags)
+        pack.read_bytes()
+        message = refusal(command, pack, tmp_path / "out", "--dtype=f16", f"--io={io}")
+        assert re.search(r"tensor 'model\.w': .*infinite", message)
+
+
 def verify(path, status=0):
     return run("verify", path, status=status).stdout.decode().replace(f"{path}", "PATH")
 
