@@ -256,8 +256,7 @@ static int fetch_changes(struct run *run, struct update **update, struct ckptfs_
 	return 0;
 }
 
-/* Reads what will be loaded in full. The page cache or the engine's keeps it, where there is room.
- */
+/* Reads what will be loaded in full. The page cache or the engine's keeps what has room. */
 static int check_others(struct run *run, struct ckptfs_error *err)
 {
 	struct ckptfs_load *load = run->load;

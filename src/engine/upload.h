@@ -51,8 +51,7 @@ upload_fn uploader_stage;
 /* Likewise from any source: `fill` carries out parts of the copy that are aimed at host memory. */
 int uploader_fill(struct uploader *uploader, const struct request *request, struct copy *copy,
 		  int (*fill)(void *arg, struct copy *part), void *arg, struct ckptfs_error *err);
-/* Moves to the older lane, and gives its LANE_SIZE bytes. 1 if they are pinned for `gpu`, else 0.
- */
+/* Moves to the older lane, and gives its LANE_SIZE bytes. 1 if they are pinned, else 0. */
 int uploader_take_lane(struct uploader *uploader, struct gpu *gpu, uint8_t **room,
 		       struct ckptfs_error *err);
 /* Queues a copy from a pinned frame in that room or the adopted block, if kernel_can_copy(). */

@@ -20,8 +20,7 @@
 /* The dtypes between which a move can cast. */
 enum move_type { MOVE_OTHER, MOVE_F32, MOVE_F16, MOVE_BF16 };
 
-/* A box of a frame's cells, with the outermost dimension first. Every cell is aligned to its size.
- */
+/* A box of a frame's cells, outermost dimension first. Every cell is aligned to its size. */
 struct gpu_move {
 	uint64_t to, to_strides[MOVE_DIMS];
 	uint16_t from, from_strides[MOVE_DIMS];
@@ -86,8 +85,7 @@ PORTABLE uint32_t move_cells(const struct gpu_move *move)
 	return (move->lasts[0] + 1U) * (move->lasts[1] + 1U) * (move->lasts[2] + 1U);
 }
 
-/* Advances `*to` from where the move's first cell goes, and returns the cell's place in the frame.
- */
+/* Advances `*to` from where the move's first cell goes. Returns the cell's place in the frame. */
 PORTABLE const uint8_t *move_find(const struct gpu_move *move, uint32_t cell, const uint8_t *frame,
 				  uint8_t **to)
 {

@@ -10,8 +10,7 @@
 struct launch {
 	unsigned frames, moves;
 	struct gpu_delivery delivery;
-	/* For frames that hold only changes: pinned room in which deliveries gather for `update`.
-	 */
+	/* For frames of only changes: pinned room in which deliveries gather for `update`. */
 	struct gpu_delivery *table;
 	unsigned gathered, capacity;
 };

@@ -1,5 +1,4 @@
-/* Copies one batch of a writer's sources into a tray, as frames that are coded where they can be.
- */
+/* Copies one batch of a writer's sources into a tray, as frames, coded where they can be. */
 #pragma once
 
 #include "codec/rank.h"

@@ -168,8 +168,7 @@ int ckptfs_writer_new_part(const char *folder, uint64_t save_id, uint32_t part, 
 				 folder, save_id);
 	if (rc == 0)
 		TRY(refuse_overtaken(folder, save_id, committed, err));
-	/* That takes the lock. A bucket does not fill up, so there the next commit is soon enough.
-	 */
+	/* That needs the lock. A bucket does not fill up, so it can wait for the next commit. */
 	if (opened.fd >= 0 && (rc == 0 || rc == -ENOENT))
 		drop_abandoned(&opened, save_id, part, rc == 0 ? &committed : NULL);
 	TRY(ckptfs_writer_new(path, flags, options, out, err));

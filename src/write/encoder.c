@@ -1,5 +1,7 @@
 #include "write/encoder.h"
 
+#include "codec/differ.h"
+
 void encoder_free(struct encoder *encoder)
 {
 	free(encoder->ranks);
@@ -7,8 +9,7 @@ void encoder_free(struct encoder *encoder)
 	planes_free(encoder->planes);
 }
 
-/* Nearly all exponents are among three, as in constant and sparse tensors, where zstd does better.
- */
+/* Nearly all exponents are among three, as in constant and sparse tensors, which suit zstd. */
 static bool is_monotonous(const struct rank_head *head)
 {
 	return head->asks[0] < head->count / 16;
@@ -17,15 +18,13 @@ static bool is_monotonous(const struct rank_head *head)
 /* No GPU decodes planes, and a processor is slow to, so they must save a further quarter. */
 static int try_planes(struct encoder *encoder, const struct draft *draft, struct stored_frame *best)
 {
-	const struct dtype *dtype = &dtypes[draft->dtype];
-	unsigned word = dtype->cell_size / (dtype->kind == DTYPE_COMPLEX ? 2 : 1);
 	const uint8_t *stored;
 	int length;
 
 	if (!encoder->planes && !(encoder->planes = planes_new()))
 		return -ENOMEM;
 	length = planes_encode(encoder->planes, draft->data, draft->size,
-			       word % 2 ? 1 : MIN(word, 4), &stored);
+			       changes_width_of(draft->dtype), &stored);
 	TRY(length);
 	if ((uint32_t)length <= best->length - best->length / 4)
 		*best = (struct stored_frame){ stored, length, PACK_PLANES };

@@ -1,5 +1,4 @@
-/* Chooses how each frame of a compressed pack is stored. The choice follows from its bytes alone.
- */
+/* Chooses how each frame of a compressed pack is stored, by its bytes alone. */
 #pragma once
 
 #include "codec/rank.h"
@@ -18,8 +17,7 @@ struct draft {
 	uint8_t *data; /* `size` bytes, which are zero after the first `used` */
 	uint32_t size, used;
 	enum ckptfs_dtype dtype;
-	/* A GPU has tried rank_encode() with this result, and `data` holds the frame if it is not
-	 * 0. */
+	/* What a GPU or a snapshot got from rank_encode(). Unless that is 0, `data` is coded. */
 	const uint32_t *ranked;
 };
 

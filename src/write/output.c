@@ -321,8 +321,7 @@ static bool has_size(const struct output *out, uint64_t size)
 	       !TEMP_FAILURE_RETRY(ftruncate(out->fd, (off_t)size));
 }
 
-/* A bucket may upload, and fail, only at close. Closing a duplicate does that and keeps the lock.
- */
+/* A mounted bucket may upload, and fail, only at close. Closing a duplicate keeps the lock. */
 static bool flushed(int fd)
 {
 	int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
