@@ -6,6 +6,7 @@ pages.py PAGE TEXT prints the first block of PAGE that contains TEXT, for a test
 
 import dataclasses
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -93,6 +94,18 @@ def snippet(page, text):
         if text in block.text:
             return block
     raise LookupError(f"no block of {page} contains {text!r}")
+
+
+def serve_commands(engine):
+    """The words of each command in the manual that starts that engine."""
+    return [
+        shlex.split(command.replace("\\\n", ""), comments=True)
+        for page in PAGES
+        for block in blocks(page)
+        if block.language == "sh" and f"{engine} serve " in block.text
+        for command, _ in block.commands()
+        if f"{engine} serve " in command
+    ]
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ def test_the_messages_that_a_page_quotes_exist(name):
 
 @pytest.mark.page("docs/serve.md")
 def test_serve(page):
-    page.omit(" serve ", because="each engine needs an environment of its own")
+    for engine in "vllm", "sglang":
+        page.omit(f"{engine} serve ", because=f"check_{engine}.py runs it, by serve_commands()")
     published = props.save_pretrained("published")
     props.publish("published", "Qwen/Qwen3-8B")
 
@@ -107,8 +108,8 @@ def test_a_savers_step_with_assets_can_be_served(tmp_path, monkeypatch):
 
 @pytest.mark.page("docs/sync.md")
 def test_sync(page):
-    page.take("collective_rpc")
-    page.take("update_weights_from_disk")
+    page.elsewhere("collective_rpc", "tests/engines/check_vllm.py")
+    page.elsewhere("update_weights_from_disk", "tests/engines/check_sglang.py")
     page.replace("/data/", "")
 
     page.run("ckptfs.Saver")

@@ -1,8 +1,12 @@
 """The real SGLang, on a CPU: with --load-format ckptfs it must hold and say the same."""
 
+import shlex
+
 import pytest
 from engines import kit, models
 from engines.kit import case, step
+
+from docs import pages
 
 # SGLang has no such model, or cannot build it without its kernels.
 LEFT_OUT = ("neox", "mamba2")
@@ -78,8 +82,11 @@ def test_a_delta_is_applied_in_place(results, zoo):
 
 def test_generated_tokens(smol, monkeypatch):
     hub, dcp, pack = smol
-    expected = kit.answers("sglang_generate.py", "auto", hub)
+    (command,) = map(shlex.join, pages.serve_commands("sglang"))
+    update = pages.snippet("docs/sync.md", "update_weights_from_disk").text
+    expected = kit.answers("sglang_generate.py", f"sglang serve --model-path {hub}")
     assert "Paris" in expected[0]
-    assert kit.answers("sglang_generate.py", "ckptfs", pack, hub) == expected * 2
+    ours = command.replace("Qwen/Qwen3-8B", pack), update.replace("run/step5", hub)
+    assert kit.answers("sglang_generate.py", *ours) == expected * 2
     monkeypatch.setenv("CKPTFS", "1")
-    assert kit.answers("sglang_generate.py", "auto", dcp) == expected
+    assert kit.answers("sglang_generate.py", f"sglang serve --model-path {dcp}") == expected

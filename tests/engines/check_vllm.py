@@ -1,10 +1,16 @@
 """The real vLLM, on a CPU: with --load-format ckptfs it must hold and say the same."""
 
+import os
+import shlex
+from unittest import mock
+
 import pytest
 from engines import kit, models
 from engines.kit import case, step
-from remote.servers import Server, files_of
+from remote.servers import Server, files_of, running_minio
 from support import mounted
+
+from docs import pages
 
 MODELS = [*models.PLAIN, *models.QUANTIZED]
 DRAFT = {"method": "draft_model", "num_speculative_tokens": 1}
@@ -44,14 +50,39 @@ RELOADS = {
 }
 RELOADS["reload step"]["ours"]["reload"] = "titan05-llama-step"
 
+# What the manual's commands name. A folder stands in for the hub id here.
+NAMED = {
+    "Qwen/Qwen3-8B": "llama",
+    "model.pack": "llama.pack",
+    "outputs/checkpoint/step-500": "titan05-llama-step",
+    "assets/hf/Llama-3.1-8B": "titan05-llama-assets",
+}
+COMMANDS = {
+    shlex.join(words): case("titan05-llama" if "step" in words[2] else "llama", cwd="manual")
+    | {"ours": {"command": words}}
+    for words in pages.serve_commands("vllm")
+}
+
 
 @pytest.fixture(scope="module")
-def results(zoo):
+def manual(zoo, tmp_path_factory):
+    for name, source in NAMED.items():
+        (link := zoo / "manual" / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(zoo / source)
+    with running_minio(tmp_path_factory.mktemp("minio")) as minio:
+        minio.client.create_bucket(Bucket="bucket")
+        minio.upload(zoo / "llama", "s3://bucket/model")
+        with mock.patch.dict(os.environ, minio.env):
+            yield
+
+
+@pytest.fixture(scope="module")
+def results(zoo, manual):
     web = Server(files_of(zoo))
     urls = {name: case("llama", f"{web.url}/{path}") for name, path in URLS.items()}
     halves = {f"{name} 2": case(name, **TP2) for name in MODELS}
     plan = [
-        (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | STEPS | urls),
+        (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | STEPS | COMMANDS | urls),
         (2, halves | SPLITS | SPLIT_STEPS | ONLINE | RELOADS | DELTA),
         (2, STAGES),
     ]
@@ -71,7 +102,7 @@ def test_architectures(results, zoo, name, ways):
         assert loaded < 1 / ways + 0.15 and eager < 0.01
 
 
-@pytest.mark.parametrize("name", SOURCES | URLS | STEPS | SPLIT_STEPS)
+@pytest.mark.parametrize("name", SOURCES | URLS | STEPS | SPLIT_STEPS | COMMANDS)
 def test_sources(results, name):
     kit.assert_same(results[name], ["loaded", "processed"])
 
@@ -108,7 +139,10 @@ def test_a_delta_is_applied_in_place(results, zoo):
 
 
 def test_generated_tokens(smol):
-    expected, hub, served, pack = kit.answers("vllm_generate.py", *smol)
+    command = shlex.join(pages.serve_commands("vllm")[0]).replace("Qwen/Qwen3-8B", smol[1])
+    reload = pages.snippet("docs/sync.md", "collective_rpc").text.replace("run/step5", smol[1])
+    expected, hub, served, pack = kit.answers("vllm_generate.py", smol[0], command, smol[2], reload)
+    assert pack.pop("reloaded") == expected["weights"]
     assert "Paris" in expected["text"]
     assert pack.pop("woken") == {"tokens": expected["tokens"][:1], "weights": expected["weights"]}
     assert hub == pack == expected and served == {"text": expected["text"]}

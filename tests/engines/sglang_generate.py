@@ -1,8 +1,9 @@
-"""Runs the whole engine: sglang_generate.py FORMAT MODEL [LATER_MODEL]"""
+"""Runs the whole engine: sglang_generate.py SERVE_COMMAND [UPDATE_CODE]"""
 
 import sglang_cpu  # noqa: F401  # isort: skip
 
 import json
+import shlex
 import sys
 
 SMALL = """--device cpu --host 127.0.0.1 --attention-backend torch_native --sampling-backend pytorch
@@ -21,14 +22,14 @@ if __name__ == "__main__":  # the workers import this file too
     from sglang.srt.server_args import prepare_server_args
 
     load_plugins()  # as `sglang serve` does before it parses
-    words = ["--load-format", sys.argv[1], "--model-path", sys.argv[2], *SMALL.split()]
+    words = [*shlex.split(sys.argv[1])[2:], *SMALL.split()]
     engine = sglang.Engine(server_args=prepare_server_args(words))
     try:
         complete(engine)
-        for later in sys.argv[3:]:
+        for update in sys.argv[2:]:
             while not engine.flush_cache().success:  # the answer can come before it is idle
                 pass
-            updated, message, *_ = engine.update_weights_from_disk(later)
+            updated, message, *_ = eval(update, {"engine": engine})
             assert updated, message
             complete(engine)
     finally:

@@ -2,6 +2,7 @@
 
 import vllm_cpu  # isort: skip
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -9,18 +10,28 @@ from ranks import digests, main, poison
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 128}
 SMALL |= {"enable_prefix_caching": False}
 
 
-def load(rank, store, source, reload=None, sleeps=True, **arguments):
-    config = EngineArgs(source, **SMALL, **arguments).create_engine_config()
+def parsed(command):
+    """The arguments that `vllm serve` makes of its words."""
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args(command[2:])
+    vars(args).update(SMALL, model=args.model_tag)
+    return EngineArgs.from_cli_args(args)
+
+
+def load(rank, store, source, command=None, reload=None, sleeps=True, **arguments):
+    given = parsed(command) if command else EngineArgs(source, **SMALL, **arguments)
+    config = given.create_engine_config()
     model_config, parallel = config.model_config, config.parallel_config
     if config.speculative_config:
         model_config = config.speculative_config.draft_model_config
@@ -60,11 +71,12 @@ def load(rank, store, source, reload=None, sleeps=True, **arguments):
         return result
 
 
-def attempt(rank, store, theirs, ours, **shared):
-    return {
-        "theirs": load(rank, store, **shared | theirs),
-        "ours": load(rank, store, load_format="ckptfs", **shared | ours),
-    }
+def attempt(rank, store, theirs, ours, cwd=".", **shared):
+    with contextlib.chdir(cwd):
+        return {
+            "theirs": load(rank, store, **shared | theirs),
+            "ours": load(rank, store, load_format="ckptfs", **shared | ours),
+        }
 
 
 main(attempt)

@@ -1,4 +1,7 @@
-"""Runs the whole engine, its Triton kernels interpreted: vllm_generate.py HUB_ID DCP PACK"""
+"""Runs the whole engine, its Triton kernels interpreted.
+
+vllm_generate.py HUB_ID SERVE_COMMAND PACK RELOAD_CODE
+"""
 
 import os
 
@@ -8,6 +11,7 @@ import vllm_cpu  # isort: skip
 
 import json
 import multiprocessing
+import shlex
 import sys
 import tempfile
 
@@ -25,7 +29,12 @@ SMALL |= {"compilation_config": {"custom_ops": ["none"]}}
 SMALL |= {"kernel_config": {"enable_jit_warmup": False}}
 
 
-def offline(load_format, source, wakes=False):
+def erase(llm):
+    """To what a deep sleep leaves."""
+    llm.apply_model(lambda model: [it.data.zero_() for it in model.parameters()] and None)
+
+
+def offline(load_format, source, reload=None):
     plain = {"enforce_eager": True, "enable_prefix_caching": False}
     llm = vllm.LLM(source, load_format=load_format, **plain, **SMALL)
 
@@ -35,22 +44,26 @@ def offline(load_format, source, wakes=False):
 
     answer = {"tokens": complete(2), "weights": llm.apply_model(digests)}
     answer["text"] = llm.get_tokenizer().decode(answer["tokens"])
-    if wakes:  # to what a deep sleep leaves
-        llm.apply_model(lambda model: [it.data.zero_() for it in model.parameters()] and None)
+    if reload:
+        erase(llm)
         llm.collective_rpc("reload_weights")
         answer["woken"] = {"tokens": complete(1), "weights": llm.apply_model(digests)}
+        erase(llm)
+        exec(reload, {"llm": llm})
+        answer["reloaded"] = llm.apply_model(digests)
     return answer
 
 
-def served(source):
+def served(command):
+    words = shlex.split(command)
     with tempfile.TemporaryDirectory() as folder:
-        sys.argv = ["vllm", "serve", source, "--load-format", "ckptfs", "--uds", f"{folder}/socket"]
+        sys.argv = [*words, "--uds", f"{folder}/socket"]
         sys.argv += ["--enforce-eager", "--no-enable-prefix-caching"]
         for key, value in SMALL.items():
             sys.argv += [f"--{key.replace('_', '-')}", json.dumps(value).strip('"')]
         (server := multiprocessing.Process(target=main)).start()
         client = httpx2.Client(transport=httpx2.HTTPTransport(uds=f"{folder}/socket"), timeout=None)
-        request = {"model": source, "prompt": PROMPT, "max_tokens": 2, "temperature": 0}
+        request = {"model": words[2], "prompt": PROMPT, "max_tokens": 2, "temperature": 0}
         try:
             while server.is_alive():
                 try:
@@ -69,10 +82,10 @@ type(vllm_cpu.current_platform).get_attn_backend_cls = classmethod(lambda *_, **
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 
 if __name__ == "__main__":  # the server's engine imports this file too
-    hub, step, pack = sys.argv[1:]
+    hub, command, pack, reload = sys.argv[1:]
     for calls in (
         [(offline, "auto", hub), (offline, "ckptfs", hub)],
-        [(served, step), (offline, "ckptfs", pack, True)],
+        [(served, command), (offline, "ckptfs", pack, reload)],
     ):
         for answer in side_by_side(lambda function, *args: function(*args), calls):
             print("answer", json.dumps(answer))
