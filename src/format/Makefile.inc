@@ -3,6 +3,8 @@ libcore_la_SOURCES += \
 	src/format/audit.h \
 	src/format/compare.c \
 	src/format/compare.h \
+	src/format/entries.c \
+	src/format/entries.h \
 	src/format/faults.c \
 	src/format/faults.h \
 	src/format/folder.c \

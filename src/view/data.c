@@ -1,11 +1,12 @@
 /* The file through which the library reads a mount. format/mount.h has the layout. */
-#include "catalog/nesting.h"
+#include "format/entries.h"
 #include "view/segments.h"
 #include "view/view.h"
 
 struct writer {
 	struct view *view;
-	uint64_t *offsets;    /* by tensor */
+	struct entry_writer index;
+	uint64_t *offsets;    /* by tensor: where the bytes before its chunks end */
 	struct table origins; /* from a name to its number plus 1 */
 };
 
@@ -16,101 +17,78 @@ static void writer_free(struct writer *writer)
 	table_free(&writer->origins);
 }
 
-static void put_number(struct view *view, uint64_t number)
-{
-	uint8_t bytes[10];
-	size_t len = 0;
-
-	for (; number >= 0x80; number >>= 7)
-		bytes[len++] = (uint8_t)(number | 0x80);
-	bytes[len++] = (uint8_t)number;
-	buf_add(&view->head, bytes, len);
-}
-
-static void put_string(struct view *view, const char *text, size_t len)
-{
-	put_number(view, len);
-	buf_add(&view->head, text, len);
-}
-
 static int put_origin(struct writer *writer, const char *origin, struct ckptfs_error *err)
 {
 	size_t len = strlen(origin), count = writer->origins.count;
 	uintptr_t known = (uintptr_t)table_get(&writer->origins, origin, len);
 
-	put_number(writer->view, known ? known - 1 : count);
+	entries_put_count(writer->index, known ? known - 1 : count);
 	if (known)
 		return 0;
-	put_string(writer->view, origin, len);
+	entries_put_string(writer->index, origin, len);
 	if (table_put(&writer->origins, origin, len, (void *)(count + 1)))
 		return error_no_memory(err);
 	return 0;
 }
 
-static int put_chunk(struct writer *writer, const struct tensor *tensor, const struct chunk *chunk,
-		     struct ckptfs_error *err)
+/* A large chunk starts on a page, so that reading it touches none of its predecessor's. */
+static uint64_t chunk_offset(uint64_t previous_end, uint64_t size)
 {
-	uint64_t size = dtype_bytes(tensor->dtype, box_volume(tensor->ndim, chunk->size));
-	struct view *view = writer->view;
-
-	for (int d = 0; d < tensor->ndim; d++) {
-		put_number(view, (uint64_t)chunk->start[d]);
-		put_number(view, (uint64_t)chunk->size[d]);
-	}
-	TRY(put_origin(writer, chunk->origin, err));
-	if (tensor->tied_to != tensor)
-		return 0;
-	view->body_size = mount_chunk_offset(view->body_size, size);
-	return view_add_box(view, tensor, chunk->start, chunk->size, err);
+	return size >= 16 * IO_ALIGN ? round_up(previous_end, IO_ALIGN) : previous_end;
 }
 
+/* A tied tensor's chunks lie where those of the first one do. */
 static int put_tensor(struct writer *writer, const struct tensor *tensor, struct ckptfs_error *err)
 {
 	struct view *view = writer->view;
+	uint64_t end;
 
-	put_string(view, tensor->name, tensor->name_len);
-	put_number(view, tensor->dtype);
-	put_number(view, (uint64_t)tensor->ndim);
-	for (int d = 0; d < tensor->ndim; d++)
-		put_number(view, (uint64_t)tensor->shape[d]);
 	writer->offsets[tensor->index] = view->body_size;
-	put_number(view, writer->offsets[tensor->tied_to->index]);
-	put_number(view, tensor->chunks.count);
-	for (size_t i = 0; i < tensor->chunks.count; i++)
-		TRY(put_chunk(writer, tensor, &tensor->chunks.items[i], err));
+	end = writer->offsets[tensor->tied_to->index];
+	entries_put_tensor(writer->index, tensor);
+	for (size_t i = 0; i < tensor->chunks.count; i++) {
+		const struct chunk *chunk = &tensor->chunks.items[i];
+		uint64_t size = dtype_bytes(tensor->dtype, box_volume(tensor->ndim, chunk->size));
+		uint64_t offset = chunk_offset(end, size);
+
+		end = offset + size;
+		entries_put_chunk(writer->index, tensor, chunk, offset);
+		TRY(put_origin(writer, chunk->origin, err));
+		if (tensor->tied_to != tensor)
+			continue;
+		view->body_size = offset;
+		TRY(view_add_box(view, tensor, chunk->start, chunk->size, err));
+	}
 	return 0;
 }
 
-static int put_bytes(struct view *view, const struct bytes *bytes, struct ckptfs_error *err)
+static int put_bytes(const struct writer *writer, const struct bytes *bytes,
+		     struct ckptfs_error *err)
 {
-	if (!bytes_exist(bytes)) {
-		put_number(view, 0);
-		return 0;
-	}
-	put_number(view, bytes->size + 1);
-	put_number(view, view->body_size);
-	return view_add_bytes(view, bytes, err);
+	entries_put_range(writer->index,
+			  bytes_exist(bytes) ? writer->view->body_size : RANGE_ABSENT, bytes->size);
+	return bytes_exist(bytes) ? view_add_bytes(writer->view, bytes, err) : 0;
 }
 
-static int put_values_and_assets(struct view *view, const struct catalog *catalog,
+static int put_values_and_assets(const struct writer *writer, const struct catalog *catalog,
 				 struct ckptfs_error *err)
 {
 	/* Off the last tensor's page, so that its damage does not hide them. */
-	view->body_size = round_up(view->body_size, IO_ALIGN);
-	put_number(view, catalog->values.count);
+	writer->view->body_size = round_up(writer->view->body_size, IO_ALIGN);
+	entries_put_count(writer->index, catalog->values.count);
 	for (size_t i = 0; i < catalog->values.count; i++) {
 		const struct value *value = catalog->values.items[i];
 
-		put_string(view, value->name, value->name_len);
-		TRY(put_bytes(view, &value->text, err));
-		TRY(put_bytes(view, &value->blob, err));
+		entries_put_string(writer->index, value->name, value->name_len);
+		TRY(put_bytes(writer, &value->text, err));
+		TRY(put_bytes(writer, &value->blob, err));
 	}
-	put_number(view, catalog->assets.count);
+	entries_put_count(writer->index, catalog->assets.count);
 	for (size_t i = 0; i < catalog->assets.count; i++) {
 		const struct asset *asset = catalog->assets.items[i];
 
-		put_string(view, asset->name, strlen(asset->name));
-		TRY(put_bytes(view, &asset->bytes, err));
+		entries_put_string(writer->index, asset->name, strlen(asset->name));
+		TRY(put_bytes(writer, &asset->bytes, err));
 	}
 	return 0;
 }
@@ -131,14 +109,15 @@ int view_data(const struct catalog *catalog, struct view **out, struct ckptfs_er
 		return error_no_memory(err);
 	view->no_read_ahead = true;
 	buf_extend(&view->head, sizeof(header));
-	put_string(view, catalog->format, strlen(catalog->format));
-	put_number(view, catalog->tensors.count);
+	writer.index = (struct entry_writer){ &view->head, .is_compact = true };
+	entries_put_string(writer.index, catalog->format, strlen(catalog->format));
+	entries_put_count(writer.index, catalog->tensors.count);
 	for (size_t i = 0; i < catalog->tensors.count; i++)
 		TRY(put_tensor(&writer, catalog->tensors.items[i], err));
-	TRY(put_values_and_assets(view, catalog, err));
+	TRY(put_values_and_assets(&writer, catalog, err));
 	nestings_put(&nestings, catalog);
 	TRY(buf_check(&nestings, err));
-	put_string(view, nestings.data ?: "", nestings.len);
+	entries_put_string(writer.index, nestings.data ?: "", nestings.len);
 	view_pad_head(view, '\0', IO_ALIGN);
 	TRY(buf_check(&view->head, err));
 	header.body = view->head.len;

@@ -187,7 +187,7 @@ static int add_bytes(struct ckptfs_writer *writer, const struct catalog *catalog
 {
 	struct origin origin = { .catalog = catalog, .tensor = bytes->stored };
 
-	range[0] = PACK_ABSENT;
+	range[0] = RANGE_ABSENT;
 	range[1] = bytes->size;
 	if (!bytes_exist(bytes))
 		return 0;

@@ -1,7 +1,7 @@
 /* The part of a pack's index that lists its tensors, values and assets. */
 #pragma once
 
-#include "catalog/build.h"
+#include "format/entries.h"
 #include "format/pack/frames.h"
 
 /* Adds them to the catalog, joining those that other packs of the save have added. */

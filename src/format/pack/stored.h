@@ -18,7 +18,6 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "these structs are the
 #define PACK_COMMIT_NAME "pack.commit"
 
 #define PACK_FRAME_SIZE ((uint64_t)FRAME_SIZE)
-#define PACK_ABSENT UINT64_MAX /* as the offset of a value's text or blob */
 #define PACK_MAX_INDEX_SIZE (4 * GIB)
 #define PACK_MAX_DATA_SIZE (8192 * GIB)
 #define PACK_MAX_PARTS (1U << 20)
