@@ -34,6 +34,8 @@ libcore_la_SOURCES += \
 	src/format/ranks.c \
 	src/format/ranks.h \
 	src/format/reader.h \
+	src/format/settle.c \
+	src/format/settle.h \
 	src/format/survey.c \
 	src/format/survey.h \
 	src/format/table.c \

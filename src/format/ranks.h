@@ -10,6 +10,21 @@
 /* Of an item up to this size, all is fetched ahead of a comparison; of a larger one, the end. */
 #define SMALL_ITEM (64 * KIB)
 
+/* What a later rank has of a tensor or else of a value. */
+struct repeat {
+	struct tensor *tensor;
+	struct value *value;
+	unsigned long rank;
+	size_t first, end; /* the tensor's chunks */
+	struct item blob;  /* the value's; without a store, it is the lowest rank's */
+};
+
+/* Where a rank's new entries and its repeats begin. */
+struct turn {
+	unsigned long rank;
+	size_t tensors, values, repeats;
+};
+
 struct ranks {
 	struct catalog *catalog;
 	unsigned long rank; /* whose entries are being added */
@@ -18,7 +33,7 @@ struct ranks {
 		     const struct chunk *own, struct ckptfs_error *err);
 	struct comparer comparer; /* for `match` */
 	struct table memo;	  /* likewise */
-	/* private */
+	/* for format/settle.h */
 	ARRAY(struct repeat) repeats;
 	ARRAY(struct turn) turns;
 	struct table differing;
@@ -40,5 +55,9 @@ int ranks_add_value(struct ranks *ranks, struct catalog *catalog, const char *wh
 int ranks_repeat_value(struct ranks *ranks, struct value *value, const struct item *blob,
 		       struct ckptfs_error *err);
 
-/* Compares the copies after the last rank, and parts those that differ. */
-int ranks_settle(struct ranks *ranks, struct ckptfs_error *err);
+/* After the last rank: compares the copies, and ends the turns with one that only marks the end. */
+int ranks_compare(struct ranks *ranks, struct ckptfs_error *err);
+bool ranks_differ(const struct ranks *ranks, const char *name, size_t len);
+/* Appends NAME@rankN. */
+int name_after_rank(struct buf *own, const char *name, size_t len, unsigned long rank,
+		    struct ckptfs_error *err);

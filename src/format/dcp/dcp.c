@@ -8,6 +8,7 @@
 #include "format/folder.h"
 #include "format/foreign.h"
 #include "format/overwrite.h"
+#include "format/settle.h"
 
 /* Where Megatron and Lightning keep what is not sharded, such as the step and the arguments. */
 static const char *const side_files[] = { "common.pt", "meta.pt" };

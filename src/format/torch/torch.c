@@ -1,9 +1,8 @@
 /* torch.save: one file, shards with an index, or a file for each rank. */
 #include <fnmatch.h>
 
-#include "format/compare.h"
 #include "format/folder.h"
-#include "format/ranks.h"
+#include "format/settle.h"
 #include "format/torch/entries.h"
 #include "format/torch/file.h"
 #include "format/torch/verify.h"

@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/store/net/attempt.c \
+	src/store/net/attempt.h \
 	src/store/net/aws.h \
 	src/store/net/cached.c \
 	src/store/net/cached.h \
@@ -18,6 +20,7 @@ libcore_la_SOURCES += \
 	src/store/net/probe.c \
 	src/store/net/probe.h \
 	src/store/net/profiles.c \
+	src/store/net/providers.c \
 	src/store/net/remote.h \
 	src/store/net/reply.c \
 	src/store/net/reply.h \

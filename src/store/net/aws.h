@@ -28,7 +28,12 @@ const char *aws_region(const struct aws_profiles *profiles);
 bool aws_add_endpoint(const struct aws_profiles *profiles, const char *service, const char *region,
 		      struct buf *url);
 
-/* Temporary ones are kept, and renewed before they expire. */
+/* 1 if the environment has keys, which come before any others; else 0. */
+int aws_environment_credentials(struct aws_credentials *out, struct ckptfs_error *err);
+/* Asks the other providers in turn. It leaves `out` empty if none has any. */
+int aws_ask_providers(const struct aws_profiles *profiles, struct aws_credentials *out,
+		      struct ckptfs_error *err);
+/* Those two. Temporary ones are kept, and renewed before they expire. */
 int aws_find_credentials(const struct aws_profiles *profiles, struct aws_credentials *out,
 			 struct ckptfs_error *err);
 /* For when a server calls them expired: those found before the last second are found anew. */
