@@ -7,14 +7,13 @@
 
 struct table_entry {
 	const void *key;
-	size_t len;
-	uint64_t hash;
-	const void *value; /* NULL in a free entry */
+	uint32_t len, hash; /* small entries make a large table quicker to fill */
+	const void *value;  /* NULL in a free entry */
 };
 
 /* The entry that has the key, or the free one where it belongs. */
 static struct table_entry *find(const struct table *table, const void *key, size_t len,
-				uint64_t hash)
+				uint32_t hash)
 {
 	for (size_t at = hash;; at++) {
 		struct table_entry *entry = &table->entries[at & (table->capacity - 1)];
@@ -25,9 +24,14 @@ static struct table_entry *find(const struct table *table, const void *key, size
 	}
 }
 
+/* For a key that the table does not have. */
 static void insert(struct table *table, struct table_entry entry)
 {
-	*find(table, entry.key, entry.len, entry.hash) = entry;
+	size_t at = entry.hash;
+
+	while (table->entries[at & (table->capacity - 1)].value)
+		at++;
+	table->entries[at & (table->capacity - 1)] = entry;
 }
 
 static int grow(struct table *table)
@@ -52,9 +56,11 @@ void *table_get(const struct table *table, const void *key, size_t len)
 
 int table_put(struct table *table, const void *key, size_t len, const void *value)
 {
-	uint64_t hash = XXH3_64bits(key, len);
+	uint32_t hash = XXH3_64bits(key, len);
 	struct table_entry *entry;
 
+	if (len > UINT32_MAX)
+		return -ENOMEM;
 	if (table->count * 2 >= table->capacity)
 		TRY(grow(table));
 	entry = find(table, key, len, hash);
