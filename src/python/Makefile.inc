@@ -6,13 +6,13 @@ python_modules = \
 	src/python/ckptfs/_builder.py \
 	src/python/ckptfs/_checkpoint.py \
 	src/python/ckptfs/_core.pyi \
+	src/python/ckptfs/_custom.py \
 	src/python/ckptfs/_deferred.py \
 	src/python/ckptfs/_diffusers.py \
 	src/python/ckptfs/_division.py \
 	src/python/ckptfs/_engine.py \
 	src/python/ckptfs/_flatten.py \
 	src/python/ckptfs/_group.py \
-	src/python/ckptfs/_hooked.py \
 	src/python/ckptfs/_hooks.py \
 	src/python/ckptfs/_keys.py \
 	src/python/ckptfs/_load.py \
@@ -28,6 +28,7 @@ python_modules = \
 	src/python/ckptfs/_queue.py \
 	src/python/ckptfs/_ranks.py \
 	src/python/ckptfs/_replay.py \
+	src/python/ckptfs/_report.py \
 	src/python/ckptfs/_save.py \
 	src/python/ckptfs/_saved_pretrained.py \
 	src/python/ckptfs/_saver.py \

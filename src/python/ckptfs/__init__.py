@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._batch import Report
 from ._checkpoint import Checkpoint, LazyTensor, open
 from ._core import VERSION as __version__  # noqa: F401
 from ._load import Filling, fill, load
 from ._load_into import LoadResult, load_into
 from ._pretrained import from_pretrained
+from ._report import Report
 from ._save import save
 from ._saver import Saver
 from ._stream import Stream, stream

@@ -23,10 +23,11 @@ import torch.distributed as dist
 from . import _core
 from ._arguments import Callback, Dims
 from ._arrays import F4, Allocator, dtype_code, torch_dtype
-from ._batch import Batch, Report, Request, Tally
+from ._batch import Batch, Request
 from ._checkpoint import Checkpoint
 from ._division import Box, Key, Piece, Wanted, Window, divide
 from ._peers import Failure
+from ._report import Report, Tally
 
 READ_AHEAD = 3  # windows
 U8 = _core.dtype_parse("U8")

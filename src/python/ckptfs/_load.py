@@ -9,8 +9,9 @@ from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 from . import _core
 from ._arguments import Callback, Options, Path, Progress, as_callback
 from ._arrays import Allocator, Framework
-from ._batch import Batch, Report, Tally
+from ._batch import Batch
 from ._checkpoint import Checkpoint, LazyTensor, opened
+from ._report import Report, Tally
 
 # Device memory is slow to allocate, so each batch loads while the next, larger one is allocated.
 FIRST_BATCH = 256 << 20

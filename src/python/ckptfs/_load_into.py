@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Unpack
 from . import _modules
 from ._arguments import Options, Path, Progress, as_callback
 from ._arrays import instance_of, is_array, is_stateful, is_torch, memory_of
-from ._batch import Report
 from ._builder import Builder, arrays_in, is_optimizer_state
 from ._checkpoint import Checkpoint, opened
-from ._hooked import Hooked
+from ._custom import CustomLoad
 from ._marks import MarkedBatch, Marks
 from ._modules import is_lazy
+from ._report import Report
 from ._shards import is_sharded
 from ._stored import Stored, device_for, listed
 from ._values import rebuilt
@@ -49,11 +49,11 @@ class Loader:
         self.undo = undo
         self.fresh: list[Fill] = []  # of new arrays, which can be filled at any time
         self.fills: list[Fill] = []  # those that follow the other steps so far
-        self.steps: list[list[Fill] | Hooked | Callable[[], object]] = [self.fills]
+        self.steps: list[list[Fill] | CustomLoad | Callable[[], object]] = [self.fills]
         self.updates: list[Callable[[], object]] = []  # of dicts and lists, which come last
         self.absent: list[tuple[str, Any]] = []  # arrays whose names are not stored
 
-    def then(self, step: Hooked | Callable[[], object]) -> None:
+    def then(self, step: CustomLoad | Callable[[], object]) -> None:
         self.fills = []
         self.steps += step, self.fills
 
@@ -173,8 +173,8 @@ class Loader:
         if is_plain and not (absent and _modules.loading_code(module)):
             self.visit_plain(prefix, state, entries, absent)
         else:
-            self.then(hooked := Hooked(stored, prefix, module, state, entries))
-            self.fresh += hooked.fills
+            self.then(custom := CustomLoad(stored, prefix, module, state, entries))
+            self.fresh += custom.fills
 
     def share_ties(self, state: dict[str, Any], entries: dict[str, str | Source]) -> list[str]:
         """Savers often keep one name of a tied weight. Returns the keys that stay absent."""
@@ -225,16 +225,16 @@ class Loader:
             self.stored.missing += [name for name, it in self.absent if memory_of(it) not in filled]
 
     def write(self, writes: Writes, follows: bool) -> None:
-        hooked = [it for it in self.steps if isinstance(it, Hooked)]
-        if not hooked:  # one plan is faster than two
+        custom = [it for it in self.steps if isinstance(it, CustomLoad)]
+        if not custom:  # one plan is faster than two
             self.steps[0][:0], self.fresh = self.fresh, []  # type: ignore[index]
-        steps, is_risky = [it for it in self.steps if it != []], any(it.may_fail for it in hooked)
+        steps, is_risky = [it for it in self.steps if it != []], any(it.may_fail for it in custom)
         if is_risky:  # what an object does with its state cannot be undone
             steps.sort(key=callable)
         batches = {id(it): writes.plan(it) for it in steps if isinstance(it, list)}
         for batch in batches.values():
             batch.check(alone=len(steps) == 1)
-        for it in hooked:  # its copies are not all checked together with the first write
+        for it in custom:  # its copies are not all checked together with the first write
             if follows and (it.exposure.awaited or len(steps) > 1):
                 with writes.plan(it.expected) as batch:
                     batch.check(alone=False)
@@ -244,14 +244,14 @@ class Loader:
         at_risk: list[Any] = []
         if is_risky:
             at_risk += [it for step in steps if isinstance(step, list) for _, it in step]
-            for module in (it.module for it in hooked):
+            for module in (it.module for it in custom):
                 at_risk += [it for _, it in _modules.tensors_of(module)]
                 _modules.back_up_attributes(module, self.undo)
         before_writing = functools.cache(lambda: _modules.back_up_values(at_risk, self.undo))
         for step in steps:
             if isinstance(step, list):
                 writes.pending.append(batches[id(step)])
-            elif isinstance(step, Hooked):
+            elif isinstance(step, CustomLoad):
                 step.load(writes, before_writing)
             else:
                 writes.flush()

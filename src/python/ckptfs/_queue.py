@@ -14,7 +14,8 @@ import torch
 from . import _core
 from ._arguments import Dims
 from ._arrays import dtype_code, hold, holds_its_values, in_values
-from ._batch import Report, Tally, raw_stream, wait_for_pinned
+from ._batch import raw_stream, wait_for_pinned
+from ._report import Report, Tally
 
 # Two batches keep the workers busy. While both run, the next one grows.
 MOST_RUNNING = 2
@@ -31,7 +32,7 @@ View: TypeAlias = tuple[Dims, Dims, int, torch.dtype]
 Box: TypeAlias = tuple[Dims, Dims, Dims]  # the start, the size, and the target's strides in bytes
 
 
-class Stored(NamedTuple):
+class Leaf(NamedTuple):
     """A checkpoint's tensor, as PyTorch would hold it."""
 
     shape: Dims
@@ -46,10 +47,10 @@ class Joined(NamedTuple):
     shape: Dims
     dtype: torch.dtype
     dim: int
-    parts: list[tuple[Stored | Joined, View]]
+    parts: list[tuple[Leaf | Joined, View]]
 
 
-Node: TypeAlias = Stored | Joined
+Node: TypeAlias = Leaf | Joined
 
 
 @functools.lru_cache(4096)
@@ -173,7 +174,7 @@ class Queue:
         if route.box is None:
             pieces = target.as_strided(view[0], route.strides)
             return not route.nbytes or self._put_pieces(pieces, node, view)
-        if type(node) is Stored:
+        if type(node) is Leaf:
             return self._add(target, node, route)
         assert type(node) is Joined
         return view[3] is node.dtype and self._put_parts(target, node, *route.box)
@@ -221,7 +222,7 @@ class Queue:
                 self.copy(piece, part, (tuple(piece.shape), strides, offset, dtype))
         return True
 
-    def _add(self, target: torch.Tensor, node: Stored, route: Route) -> bool:
+    def _add(self, target: torch.Tensor, node: Leaf, route: Route) -> bool:
         (storage, address, capacity), device = hold(target), target.get_device()
         _, request, shape, strides, width, cast, nbytes = route
         with self._lock:

@@ -3,6 +3,9 @@
 A stand-in is a real tensor whose pages are untouched, so only PyTorch's own code may get one. If it
 is only copied to a parameter, the copy joins one load that goes straight there. Any other use reads
 it first. The copies so far are finished before any use of another tensor, and before foreign code.
+
+A Recorder would not do here. Its tensors are of a class of their own and its loads start at once,
+whereas load_into() writes nothing until all is checked, and may share its loads with a group.
 """
 
 from __future__ import annotations

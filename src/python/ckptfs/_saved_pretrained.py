@@ -14,10 +14,11 @@ import torch
 from . import _core
 from ._arguments import Dims
 from ._arrays import dtype_code, instance_of
-from ._batch import Batch, Report
+from ._batch import Batch
 from ._checkpoint import Checkpoint, LazyTensor
 from ._hooks import hooked, unfit
 from ._modules import COMPILED
+from ._report import Report
 from ._shards import local_pieces
 from ._transformers import CORE, DROP_IGNORED, MODELING, library, on_meta
 from ._writes import Source

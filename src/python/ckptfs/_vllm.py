@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _engine
-from ._batch import Report
 from ._hooks import hooked, require
 from ._plugins import VLLM_CONFIGS
+from ._report import Report
 
 MODULE = "vllm.model_executor.model_loader.default_loader"
 SAFETENSORS = f"{MODULE}:safetensors_weights_iterator(hf_weights_files, safetensors_load_strategy)"

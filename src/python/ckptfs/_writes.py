@@ -8,8 +8,9 @@ from typing import Any, Protocol, TypeAlias
 
 from ._arguments import Callback, Dims
 from ._arrays import dtype_code, holds_its_values, loaded_plain_types
-from ._batch import Batch, Tally
+from ._batch import Batch
 from ._checkpoint import Checkpoint
+from ._report import Tally
 from ._shards import is_sharded
 
 

@@ -18,11 +18,11 @@ import torch
 from . import _core, _watch
 from ._arguments import Dims
 from ._arrays import HUGE_PAGE, as_torch, plain_types
-from ._batch import Report
 from ._checkpoint import Checkpoint, LazyTensor
 from ._deferred import Cell, Deferred, Session, aten, local, make, unobserved
 from ._hooks import hooked
-from ._queue import MAX_DIMS, Queue, Stored, View, over, whole_view
+from ._queue import MAX_DIMS, Leaf, Queue, View, over, whole_view
+from ._report import Report
 
 __all__ = ["Deferred", "Recorder"]
 
@@ -81,7 +81,7 @@ class Recorder:
         code, shape, _, _ = _core.tensor_info(handle, lazy._index)
         if (view := layout_of(code, shape)) is None:
             return lazy.torch()
-        whole = make(Cell(self._session, Stored(view[0], view[3], handle, lazy._index)), view)
+        whole = make(Cell(self._session, Leaf(view[0], view[3], handle, lazy._index)), view)
         if lazy._size == shape and len(lazy._axes) == len(shape):
             return whole
         start, size = (as_torch(lazy.name, code, it)[1] for it in (lazy._start, lazy._size))
@@ -104,14 +104,14 @@ class Recorder:
             for name, (code, shape, nbytes, _) in zip(names, infos, strict=True):
                 if nbytes <= TINY and (view := layout_of(code, shape)):
                     tiny[name] = torch.empty(view[0], dtype=view[3], device="cpu")
-                    helper.copy(tiny[name], Stored(view[0], view[3], handle, indexes[name]), view)
+                    helper.copy(tiny[name], Leaf(view[0], view[3], handle, indexes[name]), view)
             helper.wait()
             self._tiny_bytes += sum(it.nbytes for it in tiny.values())
         for name, (code, shape, _, _) in zip(names, infos, strict=True):
             if name in tiny:
                 tensor = tiny.pop(name)
             elif view := layout_of(code, shape):
-                tensor = make(Cell(session, Stored(view[0], view[3], handle, indexes[name])), view)
+                tensor = make(Cell(session, Leaf(view[0], view[3], handle, indexes[name])), view)
                 self._offered.append(name)
             else:
                 tensor = checkpoint[name].torch()

@@ -179,6 +179,15 @@ static PyObject *cast_dtypes(PyObject *Py_UNUSED(module), PyObject *args)
 	return PyBytes_FromStringAndSize(codes, (Py_ssize_t)catalog->tensors.count);
 }
 
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	unsigned long long address, size, seed;
+
+	if (!PyArg_ParseTuple(args, "KKK", &address, &size, &seed))
+		return NULL;
+	return PyLong_FromUnsignedLongLong(pack_checksum(as_pointer(address), size, seed));
+}
+
 PyMethodDef saving_functions[] = {
 	{ "staging_new", staging_new, METH_VARARGS, NULL },
 	{ "staging_size", staging_size, METH_O, NULL },
@@ -186,5 +195,6 @@ PyMethodDef saving_functions[] = {
 	{ "writing_finish", writing_finish, METH_VARARGS, NULL },
 	{ "writing_cancel", writing_cancel, METH_O, NULL },
 	{ "cast_dtypes", cast_dtypes, METH_VARARGS, NULL },
+	{ "checksum", checksum, METH_VARARGS, NULL },
 	{ 0 },
 };

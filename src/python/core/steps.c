@@ -204,15 +204,6 @@ static PyObject *folder_close(PyObject *Py_UNUSED(module), PyObject *capsule)
 	Py_RETURN_NONE;
 }
 
-static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
-{
-	unsigned long long address, size, seed;
-
-	if (!PyArg_ParseTuple(args, "KKK", &address, &size, &seed))
-		return NULL;
-	return PyLong_FromUnsignedLongLong(pack_checksum(as_pointer(address), size, seed));
-}
-
 PyMethodDef step_functions[] = {
 	{ "join", join, METH_VARARGS, NULL },
 	{ "list_folder", list_folder, METH_VARARGS, NULL },
@@ -225,6 +216,5 @@ PyMethodDef step_functions[] = {
 	{ "folder_open", folder_open, METH_VARARGS, NULL },
 	{ "folder_publish", folder_publish, METH_O, NULL },
 	{ "folder_close", folder_close, METH_O, NULL },
-	{ "checksum", checksum, METH_VARARGS, NULL },
 	{ 0 },
 };

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._replay import Replay
 
 
-class Hooked:
+class CustomLoad:
     """The state dict that a module is to get. `fills` must have run before load()."""
 
     def __init__(
