@@ -148,3 +148,12 @@ def test_a_real_model_from_the_hub(monkeypatch, tmp_path):
     theirs = transformers.AutoModel.from_pretrained(name, cache_dir=tmp_path / "theirs")
     tokens = torch.tensor([[101, 7592, 2088, 102]])
     assert torch.equal(ours(tokens).last_hidden_state, theirs(tokens).last_hidden_state)
+
+
+def test_save_refuses_the_name_of_a_folder(minio, s3, tmp_path):
+    import ckptfs
+
+    for parent in s3, tmp_path:
+        with pytest.raises(IsADirectoryError, match="new/: names a folder"):
+            ckptfs.save({"step": 1}, f"{parent}/new/")
+    assert not minio.keys(s3) and not (tmp_path / "new").exists()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from typing import Any, Unpack
@@ -73,7 +74,11 @@ def save(
     A name that ends in .safetensors gets that format instead. Missing folders are made. Whatever
     had that path is replaced only when the file is complete and synced.
     """
-    path = _core.clean_path(os.fsencode(path))
+    given = os.fsencode(path)
+    path = _core.clean_path(given)
+    if given.endswith(b"/"):  # which a clean URL has lost
+        cause = "names a folder, and the output is a file"
+        raise IsADirectoryError(errno.EISDIR, f"{path.rstrip('/')}/: {cause}")
     safetensors = path.lower().endswith(".safetensors")
     if safetensors and (compress or options.get("assets")):
         raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
