@@ -30,6 +30,7 @@ void catalog_free(struct catalog *catalog)
 	free(catalog->files.items);
 	table_free(&catalog->tensor_names);
 	table_free(&catalog->value_names);
+	table_free(&catalog->stored_value_names);
 	table_free(&catalog->asset_names);
 	table_free(&catalog->file_paths);
 	table_free(&catalog->nestings);
@@ -46,6 +47,23 @@ struct tensor *catalog_tensor(const struct catalog *catalog, const char *name, s
 struct value *catalog_value(const struct catalog *catalog, const char *name, size_t len)
 {
 	return table_get(&catalog->value_names, name, len);
+}
+
+struct value *catalog_stored_value(const struct catalog *catalog, const char *name)
+{
+	const struct table *stored = &catalog->stored_value_names;
+
+	return table_get(stored->count ? stored : &catalog->value_names, name, strlen(name));
+}
+
+void catalog_forget_names(struct catalog *catalog)
+{
+	if (!catalog->stored_value_names.capacity) {
+		catalog->stored_value_names = catalog->value_names;
+		catalog->value_names = (struct table){ 0 };
+	}
+	table_free(&catalog->tensor_names);
+	table_free(&catalog->value_names);
 }
 
 struct asset *catalog_asset(const struct catalog *catalog, const char *name)

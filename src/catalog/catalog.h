@@ -175,6 +175,7 @@ struct catalog {
 	struct arena arena;
 	ARRAY(struct tensor *) owned; /* every tensor made, shown or not */
 	struct table tensor_names, value_names, asset_names, file_paths, nestings;
+	struct table stored_value_names; /* of all values, once the options have changed those */
 };
 
 void catalog_free(struct catalog *catalog);
@@ -183,7 +184,12 @@ DEFINE_CLEANUP(struct catalog, catalog_free)
 /* NULL when there is none. */
 struct tensor *catalog_tensor(const struct catalog *catalog, const char *name, size_t len);
 struct value *catalog_value(const struct catalog *catalog, const char *name, size_t len);
+/* By its name before the options, even if they leave it out. */
+struct value *catalog_stored_value(const struct catalog *catalog, const char *name);
 struct asset *catalog_asset(const struct catalog *catalog, const char *name);
+
+/* For one who is about to enter all tensors and values again, under the names that options give. */
+void catalog_forget_names(struct catalog *catalog);
 
 /* An entry that ranks saved differently is listed for each, as NAME@rankN. */
 #define RANK_MARK "@rank"

@@ -74,8 +74,7 @@ int catalog_rename(struct catalog *catalog, const struct string_list *renames,
 		return 0;
 	for (size_t i = 0; i < renames->count; i++)
 		TRY(rename_all(catalog, renames->items[i], err));
-	table_free(&catalog->tensor_names);
-	table_free(&catalog->value_names);
+	catalog_forget_names(catalog);
 	for (size_t i = 0; i < catalog->tensors.count; i++) {
 		struct tensor *it = catalog->tensors.items[i];
 

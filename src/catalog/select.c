@@ -126,8 +126,7 @@ int catalog_select(struct catalog *catalog, const struct ckptfs_options *options
 	}
 	if (!options->select.count && !options->exclude.count && !options->strip.count)
 		return catalog_rename(catalog, &options->rename, err);
-	table_free(&catalog->tensor_names);
-	table_free(&catalog->value_names);
+	catalog_forget_names(catalog);
 	TRY(select_tensors(catalog, options, err));
 	TRY(select_values(catalog, options, err));
 	versions_strip(catalog, &options->strip);

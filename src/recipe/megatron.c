@@ -184,7 +184,7 @@ int megatron_interleaves(const struct catalog *catalog, const struct model_confi
 	pickle_ref state;
 
 	for (size_t i = 0; i < COUNT_OF(names) && !common; i++)
-		common = catalog_value(catalog, names[i], strlen(names[i]));
+		common = catalog_stored_value(catalog, names[i]);
 	if (!common)
 		return 0;
 	TRY(bytes_read(&common->blob, common->name, &blob, err));

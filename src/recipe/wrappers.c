@@ -16,7 +16,7 @@ const struct wrapper wrappers[] = {
 bool wrapper_is_named(const struct wrapper *wrapper, const struct catalog *catalog)
 {
 	for (size_t i = 0; i < COUNT_OF(wrapper->signs) && wrapper->signs[i]; i++)
-		if (catalog_value(catalog, wrapper->signs[i], strlen(wrapper->signs[i])))
+		if (catalog_stored_value(catalog, wrapper->signs[i]))
 			return true;
 	return !strcmp(wrapper->name, catalog->format);
 }

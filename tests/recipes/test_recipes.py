@@ -209,6 +209,13 @@ def test_megatrons_saved_settings_must_be_the_configs(tmp_path, trained, changes
     assert cause in done.stderr.decode() if cause else b"lm_head.weight" in done.stdout
 
 
+@pytest.mark.parametrize("option", ["--select=*weight", "--exclude=common*", "--rename=^common=c"])
+def test_megatrons_arguments_count_though_the_options_hide_them(tmp_path, option):
+    source, assets = source_of("megatron015-qwen3-tied-interleaved")
+    wanted = exported(tmp_path / "all", source, assets)
+    assert_same(exported(tmp_path / "out", source, assets, option), wanted)
+
+
 def test_without_a_config_only_the_stored_names_are_given(tmp_path, mount):
     source = shutil.copytree(FIXTURES / "titan02-llama/step-1", tmp_path / "run/step-1")
     assert "no config.json" in refusal("export", source, tmp_path / "out")
