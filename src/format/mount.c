@@ -85,7 +85,8 @@ static int read_index(struct catalog *catalog, struct catalog_file *data, struct
 	    header.body > source.size)
 		return error_set(
 			err, ENOTSUP,
-			"%s: mounted by a release of ckptfs that differs from this one, %s",
+			"%s: mounted by a release of ckptfs that differs from this one, %s; upgrade the "
+			"older one, or open its safetensors/ folder",
 			catalog->path, ckptfs_version());
 	bytes = malloc(header.body);
 	if (!bytes)

@@ -22,7 +22,7 @@ int dcp_draft_check(const char *where, const struct tensor *tensor, struct ckptf
 /* PyTorch counts cells along the last dimension. */
 static int64_t in_cells(const struct tensor *tensor, const int64_t *terms, int d)
 {
-	return d == tensor->ndim - 1 ? terms[d] / dtypes[tensor->dtype].cell_values : terms[d];
+	return cells_along(tensor->dtype, tensor->ndim, d, terms[d]);
 }
 
 static void emit_tuple(struct buf *out, const struct tensor *tensor, const int64_t *terms)

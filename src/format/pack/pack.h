@@ -10,6 +10,7 @@ int pack_add_part(struct catalog *catalog, uint64_t save_id, uint32_t part, uint
 /* Says that those will be added next. */
 void pack_expect_parts(const struct catalog *catalog, uint64_t save_id, size_t parts);
 
-/* Reads the commit file in the catalog's folder. The caller frees `*checksums`, one per part. */
+/* Reads the folder's commit file, whose version the catalog keeps. The caller frees `*checksums`.
+ */
 int pack_read_commit(struct catalog *catalog, uint64_t *save_id, uint64_t **checksums,
 		     size_t *parts, struct ckptfs_error *err);

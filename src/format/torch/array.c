@@ -1,19 +1,13 @@
 #include "format/torch/array.h"
 
-/* From dtype("f4") and the like. */
+/* From dtype("f4") and the like, which lack the mark of the byte order. */
 static enum ckptfs_dtype numpy_dtype(const struct pickle *pickle, pickle_ref dtype)
 {
-	static const char *const codes[DTYPE_COUNT] = {
-		[CKPTFS_BOOL] = "b1", [CKPTFS_U8] = "u1",    [CKPTFS_I8] = "i1",
-		[CKPTFS_U16] = "u2",  [CKPTFS_I16] = "i2",   [CKPTFS_U32] = "u4",
-		[CKPTFS_I32] = "i4",  [CKPTFS_U64] = "u8",   [CKPTFS_I64] = "i8",
-		[CKPTFS_F16] = "f2",  [CKPTFS_F32] = "f4",   [CKPTFS_F64] = "f8",
-		[CKPTFS_C64] = "c8",  [CKPTFS_C128] = "c16",
-	};
 	pickle_ref code = pickle_item(pickle, pickle_part(pickle, dtype, PICKLE_ARGS), 0);
 
 	for (int i = 0; i < DTYPE_COUNT; i++)
-		if (codes[i] && pickle_string_is(pickle, code, codes[i]))
+		if (dtypes[i].numpy_descr &&
+		    pickle_string_is(pickle, code, dtypes[i].numpy_descr + 1))
 			return (enum ckptfs_dtype)i;
 	return CKPTFS_DTYPE_NONE;
 }
