@@ -96,15 +96,15 @@ def snippet(page, text):
     raise LookupError(f"no block of {page} contains {text!r}")
 
 
-def serve_commands(engine):
-    """The words of each command in the manual that starts that engine."""
+def commands(start, pages=PAGES):
+    """The words of each command on the pages that starts with this text."""
     return [
         shlex.split(command.replace("\\\n", ""), comments=True)
-        for page in PAGES
+        for page in pages
         for block in blocks(page)
-        if block.language == "sh" and f"{engine} serve " in block.text
+        if block.language == "sh" and start in block.text
         for command, _ in block.commands()
-        if f"{engine} serve " in command
+        if command.startswith(start)
     ]
 
 

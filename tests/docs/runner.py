@@ -84,14 +84,14 @@ class Page:
             assert line in words(source), f"{block}: {test} does not run {line!r}"
 
     def omit(self, text, *, because):
-        """Leaves out the commands of sh blocks that contain the text."""
+        """Leaves out the commands of sh blocks that start with the text."""
         assert because
         commands = [
             command
             for block in self.waiting
             if block.language == "sh"
             for command, _ in block.commands()
-            if text in command
+            if command.startswith(text)
         ]
         assert commands, f"{self.name} has no command with {text!r}"
         for command in dict.fromkeys(commands):

@@ -6,7 +6,7 @@ import urllib.parse
 
 import pytest
 from markdown_it import MarkdownIt
-from support import ROOT
+from support import ROOT, run
 
 from docs import pages
 
@@ -51,3 +51,23 @@ def test_no_code_passes_for_data(name):
     for block in pages.blocks(name):
         if block.language in pages.DATA:
             assert not CODE.search(block.text), block
+
+
+@pytest.mark.parametrize("name", [page for page in MARKDOWN if page != "CHANGELOG.md"])
+def test_the_commands_and_calls_in_sentences_exist(name):
+    spans = [
+        part.content
+        for token in parsed(ROOT / name)
+        for part in token.children or []
+        if part.type == "code_inline"
+    ]
+    headers = "".join(it.read_text() for it in (ROOT / "src").rglob("*.h"))
+    package = (ROOT / "src/python/ckptfs/__init__.py").read_text()
+    for span in spans:
+        if command := re.match(r"ckptfs ([a-z]+)", span):
+            usage = run(command[1], "--help").stdout.decode()
+            assert set(re.findall(r"--[\w-]+", span)) <= set(re.findall(r"--[\w-]+", usage)), span
+        if call := re.match(r"(?i)ckptfs_\w+", span):
+            assert re.search(rf"\b{call[0]}\b", headers), span
+        if call := re.match(r"ckptfs\.(?![chp]c?$)(\w+)", span):
+            assert f'"{call[1]}"' in package, span

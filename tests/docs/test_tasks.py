@@ -48,7 +48,7 @@ def test_the_messages_that_a_page_quotes_exist(name):
 @pytest.mark.page("docs/serve.md")
 def test_serve(page):
     for engine in "vllm", "sglang":
-        page.omit(f"{engine} serve ", because=f"check_{engine}.py runs it, by serve_commands()")
+        page.omit(f"{engine} serve ", because=f"check_{engine}.py takes it from the page")
     published = props.save_pretrained("published")
     props.publish("published", "Qwen/Qwen3-8B")
 

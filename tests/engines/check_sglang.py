@@ -82,7 +82,7 @@ def test_a_delta_is_applied_in_place(results, zoo):
 
 def test_generated_tokens(smol, monkeypatch):
     hub, dcp, pack = smol
-    (command,) = map(shlex.join, pages.serve_commands("sglang"))
+    (command,) = map(shlex.join, pages.commands("sglang serve "))
     update = pages.snippet("docs/sync.md", "update_weights_from_disk").text
     expected = kit.answers("sglang_generate.py", f"sglang serve --model-path {hub}")
     assert "Paris" in expected[0]

@@ -60,7 +60,7 @@ NAMED = {
 COMMANDS = {
     shlex.join(words): case("titan05-llama" if "step" in words[2] else "llama", cwd="manual")
     | {"ours": {"command": words}}
-    for words in pages.serve_commands("vllm")
+    for words in pages.commands("vllm serve ")
 }
 
 
@@ -139,7 +139,7 @@ def test_a_delta_is_applied_in_place(results, zoo):
 
 
 def test_generated_tokens(smol):
-    command = shlex.join(pages.serve_commands("vllm")[0]).replace("Qwen/Qwen3-8B", smol[1])
+    command = shlex.join(pages.commands("vllm serve ")[0]).replace("Qwen/Qwen3-8B", smol[1])
     reload = pages.snippet("docs/sync.md", "collective_rpc").text.replace("run/step5", smol[1])
     expected, hub, served, pack = kit.answers("vllm_generate.py", smol[0], command, smol[2], reload)
     assert pack.pop("reloaded") == expected["weights"]

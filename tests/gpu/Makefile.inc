@@ -32,7 +32,8 @@ ON_REAL_GPU = cd $(srcdir) && CKPTFS_GPU=real CKPTFS_BUILD=$(abs_builddir) $(PYT
 
 .PHONY: check-gpu check-gds
 check-gpu: all
-	$(ON_REAL_GPU) tests/gpu tests/python/gpu_*.py --ignore=tests/gpu/test_cufile.py
+	$(ON_REAL_GPU) tests/gpu tests/python/gpu_*.py --ignore=tests/gpu/test_cufile.py \
+		tests/docs/test_programs.py::test_python tests/docs/test_tasks.py::test_serve
 
 # Needs libcufile, and a TMPDIR whose files it accepts.
 check-gds: all
