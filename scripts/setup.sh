@@ -3,6 +3,7 @@
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ckptfs
+fetched_cuda=$cache/cuda/nvidia/cu13
 cuda_packages=(nvidia-cuda-runtime==13.0.96 nvidia-{cuda-nvcc,cuda-crt,nvvm}'==13.0.88')
 
 # shellcheck disable=SC2034 # for the scripts that source this
@@ -41,7 +42,7 @@ link_mtab() {
 
 # Sets CUDA_HOME to a folder with cuda.h and nvcc: the toolkit's, or else one from NVIDIA's wheels.
 find_cuda() {
-	for CUDA_HOME in "${CUDA_HOME:-/usr/local/cuda}" /usr "$cache/cuda/nvidia/cu13"; do
+	for CUDA_HOME in "${CUDA_HOME:-/usr/local/cuda}" /usr "$fetched_cuda"; do
 		export CUDA_HOME
 		[[ -f $CUDA_HOME/include/cuda.h && -x $CUDA_HOME/bin/nvcc ]] && return
 	done
