@@ -41,7 +41,8 @@ static int unwrap_all(const struct attempt *attempt)
 /* ZeRO-3's model states have every parameter's name, and none of its values. */
 static int refuse_emptied(const struct catalog *catalog, struct ckptfs_error *err)
 {
-	const struct value *value = catalog_stored_value(catalog, "ds_config.zero_optimization.stage");
+	const struct value *value =
+		catalog_stored_value(catalog, "ds_config.zero_optimization.stage");
 
 	if (!strcmp(catalog->format, format_deepspeed.name) ||
 	    !(glob_matches("zero_pp_rank_*_model_states.pt", basename(catalog->path)) ||

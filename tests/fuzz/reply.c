@@ -20,7 +20,8 @@ static void read_listings(const struct http_reply *reply)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	CLEANUP(http_request_free) struct http_request request = s3_request("s3://bucket/m", NULL, NULL);
+	CLEANUP(http_request_free)
+	struct http_request request = s3_request("s3://bucket/m", NULL, NULL);
 	const char *at = (const char *)data, *end = at + size, *next;
 	struct http_reply *reply = &request.reply;
 	struct aws_credentials credentials;
