@@ -181,8 +181,9 @@ static int start_part(struct upload_file *file, size_t number, struct ckptfs_err
 	sender->arg = file;
 	sender->number = number;
 	sender->size = part->filled;
+	TRY(sender_start(sender, err));
 	file->has_parts = true;
-	return sender_start(sender, err);
+	return 0;
 }
 
 /* Parts get their buffers in order, so that the oldest bytes never wait behind newer ones. */
