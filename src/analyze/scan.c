@@ -1,21 +1,32 @@
 #include "analyze/scan.h"
 
+#include <limits.h>
+
+#include "base/memory.h"
 #include "catalog/chunk_index.h"
 #include "engine/locate.h"
 #include "store/mapped.h"
 
-#define BATCH_BYTES MIB /* of each side: one transfer, and the most that a piece holds */
-#define BATCH_PIECES ((size_t)64)
-#define ROUND_PIECES ((size_t)4096) /* measured before any is merged */
+#define PIECE_BYTES MIB /* the most, of each side */
 #define PIECE_ALIGN 64
-/* One thread takes several batches in a row, so that it uses most of each huge page that it maps.
- */
-#define TURN_BATCHES ((size_t)4)
 #define MIN_MAPPED (64 * KIB) /* a smaller piece is copied sooner than mapped */
-/* Batches in one block wait for each other, so threads that read from a server keep apart. */
-#define FAR_STRIDE (2 * BLOCK_SIZE_BYTES / BATCH_BYTES)
 
-_Static_assert(2 * BATCH_BYTES <= SLOT_SIZE, "both sides of a batch share a slot");
+/*
+ * A round's pieces are all measured before any is merged. Its batches are dealt to lanes, a turn at
+ * a time, and each is one transfer for each side.
+ */
+struct pace {
+	size_t round_pieces, batch_pieces;
+	uint64_t batch_bytes; /* of each side */
+	size_t turn_batches;
+	unsigned lanes;		 /* at most */
+	unsigned transfer_width; /* 0 for all the threads, which the lanes then share */
+};
+
+/* A batch stays in a core's cache, and a turn uses most of each huge page that it maps. */
+static const struct pace near_pace = { 4096, 256, PIECE_BYTES, 4, UINT_MAX, 1 };
+/* A server wants many large requests at once, however the tensors lie in its files. */
+static const struct pace far_pace = { 32768, 32768, 64 * MIB, 1, 6, 0 };
 
 struct batch {
 	size_t first, count; /* pieces */
@@ -24,14 +35,14 @@ struct batch {
 
 struct round {
 	const struct scan *scan;
+	const struct pace *pace;
 	int sides;
 	unsigned width;
-	bool is_far;
-	size_t turn;   /* how many batches a thread takes at once */
-	size_t stride; /* between the turns that are begun one after another */
-	_Atomic size_t next_turn;
 	ARRAY(struct piece) pieces;
 	ARRAY(struct batch) batches;
+	struct batch largest; /* the most pieces and bytes of any */
+	size_t turn_batches;
+	_Atomic size_t next_batch;
 	char *results;
 };
 
@@ -90,7 +101,7 @@ static bool lies_in_order(const struct tensor *tensor, const struct chunk *chunk
 	return true;
 }
 
-/* Leaves `*data` alone unless the page cache has the piece just as a transfer would deliver it. */
+/* `*data` is NULL unless the page cache has the piece just as a transfer would deliver it. */
 static int find_in_place(struct mapped *mapped, const struct piece *piece, int side,
 			 const void **data, struct ckptfs_error *err)
 {
@@ -98,6 +109,7 @@ static int find_in_place(struct mapped *mapped, const struct piece *piece, int s
 	uint64_t offset, length = dtype_bytes(tensor->dtype, piece->count);
 	const struct chunk *chunk = NULL;
 
+	*data = NULL;
 	if (length < MIN_MAPPED || tensor->dtype != tensor->stored ||
 	    dtypes[tensor->dtype].cell_values > 1 || is_ragged(piece->subject) ||
 	    !chunk_index_find(tensor, piece->box.start, piece->box.size, take_first, &chunk) ||
@@ -113,7 +125,10 @@ static int find_in_place(struct mapped *mapped, const struct piece *piece, int s
 struct lane {
 	const struct round *round;
 	struct mapped mapped[2];
-	struct slot *slot; /* once a piece has had to be copied */
+	/* For one batch. */
+	struct request *requests;
+	const void *(*data)[2];
+	uint8_t *copies; /* once a piece has not been found in place */
 };
 
 static void lane_free(struct lane *lane)
@@ -124,7 +139,9 @@ static void lane_free(struct lane *lane)
 		mapped_close(&lane->mapped[side]);
 		engine_return_io(engine, lane->mapped[side].io);
 	}
-	pool_release(engine->pool, lane->slot);
+	free(lane->requests);
+	free(lane->data);
+	free(lane->copies);
 }
 
 static struct request piece_request(const struct piece *piece, int side, const uint8_t *to)
@@ -142,91 +159,92 @@ static struct request piece_request(const struct piece *piece, int side, const u
 	return request;
 }
 
-static int read_side(struct lane *lane, const struct batch *batch, int side, const void *data[][2],
+static int read_side(struct lane *lane, const struct batch *batch, int side,
 		     struct ckptfs_error *err)
 {
-	const struct scan *scan = lane->round->scan;
-	const struct piece *pieces = lane->round->pieces.items + batch->first;
-	struct request requests[BATCH_PIECES];
+	const struct round *round = lane->round;
+	const struct scan *scan = round->scan;
+	const struct piece *piece = round->pieces.items + batch->first;
+	struct transfer transfer = { scan->engine, scan->catalogs[side], lane->requests,
+				     .width = round->pace->transfer_width,
+				     .progress = scan->progress };
 	uint64_t at = (uint64_t)side * batch->bytes;
-	size_t count = 0;
 
-	for (size_t i = 0; i < batch->count; at += piece_room(&pieces[i++])) {
-		TRY(find_in_place(&lane->mapped[side], &pieces[i], side, &data[i][side], err));
-		if (data[i][side]) {
-			if (scan->progress)
-				scan->progress->done += dtype_bytes(
-					pieces[i].subject->tensors[side]->dtype, pieces[i].count);
+	for (size_t i = 0; i < batch->count; i++, at += piece_room(piece++)) {
+		const void **data = &lane->data[i][side];
+
+		TRY(find_in_place(&lane->mapped[side], piece, side, data, err));
+		if (*data && scan->progress)
+			scan->progress->done +=
+				dtype_bytes(piece->subject->tensors[side]->dtype, piece->count);
+		if (*data)
 			continue;
-		}
-		if (!lane->slot &&
-		    !(lane->slot = pool_borrow(scan->engine->pool, -1, 2 * batch->bytes)))
+		lane->copies = lane->copies ?: alloc_for_io(round->sides * round->largest.bytes);
+		if (!lane->copies)
 			return error_no_memory(err);
-		data[i][side] = slot_data(lane->slot) + at;
-		requests[count++] = piece_request(&pieces[i], side, data[i][side]);
+		*data = lane->copies + at;
+		lane->requests[transfer.count++] = piece_request(piece, side, *data);
 	}
-	if (!count)
-		return 0;
-	return transfer_run(&(struct transfer){ scan->engine, scan->catalogs[side], requests, count,
-						.width = 1, .progress = scan->progress },
-			    err);
+	return transfer.count ? transfer_run(&transfer, err) : 0;
 }
 
 static int measure_batch(struct lane *lane, const struct batch *batch, struct ckptfs_error *err)
 {
 	const struct round *round = lane->round;
-	const void *data[BATCH_PIECES][2] = { 0 };
 
 	for (int side = 0; side < round->sides; side++)
-		TRY(read_side(lane, batch, side, data, err));
-	for (size_t i = 0; i < batch->count; i++)
-		round->scan->measure(&round->pieces.items[batch->first + i], data[i],
-				     round->results +
-					     (batch->first + i) * round->scan->result_size);
+		TRY(read_side(lane, batch, side, err));
+	for (size_t i = batch->first; i < batch->first + batch->count; i++)
+		round->scan->measure(&round->pieces.items[i], lane->data[i - batch->first],
+				     round->results + i * round->scan->result_size);
 	return 0;
 }
 
-static size_t count_turns(const struct round *round)
-{
-	return round_up(div_up(round->batches.count, round->turn), round->stride);
-}
-
-static int take_turn(struct lane *lane, size_t index, struct ckptfs_error *err)
+static int take_turn(struct lane *lane, size_t first, struct ckptfs_error *err)
 {
 	const struct round *round = lane->round;
-	size_t rows = count_turns(round) / round->stride;
-	size_t first = (index % rows * round->stride + index / rows) * round->turn;
 
 	TRY(progress_check(round->scan->progress, err));
-	for (size_t i = first; i < MIN(first + round->turn, round->batches.count); i++)
+	for (size_t i = first; i < MIN(first + round->turn_batches, round->batches.count); i++)
 		TRY(measure_batch(lane, &round->batches.items[i], err));
 	for (int side = 0; side < round->sides; side++)
 		TRY(mapped_release(&lane->mapped[side], err));
 	return 0;
 }
 
-static int run_lane(void *arg, size_t unused, struct ckptfs_error *err)
+static int lane_open(struct lane *lane, struct ckptfs_error *err)
 {
-	struct round *round = arg;
-	const struct scan *scan = round->scan;
-	CLEANUP(lane_free) struct lane lane = { .round = round };
-	int rc = 0;
+	const struct round *round = lane->round;
 
-	(void)unused;
+	lane->requests = calloc(round->largest.count, sizeof(*lane->requests));
+	lane->data = calloc(round->largest.count, sizeof(*lane->data));
 	for (int side = 0; side < round->sides; side++) {
-		lane.mapped[side].io = engine_take_io(scan->engine, scan->catalogs[side], NULL);
-		if (!lane.mapped[side].io)
+		lane->mapped[side].io =
+			engine_take_io(round->scan->engine, round->scan->catalogs[side], NULL);
+		if (!lane->mapped[side].io)
 			return error_no_memory(err);
 	}
-	for (size_t index; rc == 0 && (index = round->next_turn++) < count_turns(round);)
+	return lane->requests && lane->data ? 0 : error_no_memory(err);
+}
+
+static int run_lane(void *arg, size_t index, struct ckptfs_error *err)
+{
+	struct round *round = arg;
+	CLEANUP(lane_free) struct lane lane = { .round = round };
+	int rc = lane_open(&lane, err);
+
+	while (rc == 0 && (index = atomic_fetch_add(&round->next_batch, round->turn_batches)) <
+				  round->batches.count)
 		rc = take_turn(&lane, index, err);
-	round->next_turn = count_turns(round); /* after a failure, the others stop too */
+	round->next_batch = round->batches.count; /* after a failure, the others stop too */
 	return rc;
 }
 
 static int finish_round(struct round *round, struct ckptfs_error *err)
 {
 	const struct scan *scan = round->scan;
+	/* More than the cores where those are few: a near lane has only one read in flight. */
+	unsigned lanes = MIN(MIN(round->width, round->pace->lanes), round->batches.count);
 
 	if (!round->pieces.count)
 		return 0;
@@ -234,13 +252,9 @@ static int finish_round(struct round *round, struct ckptfs_error *err)
 	round->results = calloc(round->pieces.count, scan->result_size);
 	if (!round->results)
 		return error_no_memory(err);
-	round->next_turn = 0;
-	round->stride = round->is_far ? FAR_STRIDE : 1;
-	round->turn =
-		round->is_far ? 1 : MIN(div_up(round->batches.count, round->width), TURN_BATCHES);
-	/* Wider than the cores where those are few: each thread has only one read in flight. */
-	TRY(workers_for(scan->engine->workers, MIN(count_turns(round), round->width), round->width,
-			run_lane, round, scan->progress, err));
+	round->next_batch = 0;
+	round->turn_batches = MIN(div_up(round->batches.count, lanes), round->pace->turn_batches);
+	TRY(workers_for(scan->engine->workers, lanes, lanes, run_lane, round, scan->progress, err));
 	for (size_t i = 0; i < round->pieces.count; i++)
 		if (scan->merge(&round->pieces.items[i], round->results + i * scan->result_size))
 			return error_no_memory(err);
@@ -250,12 +264,13 @@ static int finish_round(struct round *round, struct ckptfs_error *err)
 
 static int add_piece(struct round *round, const struct piece *piece, struct ckptfs_error *err)
 {
+	const struct pace *pace = round->pace;
 	uint64_t room = piece_room(piece);
 	struct batch *batch =
 		round->batches.count ? &round->batches.items[round->batches.count - 1] : NULL;
 	struct piece *added = ARRAY_PUSH(&round->pieces);
 
-	if (!batch || batch->count == BATCH_PIECES || batch->bytes + room > BATCH_BYTES)
+	if (!batch || batch->count == pace->batch_pieces || batch->bytes + room > pace->batch_bytes)
 		batch = ARRAY_PUSH(&round->batches);
 	if (!added || !batch)
 		return error_no_memory(err);
@@ -263,7 +278,9 @@ static int add_piece(struct round *round, const struct piece *piece, struct ckpt
 	if (!batch->count++)
 		batch->first = round->pieces.count - 1;
 	batch->bytes += room;
-	return round->pieces.count == ROUND_PIECES ? finish_round(round, err) : 0;
+	round->largest.count = MAX(round->largest.count, batch->count);
+	round->largest.bytes = MAX(round->largest.bytes, batch->bytes);
+	return round->pieces.count == pace->round_pieces ? finish_round(round, err) : 0;
 }
 
 /* ---- Cutting ---- */
@@ -271,7 +288,7 @@ static int add_piece(struct round *round, const struct piece *piece, struct ckpt
 /* The most values in a piece: a whole number of cells of any dtype. */
 static uint64_t piece_limit(const struct subject *subject)
 {
-	return round_down(BATCH_BYTES * 8 / widest_bits(subject), 4);
+	return round_down(PIECE_BYTES * 8 / widest_bits(subject), 4);
 }
 
 /* Doubles a tile, within its limit, along the dimension that lies closest together in a chunk. */
@@ -411,11 +428,12 @@ int scan_run(const struct scan *scan, const struct subject *subjects, size_t cou
 	     struct ckptfs_error *err)
 {
 	CLEANUP(round_free)
-	struct round round = { scan, .sides = scan->catalogs[1] ? 2 : 1 };
+	struct round round = { scan, &near_pace, .sides = scan->catalogs[1] ? 2 : 1 };
 
 	for (int side = 0; side < round.sides; side++) {
 		round.width = MAX(round.width, engine_width(scan->engine, scan->catalogs[side]));
-		round.is_far |= catalog_is_far(scan->catalogs[side]);
+		if (catalog_is_far(scan->catalogs[side]))
+			round.pace = &far_pace;
 		TRY(locate_side(scan, subjects, count, side, err));
 	}
 	for (size_t i = 0; i < count; i++)

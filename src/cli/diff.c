@@ -266,7 +266,21 @@ static int side_list(const struct args *args, const char *flag, const struct str
 	return rc ? error_no_memory(err) : 0;
 }
 
-static int open_side(const struct args *args, int side, struct catalog **out,
+/* Both are opened at once, and a fault of A is the one to report. */
+struct side {
+	const struct args *args;
+	struct catalog *catalog;
+	int rc;
+	struct ckptfs_error failure;
+};
+
+static void sides_free(struct side (*sides)[2])
+{
+	for (int i = 0; i < 2; i++)
+		catalog_freep(&(*sides)[i].catalog);
+}
+
+static int open_side(const struct args *args, size_t side, struct catalog **out,
 		     struct ckptfs_error *err)
 {
 	CLEANUP(string_list_free) struct string_list select = { 0 }, exclude = { 0 }, strip = { 0 };
@@ -281,6 +295,15 @@ static int open_side(const struct args *args, int side, struct catalog **out,
 	return recipe_open(args->operands[side], &options, out, err);
 }
 
+static int open_one(void *sides, size_t index, struct ckptfs_error *err)
+{
+	struct side *side = (struct side *)sides + index;
+
+	(void)err;
+	side->rc = open_side(side->args, index, &side->catalog, &side->failure);
+	return 0;
+}
+
 static int compare(void *diff, struct progress *progress, struct ckptfs_error *err)
 {
 	return diff_run(diff, progress, err);
@@ -288,7 +311,7 @@ static int compare(void *diff, struct progress *progress, struct ckptfs_error *e
 
 static int run_diff(const struct args *args, struct ckptfs_error *err)
 {
-	CLEANUP(catalog_freep) struct catalog *a = NULL, *b = NULL;
+	CLEANUP(sides_free) struct side sides[2] = { { .args = args }, { .args = args } };
 	CLEANUP(engine_freep) struct engine *engine = NULL;
 	CLEANUP(diff_free) struct diff diff = { .judge_values = judge_values };
 	CLEANUP(buf_free) struct buf out = { 0 };
@@ -296,12 +319,14 @@ static int run_diff(const struct args *args, struct ckptfs_error *err)
 	mapped_allow();
 	TRY(parse_tolerance(args, "atol", &diff.tolerance.absolute, err));
 	TRY(parse_tolerance(args, "rtol", &diff.tolerance.relative, err));
-	TRY(open_side(args, 0, &a, err));
-	TRY(open_side(args, 1, &b, err));
 	TRY(engine_new(&args->options->engine, 0, &engine, err));
+	TRY(workers_for(engine->workers, 2, 2, open_one, sides, NULL, err));
+	for (int i = 0; i < 2; i++) {
+		if (sides[i].rc < 0)
+			return error_set(err, -sides[i].rc, "%s", sides[i].failure.message);
+		diff.catalogs[i] = sides[i].catalog;
+	}
 	diff.engine = engine;
-	diff.catalogs[0] = a;
-	diff.catalogs[1] = b;
 	TRY(cli_run_task("comparing", compare, &diff, err));
 	if (args_flag(args, "json"))
 		add_json(&diff, &out);

@@ -28,6 +28,7 @@ struct reading {
 	uint64_t nans, infs;
 	/* Of a run's step: the one before it, and how the weights stand. */
 	const char *before;
+	const struct catalog *opened_before; /* if that is still at hand */
 	long double norm, distance;
 };
 
@@ -42,10 +43,14 @@ static int measure_distance(struct reading *reading, struct progress *progress,
 			    struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *before = NULL;
-	int rc = recipe_open(reading->before, reading->options, &before, err) ?:
-			 weights_distance(reading->engine, reading->catalog, before, progress,
-					  &reading->distance, err);
+	int rc = reading->opened_before ?
+			 0 :
+			 recipe_open(reading->before, reading->options, &before, err);
 
+	rc = rc	   ?:
+		     weights_distance(reading->engine, reading->catalog,
+				      reading->opened_before ?: before, progress,
+				      &reading->distance, err);
 	return rc == -ECANCELED || rc == -ENOMEM ? rc : 0;
 }
 
@@ -238,6 +243,8 @@ struct run {
 	bool json;
 	struct columns table;
 	struct step_row row, farthest;
+	const char *last_path; /* of the last step that was read, which stays open for the next */
+	struct catalog *last;
 	size_t distances;
 	struct buf first_bad; /* the end of the report */
 	size_t count, unreadable;
@@ -247,6 +254,7 @@ static void run_free(struct run *run)
 {
 	columns_free(&run->table);
 	buf_free(&run->first_bad);
+	catalog_freep(&run->last);
 }
 
 static void note_first_bad(struct run *run, const struct reading *reading)
@@ -331,9 +339,10 @@ static int visit_step(struct run *run, const struct steps *steps, size_t index,
 	CLEANUP(reading_free)
 	struct reading reading = { run->like->engine, run->like->options, .path = item->path,
 				   .before = item->is_part ? NULL : steps_before(steps, index) };
-	int rc = reading_fill(&reading, err);
-	const char *fault = rc < 0 ? err->message : NULL;
+	const char *fault;
 
+	reading.opened_before = reading.before == run->last_path ? run->last : NULL;
+	fault = reading_fill(&reading, err) < 0 ? err->message : NULL;
 	if (cli_caught_signal())
 		return error_set(err, ECANCELED, "cancelled");
 	if (!item->is_part)
@@ -352,6 +361,11 @@ static int visit_step(struct run *run, const struct steps *steps, size_t index,
 	else if (index + 1 == steps->count || !item[1].is_part)
 		add_step_row(run);
 	run->count++;
+	if (!fault && !item->is_part) {
+		catalog_freep(&run->last);
+		run->last = TAKE(reading.catalog);
+		run->last_path = item->path;
+	}
 	return 0;
 }
 

@@ -119,13 +119,15 @@ static int download(struct batch *batch, const struct piece *piece, uint64_t at,
 	return copy_down(batch, stop, from + (stop - at), at + length - stop, err);
 }
 
+/* A server gets more readers than there are writers, for batches that lie in several files. */
 static int read_requests(struct batch *batch, struct ckptfs_error *err)
 {
+	unsigned readers = engine_width(batch->run->engine, batch->catalog);
 	const struct transfer transfer = { .engine = batch->run->engine,
 					   .catalog = batch->catalog,
 					   .requests = batch->requests.items,
 					   .count = batch->requests.count,
-					   .width = 1 };
+					   .width = div_up(readers, MAX_WRITERS) };
 
 	batch->requests.count = 0;
 	return transfer.count ? transfer_run(&transfer, err) : 0;
