@@ -1,6 +1,4 @@
 libcore_la_SOURCES += \
-	src/store/mapped.c \
-	src/store/mapped.h \
 	src/analyze/census.c \
 	src/analyze/census.h \
 	src/analyze/diff.c \

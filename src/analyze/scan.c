@@ -25,8 +25,8 @@ struct pace {
 
 /* A batch stays in a core's cache, and a turn uses most of each huge page that it maps. */
 static const struct pace near_pace = { 4096, 256, PIECE_BYTES, 4, UINT_MAX, 1 };
-/* A server wants many large requests at once, however the tensors lie in its files. */
-static const struct pace far_pace = { 32768, 32768, 64 * MIB, 1, 6, 0 };
+/* A server wants many large requests at once. One lane asks while the other measures. */
+static const struct pace far_pace = { 32768, 32768, 256 * MIB, 1, 2, 0 };
 
 struct batch {
 	size_t first, count; /* pieces */

@@ -18,11 +18,6 @@ static int note_path(void *steps, const char *path, struct ckptfs_error *err)
 	return item && (item->path = strdup(path)) ? 0 : error_no_memory(err);
 }
 
-static bool lies_in(const char *path, const char *folder)
-{
-	return !strncmp(path, folder, strlen(folder)) && path[strlen(folder)] == '/';
-}
-
 /* Puts a final model, and then the files beside it, after the folders of steps. */
 static int order_final(const void *left, const void *right, void *root)
 {
@@ -63,7 +58,8 @@ int steps_find(const char *path, struct steps *steps, struct ckptfs_error *err)
 	else
 		steps->is_run = steps->count;
 	for (size_t i = 1, step = 0; i < steps->count; i++) {
-		steps->items[i].is_part |= lies_in(steps->items[i].path, steps->items[step].path);
+		steps->items[i].is_part |=
+			path_below(steps->items[i].path, steps->items[step].path) != NULL;
 		step = steps->items[i].is_part ? step : i;
 	}
 	return 0;

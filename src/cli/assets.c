@@ -63,8 +63,7 @@ static bool was_visited(const struct catalog *catalog, const char *folder, const
 	for (size_t i = 0; i < catalog->files.count; i++) {
 		const struct catalog_file *entry = catalog->files.items[i];
 
-		if (entry->role != FILE_ASSET && !strncmp(entry->file.path, path, len) &&
-		    entry->file.path[len] == '/')
+		if (entry->role != FILE_ASSET && path_below(entry->file.path, path))
 			return true;
 	}
 	return false;
@@ -73,11 +72,10 @@ static bool was_visited(const struct catalog *catalog, const char *folder, const
 static void report_left(const struct catalog *catalog, const char *path, struct buf *line)
 {
 	CLEANUP(listing_free) struct listing folder = { 0 };
-	size_t len = strlen(path), count = 0;
+	size_t count = 0;
 
 	/* What lies around a checkpoint was never a part of it. */
-	if ((!strncmp(catalog->path, path, len) && (catalog->path[len] == '/' || len == 1)) ||
-	    listing_read(&folder, path, NULL) < 0)
+	if (path_below(catalog->path, path) || listing_read(&folder, path, NULL) < 0)
 		return;
 	for (size_t i = 0; i < folder.names.count; i++) {
 		const char *name = folder.names.items[i];

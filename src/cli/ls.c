@@ -8,101 +8,153 @@
 #include "view/columns.h"
 #include "view/summary.h"
 
-struct tree {
-	const struct ckptfs_options *options;
-	bool json;
-	size_t count;
-	struct columns table;
-	struct buf *out;
+/* Steps are opened side by side, but only as many as have this many chunks between them. */
+#define MAX_OPEN 32
+#define MAX_OPEN_CHUNKS 250000
+
+/* What opening one checkpoint of a tree gave. */
+struct finding {
+	char *format, *failure; /* one or the other */
+	size_t tensors;
+	struct totals totals;
 };
 
-static void add_row(struct tree *tree, const char *path, const struct catalog *catalog,
-		    const struct buf *parts, const struct ckptfs_error *failure)
-{
-	struct totals totals = catalog ? catalog_totals(catalog) : (struct totals){ 0 };
-	struct columns *table = &tree->table;
+struct tree {
+	const struct ckptfs_options *options;
+	const struct steps *steps;
+	struct finding *findings;
+	size_t found; /* how many of them are known */
+	uint64_t horizon;
+};
 
-	columns_printf(table, "%s", path);
-	if (catalog) {
-		columns_printf(table, "%s", catalog->format);
-		columns_printf(table, "%zu", catalog->tensors.count);
-		columns_printf(table, "%s", human_size(totals.bytes).text);
-		if (totals.incomplete)
-			columns_printf(table, "%zu incomplete", totals.incomplete);
-		else if (parts->len)
-			columns_text(table, parts->data, parts->len);
-	} else {
+static void tree_free(struct tree *tree)
+{
+	for (size_t i = 0; tree->findings && i < tree->steps->count; i++) {
+		free(tree->findings[i].format);
+		free(tree->findings[i].failure);
+	}
+	free(tree->findings);
+}
+
+static int open_step(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct tree *tree = arg;
+	struct finding *finding = &tree->findings[tree->found + index];
+	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	int rc;
+
+	SAME_LOOK(tree->horizon);
+	rc = recipe_open(tree->steps->items[tree->found + index].path, tree->options, &catalog,
+			 err);
+	if (rc < 0)
+		return rc != -ENOMEM && (finding->failure = strdup(err->message)) ?
+			       0 :
+			       error_no_memory(err);
+	*finding = (struct finding){ strdup(catalog->format), .tensors = catalog->tensors.count,
+				     .totals = catalog_totals(catalog) };
+	return finding->format ? 0 : error_no_memory(err);
+}
+
+/* A run's steps are alike, so the largest so far tells how many of the next fit in memory. */
+static int open_steps(struct tree *tree, struct workers *workers, struct ckptfs_error *err)
+{
+	size_t largest = 0;
+
+	tree->horizon = look_horizon();
+	while (tree->found < tree->steps->count) {
+		size_t count = largest ? MIN(div_up(MAX_OPEN_CHUNKS, largest), MAX_OPEN) : 1;
+
+		count = MIN(count, tree->steps->count - tree->found);
+		TRY(workers_for(workers, count, MAX_OPEN, open_step, tree, NULL, err));
+		for (; count--; tree->found++)
+			largest = MAX(largest, tree->findings[tree->found].totals.chunks);
+	}
+	return 0;
+}
+
+/* A part of a step has a row of its own only if something is wrong with it. */
+static void add_row(const struct tree *tree, size_t index, struct columns *table, struct buf *parts)
+{
+	const struct run_item *item = &tree->steps->items[index];
+	const struct run_item *end = tree->steps->items + tree->steps->count;
+	const struct finding *finding = &tree->findings[index];
+	bool is_bad = finding->failure || finding->totals.incomplete;
+
+	if (item->is_part && !is_bad)
+		return;
+	parts->len = 0;
+	for (const struct run_item *part = item + 1; !item->is_part && part < end && part->is_part;
+	     part++)
+		buf_printf(parts, "%s%s", parts->len ? ", " : "with ", basename(part->path));
+	columns_printf(table, "%s", item->path);
+	if (finding->failure) {
 		for (int i = 0; i < 3; i++)
 			columns_printf(table, "-");
-		columns_printf(table, "%s", failure->message);
-	}
-	columns_end_row(table, !catalog || totals.incomplete ? ROW_BAD : ROW_PLAIN);
-}
-
-static void add_object(struct tree *tree, const char *path, const struct catalog *catalog,
-		       const struct ckptfs_error *failure)
-{
-	struct buf *out = tree->out;
-
-	buf_puts(out, tree->count ? ",\n  {\"path\": " : "\"checkpoints\": [\n  {\"path\": ");
-	buf_add_json(out, path, strlen(path));
-	if (catalog) {
-		struct totals totals = catalog_totals(catalog);
-
-		buf_printf(out,
-			   ", \"format\": \"%s\", \"tensors\": %zu, \"incomplete\": %zu, "
-			   "\"nbytes\": %" PRIu64,
-			   catalog->format, catalog->tensors.count, totals.incomplete,
-			   totals.bytes);
+		columns_printf(table, "%s", finding->failure);
 	} else {
-		buf_puts(out, ", \"error\": ");
-		buf_add_json(out, failure->message, strlen(failure->message));
+		columns_printf(table, "%s", finding->format);
+		columns_printf(table, "%zu", finding->tensors);
+		columns_printf(table, "%s", human_size(finding->totals.bytes).text);
+		if (finding->totals.incomplete)
+			columns_printf(table, "%zu incomplete", finding->totals.incomplete);
+		else if (parts->len)
+			columns_text(table, parts->data, parts->len);
 	}
-	buf_puts(out, "}");
+	columns_end_row(table, is_bad ? ROW_BAD : ROW_PLAIN);
 }
 
-/* In the table, a part of a step has a row of its own only if something is wrong with it. */
-static int add_checkpoint(struct tree *tree, const struct steps *steps, size_t index,
-			  struct ckptfs_error *err)
+static int add_table(const struct tree *tree, struct buf *out, struct ckptfs_error *err)
 {
-	const struct run_item *item = &steps->items[index];
-	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	CLEANUP(columns_free)
+	struct columns table = { .align = "llrrl", .look = columns_look_of(stdout) };
 	CLEANUP(buf_free) struct buf parts = { 0 };
-	struct ckptfs_error failure;
 
-	if (recipe_open(item->path, tree->options, &catalog, &failure) == -ENOMEM)
-		return error_no_memory(err);
-	for (size_t i = index + 1; !item->is_part && i < steps->count && steps->items[i].is_part;
-	     i++)
-		buf_printf(&parts, "%s%s", parts.len ? ", " : "with ",
-			   basename(steps->items[i].path));
-	if (tree->json)
-		add_object(tree, item->path, catalog, &failure);
-	else if (!item->is_part || !catalog || catalog_totals(catalog).incomplete)
-		add_row(tree, item->path, catalog, &parts, &failure);
-	tree->count++;
-	return buf_check(&parts, err);
+	columns_heading(&table, "CHECKPOINT\tFORMAT\tTENSORS\tSIZE");
+	for (size_t i = 0; i < tree->steps->count; i++)
+		add_row(tree, i, &table, &parts);
+	TRY(buf_check(&parts, err));
+	return columns_print(&table, out, err);
 }
 
-/* JSON begins with the key of the list, and closes the object. */
+/* Begins with the key of the list, and closes the object. */
+static void add_json(const struct tree *tree, struct buf *out)
+{
+	for (size_t i = 0; i < tree->steps->count; i++) {
+		const struct finding *finding = &tree->findings[i];
+		const char *path = tree->steps->items[i].path;
+
+		buf_puts(out, i ? ",\n  {\"path\": " : "\"checkpoints\": [\n  {\"path\": ");
+		buf_add_json(out, path, strlen(path));
+		if (finding->failure) {
+			buf_puts(out, ", \"error\": ");
+			buf_add_json(out, finding->failure, strlen(finding->failure));
+		} else {
+			buf_printf(out,
+				   ", \"format\": \"%s\", \"tensors\": %zu, \"incomplete\": %zu, "
+				   "\"nbytes\": %" PRIu64,
+				   finding->format, finding->tensors, finding->totals.incomplete,
+				   finding->totals.bytes);
+		}
+		buf_puts(out, "}");
+	}
+	buf_puts(out, "\n]}\n");
+}
+
 static int list_steps(const struct args *args, const struct steps *steps, struct buf *out,
 		      struct ckptfs_error *err)
 {
-	struct tree tree = { .options = args->options,
-			     .json = args_flag(args, "json"),
-			     .table = { .align = "llrrl", .look = columns_look_of(stdout) },
-			     .out = out };
-	int rc = 0;
+	CLEANUP(engine_freep) struct engine *engine = NULL;
+	CLEANUP(tree_free) struct tree tree = { args->options, .steps = steps };
 
-	columns_heading(&tree.table, "CHECKPOINT\tFORMAT\tTENSORS\tSIZE");
-	for (size_t i = 0; rc == 0 && i < steps->count; i++)
-		rc = add_checkpoint(&tree, steps, i, err);
-	if (rc == 0 && tree.json)
-		buf_puts(out, "\n]}\n");
-	else if (rc == 0)
-		rc = columns_print(&tree.table, out, err);
-	columns_free(&tree.table);
-	return rc;
+	tree.findings = calloc(steps->count, sizeof(*tree.findings));
+	if (!tree.findings)
+		return error_no_memory(err);
+	TRY(engine_new(NULL, 0, &engine, err));
+	TRY(open_steps(&tree, engine->workers, err));
+	if (!args_flag(args, "json"))
+		return add_table(&tree, out, err);
+	add_json(&tree, out);
+	return 0;
 }
 
 /* Spares a lone checkpoint the walk, which opens each file beside it. `catalog` may be NULL. */

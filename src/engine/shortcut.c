@@ -90,7 +90,7 @@ static int carry_part(const struct block *block, uint64_t base, uint64_t size, u
 	if (!part.copies)
 		return 0;
 	TRY(block_fill(&part, &part.pages, &(struct pages){ 0 }));
-	return block_deliver(&part, upload);
+	return block->worker->transfer->discard ? 0 : block_deliver(&part, upload);
 }
 
 /*
@@ -128,12 +128,12 @@ int shortcut_try(struct block *block)
 {
 	const struct transfer *transfer = block->worker->transfer;
 	const struct store_codec *codec = block->unit->store->codec;
-	bool scatters = !codec && block->can_scatter;
+	bool scatters = !codec && block->can_scatter && !transfer->discard;
 	bool uses_cufile =
-		!codec && block->can_use_cufile && transfer->engine->settings.io == IO_GDS;
+		scatters && block->can_use_cufile && transfer->engine->settings.io == IO_GDS;
 	bool goes_in_parts = !(codec && codec->compressed) && block->has_rows;
 
-	if (transfer->discard || transfer->keep == KEEP_HELD ||
+	if ((transfer->discard && transfer->keep) || transfer->keep == KEEP_HELD ||
 	    !(scatters || uses_cufile || goes_in_parts) ||
 	    (block->copies > 2 && block->bytes / block->copies < MIN_AVERAGE_COPY) ||
 	    pool_has_block(transfer->engine->pool, &block->id))

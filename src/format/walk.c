@@ -1,16 +1,22 @@
 #include "format/walk.h"
 
+#include "base/workers.h"
+
+#define SCOUTS 32 /* the names in a folder on a server that are looked at side by side */
+
 struct walk {
 	struct walker walker;
 	/* The folders entered so far, so that links can neither loop nor multiply the work. */
 	struct table seen;
 	struct arena keys;
+	struct workers *scouts;
 };
 
 static void walk_free(struct walk *walk)
 {
 	table_free(&walk->seen);
 	arena_free(&walk->keys);
+	workers_free(walk->scouts);
 }
 
 /* 1 the first time, 0 afterwards. */
@@ -35,6 +41,43 @@ static int skip(const struct walk *walk, const char *path, int code, struct ckpt
 	return walk->walker.skip ? walk->walker.skip(walk->walker.arg, path, code, err) : 0;
 }
 
+struct scouting {
+	const struct listing *folder;
+	const struct string_list *members;
+	size_t first;
+	uint64_t horizon;
+};
+
+/* Asks what the walk will ask of one name, and of the other files in a checkpoint's folder. */
+static int scout(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct scouting *scouting = arg;
+	const char *name = scouting->folder->names.items[scouting->first + index];
+	AUTO_FREE char *path = path_join(scouting->folder->path, name);
+	CLEANUP(survey_free) struct survey survey = { 0 };
+	CLEANUP(string_list_free) struct string_list others = { 0 };
+
+	SAME_LOOK(scouting->horizon);
+	if (!path || names_find(scouting->members, name) || is_skipped(scouting->folder, name))
+		return 0;
+	TRY(format_survey(path, &survey, err));
+	for (size_t i = 0; survey.format && i < MIN(survey.folder.names.count, SCOUTS); i++) {
+		name = survey.folder.names.items[i];
+		if (!names_find(&survey.members, name) && !is_skipped(&survey.folder, name))
+			TRY(names_add(&others, name, err));
+	}
+	path_expect(path, &others, NULL);
+	return 0;
+}
+
+/* A server's answers are remembered, so the walk then waits for none. It finds failures itself. */
+static void scout_ahead(const struct walk *walk, const struct listing *folder,
+			const struct string_list *members, size_t first)
+{
+	workers_for(walk->scouts, MIN(folder->names.count - first, SCOUTS), SCOUTS, scout,
+		    &(struct scouting){ folder, members, first, look_horizon() }, NULL, NULL);
+}
+
 static int walk_path(struct walk *walk, const char *path, bool is_root, struct ckptfs_error *err);
 
 /* Links come last, so that a step is found under its own name and not as "latest". */
@@ -47,6 +90,8 @@ static int walk_folder(struct walk *walk, const struct listing *folder,
 		const char *name = folder->names.items[i];
 		AUTO_FREE char *child = NULL;
 
+		if (walk->scouts && i % SCOUTS == 0)
+			scout_ahead(walk, folder, members, i);
 		if (names_find(members, name))
 			continue;
 		child = path_join(folder->path, name);
@@ -100,6 +145,8 @@ int walker_run(const struct walker *walker, const char *path, struct ckptfs_erro
 	CLEANUP(walk_free) struct walk walk = { .walker = *walker };
 
 	ONE_LOOK;
+	if (path_is_url(path) && !(walk.scouts = workers_new(SCOUTS)))
+		return error_no_memory(err);
 	return walk_path(&walk, path, true, err);
 }
 

@@ -15,6 +15,8 @@ libcore_la_SOURCES += \
 	src/store/local.h \
 	src/store/look.c \
 	src/store/look.h \
+	src/store/mapped.c \
+	src/store/mapped.h \
 	src/store/pages.c \
 	src/store/pages.h \
 	src/store/path.c \

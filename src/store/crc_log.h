@@ -6,6 +6,8 @@
 
 #include "store/source.h"
 
+#define CRC_STRETCH (16 * KIB)
+
 struct crc_log;
 
 /* NULL when out of memory; free() releases it. */

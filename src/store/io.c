@@ -129,7 +129,8 @@ int io_fill(struct io *io, uint64_t base, uint8_t *slot, struct pages *pages,
 {
 	struct pages runs[] = { *pages, *cold }, *near = &runs[0], *far = &runs[1];
 
-	pages_widen(far, IO_ALIGN, io->file->backend->gap);
+	/* The rest of a stretch that was read in part would cost its CRC a request of its own. */
+	pages_widen(far, io->file->crc_log ? CRC_STRETCH : IO_ALIGN, io->file->backend->gap);
 	pages_subtract(far, valid);
 	pages_widen(near, IO_ALIGN, WARM_GAP);
 	pages_subtract(near, valid);

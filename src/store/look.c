@@ -7,11 +7,11 @@
 static _Thread_local uint64_t look_began;
 static _Atomic uint64_t written_at;
 
-uint64_t look_begin(void)
+uint64_t look_begin(uint64_t horizon)
 {
 	uint64_t outer = look_began;
 
-	look_began = outer ?: now_ns();
+	look_began = outer ?: horizon;
 	return outer;
 }
 

@@ -1,7 +1,6 @@
 #include "format/model/assets.h"
 
 #include <limits.h>
-#include <stdio.h>
 
 #include "format/model/config.h"
 #include "format/model/names.h"
@@ -181,7 +180,7 @@ static int presence_of(struct search *search, const char *name, size_t len)
 	char leaf[NAME_MAX + 1];
 
 	TRY(folder_at(search, name, slash ? (size_t)(slash - name) : 0, &folder));
-	snprintf(leaf, sizeof(leaf), "%.*s", (int)(name + len - last), last);
+	*(char *)mempcpy(leaf, last, MIN((size_t)(name + len - last), NAME_MAX)) = '\0';
 	return folder->is_partial ? ask_for(search, folder->path, leaf) : listing_has(folder, leaf);
 }
 
@@ -239,8 +238,10 @@ static bool append_path(char name[static MAX_ASSET_NAME + 1], const char *path)
 		} else if (step > 1 || (step && *path != '.')) {
 			if (step > NAME_MAX || len + 1 + step > MAX_ASSET_NAME)
 				return false;
-			len += (size_t)sprintf(name + len, "%s%.*s", len ? "/" : "", (int)step,
-					       path);
+			if (len)
+				name[len++] = '/';
+			*(char *)mempcpy(name + len, path, step) = '\0';
+			len += step;
 		}
 	}
 	return true;
