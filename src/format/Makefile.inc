@@ -25,6 +25,8 @@ libcore_la_SOURCES += \
 	src/format/model/loader.h \
 	src/format/model/names.c \
 	src/format/model/names.h \
+	src/format/model/readers.c \
+	src/format/model/readers.h \
 	src/format/model/references.c \
 	src/format/model/references.h \
 	src/format/mount.c \

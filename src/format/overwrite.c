@@ -40,8 +40,7 @@ static int64_t birth_of(const struct file *file)
 	return status.stx_btime.tv_sec * (int64_t)NS_PER_S + status.stx_btime.tv_nsec;
 }
 
-/* Whether its time comes from a write here: one that a copy has set differs from the change time.
- */
+/* Whether its time comes from a write here. One that a copy has set is not the change time. */
 static bool was_written_after(const struct file *file, int64_t moment)
 {
 	return file->id.mtime_ns == file->id.ctime_ns && file->id.mtime_ns > moment;

@@ -5,8 +5,7 @@
 #include "format/faults.h"
 #include "format/torch/file.h"
 
-/* All that precedes a tensor's bytes: usually, and with members at the widest alignment of a zip.
- */
+/* All that precedes a tensor's bytes: usually, and at the widest alignment of a zip's members. */
 #define USUAL_FRONT (96 * KIB)
 #define LARGEST_FRONT (512 * KIB)
 

@@ -112,8 +112,7 @@ static bool spell_path(const struct pickle *pickle, const struct entry *entry, p
 		    memcmp(entry->name + at, text ?: digits, len) != 0 ||
 		    (at + len < entry->name_len && entry->name[at + len] != '.'))
 			return false;
-		/* DCP has turned each dict's keys into strings, so a number is a place in a list.
-		 */
+		/* DCP turns each dict's keys into strings, so a number is a place in a list. */
 		nesting_add_step(nesting, text ? STEP_UNTYPED : STEP_LIST, NULL, entry->name + at,
 				 len);
 		at += len + 1;

@@ -35,56 +35,6 @@ static void search_free(struct search *search)
 	arena_free(&search->arena);
 }
 
-/* ---- Who may read what ---- */
-
-/* The folder that holds the model counts for its weights and its assets alike. */
-static struct audience audience_in_model(const struct file *file, const char *name)
-{
-	size_t len = strlen(file->path), name_len = strlen(name);
-	bool lies_there = len > name_len && file->path[len - name_len - 1] == '/' &&
-			  !strcmp(file->path + len - name_len, name);
-
-	return audience_of_path(file->path, lies_there ? name : file_name(file));
-}
-
-static struct audience weights_audience(const struct catalog *catalog)
-{
-	struct audience all = AUDIENCE_ALL;
-
-	for (size_t i = 0; i < catalog->files.count; i++)
-		if (catalog->files.items[i]->role != FILE_ASSET)
-			all = audience_meet(audience_in_model(&catalog->files.items[i]->file, ""),
-					    all);
-	return all;
-}
-
-static bool is_private(struct search *search, const struct file *file, const char *name)
-{
-	struct audience own = audience_in_model(file, name);
-
-	if (audience_covers(own, AUDIENCE_ALL))
-		return false;
-	if (!search->knows_readers)
-		search->readers = weights_audience(search->weights);
-	search->knows_readers = true;
-	return !audience_covers(own, search->readers);
-}
-
-struct audience assets_audience(const struct catalog *catalog)
-{
-	struct audience all = weights_audience(catalog);
-	const struct file *last = NULL;
-
-	for (size_t i = 0; i < catalog->assets.count; i++) {
-		const struct asset *asset = catalog->assets.items[i];
-
-		if (asset->file && asset->file != last)
-			all = audience_meet(audience_in_model(asset->file, asset->name), all);
-		last = asset->file;
-	}
-	return all;
-}
-
 /* ---- Looking for a name ---- */
 
 /* Tells the user of export or pack, who would otherwise miss a file. */
@@ -182,6 +132,18 @@ static int presence_of(struct search *search, const char *name, size_t len)
 	TRY(folder_at(search, name, slash ? (size_t)(slash - name) : 0, &folder));
 	*(char *)mempcpy(leaf, last, MIN((size_t)(name + len - last), NAME_MAX)) = '\0';
 	return folder->is_partial ? ask_for(search, folder->path, leaf) : listing_has(folder, leaf);
+}
+
+static bool is_private(struct search *search, const struct file *file, const char *name)
+{
+	struct audience own = audience_in_model(file, name);
+
+	if (audience_covers(own, AUDIENCE_ALL))
+		return false;
+	if (!search->knows_readers)
+		search->readers = weights_audience(search->weights);
+	search->knows_readers = true;
+	return !audience_covers(own, search->readers);
 }
 
 static int take_file(struct search *search, const char *name)

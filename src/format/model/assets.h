@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/folder.h"
-#include "store/audience.h"
+#include "format/model/readers.h"
 
 /* The most files and folders that one search may visit. */
 #define MAX_ASSETS 10000
@@ -21,6 +21,3 @@ int assets_add_from(struct catalog *into, const struct catalog *weights, const c
  */
 int assets_add_nearby(struct catalog *into, const struct catalog *weights,
 		      const struct listing *own, struct ckptfs_error *err);
-
-/* Who may read a copy of the catalog's assets, and of the weights that they go with. */
-struct audience assets_audience(const struct catalog *catalog);

@@ -73,8 +73,7 @@ const char *config_take_string(struct buf *text, const char *key)
 	return lookup.value;
 }
 
-/* ---- Editing. All else is copied as it stands, since printing it would respell the numbers. ----
- */
+/* ---- Editing. All else is copied as it stands, since printing would respell the numbers. ---- */
 
 struct edit {
 	bool (*applies)(const struct json_string *string);

@@ -32,8 +32,7 @@ int loader_read_file(const struct listing *folder, const char *name, struct buf 
 static int probe_named(const struct listing *folder, const char *name, struct string_list *members,
 		       struct ckptfs_error *err)
 {
-	/* One that is missing makes a checkpoint that fails to open, and never another's weights.
-	 */
+	/* A missing one makes a checkpoint that fails to open, and never another's weights. */
 	if (format_is_description(name) && !strchr(name, '/'))
 		return index_probe_named(folder, name, NULL, members, err);
 	return names_add(members, name, err) ?: 1;

@@ -116,8 +116,7 @@ static bool stops_short(const struct tensor *tensor, size_t ranks)
 	return false;
 }
 
-/* A tensor in parts has no recorded shape, so one that has lost its last file would look smaller.
- */
+/* A tensor in parts has no recorded shape, so without its last file it would look smaller. */
 static int check_last_parts(const struct catalog *catalog, struct ckptfs_error *err)
 {
 	size_t ranks = 0;

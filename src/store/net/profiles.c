@@ -57,8 +57,7 @@ static bool piece_is(struct piece piece, const char *text,
 	       !compare(piece.at, text, strlen(text));
 }
 
-/* A section is "[KIND NAME]". Only the default profile's, and those of `credentials`, have no kind.
- */
+/* A section is "[KIND NAME]". The default profile's, and those of `credentials`, have no kind. */
 static bool begins_section(struct piece line, const char *kind, const char *name)
 {
 	struct piece title = trim(
