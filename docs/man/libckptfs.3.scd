@@ -12,8 +12,10 @@ cc prog.c $(pkg-config --cflags --libs ckptfs)
 
 # DESCRIPTION
 
-The header gives each function's contract and the error codes, and _library.md_ in
-_share/doc/ckptfs_ has an example. The CUDA driver is loaded only when a load needs it.
+The library opens a checkpoint on a plain path, in a mount or at a URL, and loads any slices of its
+tensors. It also writes packs. It never prints and never exits, and it loads the CUDA driver only when
+it needs it. The header gives each function's contract, and the options are the shared ones of
+*ckptfs*(1).
 
 Open a checkpoint
 	*ckptfs_open*(), *ckptfs_open_files*(), *ckptfs_close*(), *ckptfs_format*(),
@@ -42,21 +44,93 @@ Write a delta, and apply one to what an earlier load left
 	*ckptfs_load_since*(), *ckptfs_options_defer_base*()
 
 Write a pack
-	*ckptfs_writer_new*(), *ckptfs_writer_new_part*(), *ckptfs_writer_add_tensor*(),
-	*ckptfs_writer_add_value*(), *ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*(), *ckptfs_new_save_id*(),
-	*ckptfs_commit*()
+	*ckptfs_writer_new*(), *ckptfs_writer_add_tensor*(), *ckptfs_writer_add_value*(),
+	*ckptfs_writer_after_stream*(), *ckptfs_writer_finish*(), *ckptfs_writer_free*()
+
+Write it from several ranks
+	*ckptfs_new_save_id*(), *ckptfs_writer_new_part*(), *ckptfs_commit*()
 
 Write it in the background, from a snapshot
 	*ckptfs_staging_new*(), *ckptfs_staging_size*(), *ckptfs_staging_free*(),
 	*ckptfs_writer_add_steady*(), *ckptfs_writer_start*(), *ckptfs_writer_wait_copied*()
 
-Dtypes and the version
+Ask about dtypes and the version
 	*ckptfs_dtype_name*(), *ckptfs_dtype_parse*(), *ckptfs_dtype_bits*(), *ckptfs_version*()
 
 # RETURN VALUE
 
 A function that fails returns a negative errno, and describes the failure in its _struct ckptfs_error_.
 
+# ERRORS
+
+*ENODATA*
+	The path holds no checkpoint.
+
+*EINPROGRESS*
+	The checkpoint's writer has not finished.
+
+*EBADMSG*
+	The checkpoint is damaged.
+
+*ENOTSUP*
+	It uses something that is not supported.
+
+*EFBIG*
+	It is past a documented limit.
+
+*ESTALE*
+	It changed after it was opened.
+
+*EINVAL*
+	A request or an option is bad.
+
+*ECANCELED*
+	The caller cancelled the work.
+
+*ENODEV*
+	There is no usable GPU.
+
+# EXAMPLES
+
+This program loads a checkpoint's first tensor into host memory.
+
+```
+#include <ckptfs/ckptfs.h>
+#include <err.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+int main(int argc, char **argv)
+{
+	struct ckptfs_tensor_info info;
+	struct ckptfs_error error;
+	struct ckptfs_load *load;
+	struct ckptfs *ckpt;
+
+	if (argc != 2)
+		errx(2, "name a checkpoint");
+	if (ckptfs_open(argv[1], NULL, &ckpt, &error))
+		errx(1, "%s", error.message);
+	if (ckptfs_tensor_info(ckpt, 0, &info))
+		errx(1, "it has no tensors");
+
+	struct ckptfs_request request = {
+		.tensor = 0,
+		.data = malloc(info.nbytes),
+		.capacity = info.nbytes,
+	};
+
+	if (ckptfs_load_new(ckpt, &load, &error) ||
+	    ckptfs_load_add(load, &request, 1, &error) ||
+	    ckptfs_load_run(load, &error))
+		errx(1, "%s", error.message);
+	fwrite(request.data, 1, info.nbytes, stdout);
+	ckptfs_load_free(load);
+	ckptfs_close(ckpt);
+	free(request.data);
+}
+```
+
 # SEE ALSO
 
-*ckptfs*(1), *ioctl_ckptfs*(2)
+*ckptfs*(1), *ioctl_ckptfs*(2), and _library.md_ in _share/doc/ckptfs_.

@@ -8,7 +8,7 @@ mount.ckptfs - mount model checkpoints through mount(8) and fstab
 
 *mount -t ckptfs* [*-o* _options_] _source_ _dir_
 
-*mount.ckptfs* _source_ _dir_ [*-sfnv*] [*-N* _namespace_] [*-o* _options_]
+*mount.ckptfs* _source_ _dir_ [*-sfnv*] [*-N* _namespace_] [*-o* _options_] [*-t* _type_]
 
 # DESCRIPTION
 
@@ -16,11 +16,28 @@ Shows a checkpoint, or a tree of them, as files under _dir_. The mount is always
 *nodev*. _production.md_ in _share/doc/ckptfs_ covers fstab, systemd and permissions. The _source_ may
 be an _s3://_, _https://_ or _hf://_ URL; see _remote.md_.
 
-*-s* ignores unknown options, *-f* only checks the options, *-v* says what was mounted, *-N* mounts
-in another mount namespace (a path or a process id), and *-n* has no effect.
-
 *mount*(8) looks for this helper only in _/sbin_. It also resolves a _source_ that is a symlink, so
 for a file in the Hugging Face cache, name its folder or give *assets*.
+
+# OPTIONS
+
+*-o* _options_
+	Take these mount options, with commas between them.
+
+*-s*
+	Ignore unknown mount options.
+
+*-f*
+	Only check the options.
+
+*-v*
+	Say what was mounted.
+
+*-N* _namespace_
+	Mount in another mount namespace, given as a path or a process id.
+
+*-n*, *-t* _type_
+	These have no effect.
 
 # MOUNT OPTIONS
 
@@ -39,15 +56,18 @@ double quotes. The others are:
 *auto_unmount*
 	Unmount if the daemon dies.
 
+*noexec*, *exec*
+	These work as for any mount.
+
 *nofail*
 	Succeed without mounting if a local _source_ does not exist. *ckptfs mount* ignores this.
 
-*noexec* works as for any mount, and *remount* is refused. The other options that *mount*(8) takes
-for every filesystem, such as *relatime*, have no effect.
+*remount* is refused: to change a mount's options, unmount it first. The other options that *mount*(8)
+takes for every filesystem, such as *relatime*, have no effect.
 
 # EXIT STATUS
 
-0 on success, 1 for wrong usage, 2 for a system error, and 32 if the mount failed.
+The status is 0 on success, 1 for wrong usage, 2 for a system error, and 32 if the mount failed.
 
 # SEE ALSO
 

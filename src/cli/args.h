@@ -10,6 +10,7 @@ struct given_flag {
 struct args {
 	char **operands;
 	int count;
+	bool ends_in_slash; /* the last operand did, before a URL was given its one spelling */
 	struct ckptfs_options *options;
 	/* The command's own flags, in the order given. One without an operand has the value "". */
 	ARRAY(struct given_flag) flags;

@@ -2,6 +2,7 @@
 
 #include <getopt.h>
 
+#include "format/folder.h"
 #include "store/path.h"
 
 #define MAX_FLAGS 48
@@ -110,6 +111,7 @@ int command_run(const struct command *command, int argc, char **argv, struct ckp
 	for (int i = 0; i < args.count; i++) {
 		char **clean = ARRAY_PUSH(&operands);
 
+		args.ends_in_slash = has_suffix(args.operands[i], "/");
 		TRY(clean ? path_clean(args.operands[i], clean, err) : error_no_memory(err));
 		args.operands[i] = *clean;
 	}

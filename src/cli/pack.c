@@ -65,10 +65,13 @@ static int write_pack(const struct args *args, struct catalog *catalog, const st
 	unsigned flags = args_flag(args, "compress") ? CKPTFS_WRITE_COMPRESS : 0;
 	CLEANUP(ckptfs_writer_freep) struct ckptfs_writer *writer = NULL;
 	struct original source = { catalog, &settings.engine };
+	CLEANUP(buf_free) struct buf path = { 0 };
 
+	buf_printf(&path, "%s%s", args->operands[1],
+		   args->ends_in_slash && path_is_url(args->operands[1]) ? "/" : "");
+	TRY(buf_check(&path, err));
 	TRY(original_guard(&source, err));
-	TRY(writer_new_for(args->operands[1], flags, &settings, assets_audience(catalog), &writer,
-			   err));
+	TRY(writer_new_for(path.data, flags, &settings, assets_audience(catalog), &writer, err));
 	if (args_flag(args, "base"))
 		TRY(ckptfs_writer_set_base(writer, args_flag(args, "base"), err));
 	for (size_t i = 0; i < catalog->tensors.count; i++)

@@ -10,13 +10,13 @@
 
 #define BATCH 4096 /* requests in one transfer */
 #define MAX_SKIPPED_SHOWN 20
+#define SAVER_NOTE "saver-????????????????.json" /* in each step of the Python package's Saver */
 
 struct totals {
 	struct engine *engine;
 	size_t seen, damaged, unchecked;
 	struct string_list gaps, doubts; /* of the folder that is visited next */
-	/* What the walk passed over, and the paths that were read as part of a checkpoint anyway.
-	 */
+	/* What the walk passed over, and what was read as part of a checkpoint anyway. */
 	struct string_list skipped, read;
 };
 
@@ -222,8 +222,11 @@ static int check_checkpoint(struct totals *totals, struct check *check, const ch
 			    struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *catalog = NULL;
+	int rc = format_open(path, NULL, NULL, &catalog, err);
 
-	TRY(format_open(path, NULL, NULL, &catalog, err));
+	/* Which of its folder's files are its own is then unknown. */
+	if (rc < 0)
+		return path_join_to(&totals->read, path, "", err) ?: rc;
 	TRY(note_read(totals, catalog, path, err));
 	TRY(audit_watch(catalog, err));
 	check->catalog = check->audit.catalog = catalog;
@@ -286,6 +289,8 @@ static int skip(void *arg, const char *path, int code, struct ckptfs_error *err)
 {
 	struct totals *totals = arg;
 
+	if (!code && glob_matches(SAVER_NOTE, basename(path)))
+		return 0;
 	if (!code)
 		return names_add(&totals->skipped, path, err);
 	say_of("skipped", path, strerror(code));

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 from pack import spec_reader
-from pack.helpers import craft_frame, flip, rewrite, weights, write_safetensors
+from pack.helpers import craft_frame, flip, rewrite, save_folder, weights, write_safetensors
 from support import CASES, corpus_case, refusal, run
 
 TENSORS = {name: ("BF16", [4, 32768], weights(n, 131072)) for n, name in enumerate("abcde")}
@@ -180,3 +180,14 @@ def test_zip_checksums_are_checked(case, tmp_path):
     report = damage_report(copy)
     assert f"'{name}'" in report
     assert str(file) in report
+
+
+def test_a_steps_own_files_are_not_called_skipped(tmp_path):
+    save_folder(tmp_path, 7, 2)
+    (tmp_path / "saver-0000000000000007.json").write_text("{}")
+    assert run("verify", tmp_path).stdout.decode() == f"{tmp_path}: ok\n"
+    part = min(tmp_path.glob("part-*"))
+    part.write_bytes(part.read_bytes()[:-1])
+    output = run("verify", tmp_path, status=1).stdout.decode()
+    assert f"damaged: {part}: truncated" in output
+    assert "skipped" not in output

@@ -163,6 +163,7 @@ def test_places_that_cannot_be_written(minio, s3, small):
         assert "not an empty folder" in refusal("export", small, url)
     for url in s3, f"{s3}/full":
         assert "not a regular file" in refusal("pack", small, url)
+    assert "names a folder" in refusal("pack", small, f"{s3}/new/")
     assert "NoSuchBucket" in refusal("pack", small, "s3://no-bucket/m.pack")
     for command in "pack", "export":
         message = refusal(command, small, "http://me:hunter2@127.0.0.1:1/out?key=hunter2")
