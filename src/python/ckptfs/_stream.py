@@ -16,7 +16,9 @@ from ._arrays import Allocator, Framework
 from ._batch import Batch, raw_stream
 from ._checkpoint import Checkpoint, opened
 
-BATCHES_AHEAD = 4
+# Each load costs about a millisecond of the link, so they are few and large. Two keep it busy.
+MOST_RUNNING = 2
+BATCH_SHARE = 2  # of the bytes that may be read ahead
 BATCH_TENSORS = 4096
 
 # What a batch can fail with through the fault of one tensor. PyTorch's are RuntimeErrors.
@@ -86,7 +88,7 @@ class Prefetcher:
     def top_up(self) -> None:
         while (
             self.singly_until <= self.queued < len(self.names)
-            and len(self.running) < BATCHES_AHEAD
+            and len(self.running) < MOST_RUNNING
             and self.bytes_ahead + self.next_batch()[1] <= self.bound
         ):
             try:
@@ -102,8 +104,8 @@ class Prefetcher:
             last = end if first < self.singly_until else min(first + BATCH_TENSORS, len(self.sizes))
             # Running loads divide the workers evenly. Equal ones that began together would end
             # together, and leave the link idle while their tensors are taken.
-            share = min(len(self.running) + 1, BATCHES_AHEAD)
-            while end < last and size + self.sizes[end] <= self.bound * share // BATCHES_AHEAD**2:
+            limit = self.bound // BATCH_SHARE // (1 if self.running else 2)
+            while end < last and size + self.sizes[end] <= limit:
                 end, size = end + 1, size + self.sizes[end]
             self.following = end, size
         return self.following
