@@ -141,7 +141,7 @@ int directory_find(struct snapshot *snapshot, struct entry folder, const char *n
 		return find_model_file(snapshot, folder.index, name, out);
 	case KIND_BOXES:
 		found(out, KIND_BOX, folder.index);
-		return layout_box(snapshot, *out, name, &box, NULL) < 0 ? -ENOENT : 0;
+		return directory_box(snapshot, *out, name, &box, NULL) < 0 ? -ENOENT : 0;
 	default:
 		return -ENOENT;
 	}
@@ -196,8 +196,8 @@ int directory_name(struct snapshot *snapshot, struct entry folder, size_t positi
 	}
 }
 
-int layout_box(const struct snapshot *snapshot, struct entry file, const char *name,
-	       struct box *box, struct ckptfs_error *err)
+int directory_box(const struct snapshot *snapshot, struct entry file, const char *name,
+		  struct box *box, struct ckptfs_error *err)
 {
 	const struct tensor *tensor = snapshot->catalog->tensors.items[file.index];
 
@@ -263,7 +263,7 @@ static int make_view(struct snapshot *snapshot, struct engine *engine, struct en
 	case KIND_NPY:
 		return view_npy(catalog, catalog->tensors.items[file.index], out, err);
 	case KIND_BOX:
-		TRY(layout_box(snapshot, file, name, &box, err));
+		TRY(directory_box(snapshot, file, name, &box, err));
 		return view_box(catalog, catalog->tensors.items[file.index], &box, out, err);
 	default:
 		return view_box(catalog, catalog->tensors.items[file.index], NULL, out, err);

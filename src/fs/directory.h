@@ -62,5 +62,5 @@ int directory_stats(const struct snapshot *snapshot, struct engine *engine, stru
 		    struct progress *progress, struct view **out, struct ckptfs_error *err);
 
 /* The box behind a KIND_TENSOR or KIND_BOX. */
-int layout_box(const struct snapshot *snapshot, struct entry file, const char *name,
-	       struct box *box, struct ckptfs_error *err);
+int directory_box(const struct snapshot *snapshot, struct entry file, const char *name,
+		  struct box *box, struct ckptfs_error *err);

@@ -118,7 +118,7 @@ static int ioctl_load(struct caller *caller, const struct ckptfs_ioc_load *load,
 	if (file.kind != KIND_TENSOR && file.kind != KIND_BOX)
 		return error_set(err, EINVAL, "LOAD is for the files under tensors/ and chunks/");
 	TRY(need_catalog(caller, err));
-	TRY(layout_box(caller->handle->snapshot, file, node->name, &box, err));
+	TRY(directory_box(caller->handle->snapshot, file, node->name, &box, err));
 	TRY(request_list_load(&list, caller->catalog, caller->catalog->tensors.items[file.index],
 			      &box, load, err));
 	return upload(caller, &list, load->flags, err);
