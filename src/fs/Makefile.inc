@@ -24,6 +24,8 @@ ckptfs_SOURCES += \
 	src/fs/node.h \
 	src/fs/operations.c \
 	src/fs/operations.h \
+	src/fs/prefill.c \
+	src/fs/prefill.h \
 	src/fs/privileges.c \
 	src/fs/privileges.h \
 	src/fs/requests.c \

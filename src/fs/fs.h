@@ -7,6 +7,7 @@
 
 #include "fs/config.h"
 #include "fs/handle.h"
+#include "fs/prefill.h"
 
 /* The kernel's own bound is 256 pages, which is more than a slot where pages have 64 KiB. */
 #define MAX_READ ((unsigned)SLOT_SIZE)
@@ -20,6 +21,7 @@ struct fs {
 	struct nodes nodes;
 	struct node *root;
 	struct handles handles;
+	struct prefills prefills;
 	struct fuse_session *session;
 	atomic_bool stopping;
 	bool greeted; /* the kernel's INIT has been accepted */

@@ -16,6 +16,9 @@ struct handle {
 	struct view_stream *stream;
 	/* Held by each read, whose reply lets the kernel release the handle before it returns. */
 	pthread_rwlock_t reading;
+	/* For struct prefill_order. */
+	atomic_bool wants_prefill;
+	_Atomic uint64_t asked, disk_before;
 
 	/* The kernel lets one thread at a time list a directory. */
 	struct listing children;

@@ -95,6 +95,19 @@ static bool clashes(const char *name)
 	return directory_reserves(name, len);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than a path is long
+bool lookup_path(const struct node *node, char *path)
+{
+	size_t len;
+
+	if (!node->parent)
+		return snprintf(path, PATH_MAX, ".") > 0;
+	if (!lookup_path(node->parent, path))
+		return false;
+	len = strlen(path);
+	return len + (size_t)snprintf(path + len, PATH_MAX - len, "/%s", node->name) < PATH_MAX;
+}
+
 /* A symlink back to a folder on the way here would make the tree endless. */
 static bool closes_loop(const struct node *parent, const char *path)
 {

@@ -11,6 +11,8 @@ int lookup_name(struct fs *fs, struct node *parent, const char *name, struct fus
 /* The present facts of a node. -ESTALE for a place that is gone or has been replaced. */
 int lookup_facts(struct fs *fs, const struct node *node, struct facts *out,
 		 struct ckptfs_error *err);
+/* Its path below the mount point, into a buffer of PATH_MAX bytes; false if that is too short. */
+bool lookup_path(const struct node *node, char *path);
 struct stat lookup_stat(uint64_t inode, const struct facts *facts);
 /* For how many seconds the kernel may trust a node's attributes. */
 double lookup_attr_timeout(const struct fs *fs, const struct node *node);

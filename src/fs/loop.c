@@ -87,6 +87,7 @@ static void stop(struct server *server)
 	struct fs *fs = server->fs;
 
 	fs->stopping = true;
+	prefills_close(&fs->prefills);
 	for (; handles_held(&fs->handles, HELD_CALLS); usleep(RETRY_US))
 		calls_cancel(&fs->handles, NULL);
 	fuse_session_exit(fs->session);

@@ -10,6 +10,10 @@
 #include <sys/statfs.h>
 #include <sys/wait.h>
 
+/* A prefill may keep the mount busy for a moment after its reader has gone. */
+#define UNMOUNT_TRIES 10
+#define RETRY_US 50000
+
 int mountpoint_find(const char *given, char *path, struct ckptfs_error *err)
 {
 	AUTO_FREE char *bare = strdup(given);
@@ -39,9 +43,9 @@ static int is_ours(const char *path, struct ckptfs_error *err)
 	return ours;
 }
 
-static int unmount_as_user(const char *path, bool lazily, struct ckptfs_error *err)
+static int unmount_as_user(const char *path, const char *flags, struct ckptfs_error *err)
 {
-	const char *command[] = { "fusermount3", lazily ? "-uz" : "-u", "--", path, NULL };
+	const char *command[] = { "fusermount3", flags, "--", path, NULL };
 	int status, code;
 	pid_t child;
 
@@ -53,11 +57,11 @@ static int unmount_as_user(const char *path, bool lazily, struct ckptfs_error *e
 	return 0;
 }
 
-/* After umount2() has failed. */
-static int unmount_otherwise(const char *path, bool lazily, struct ckptfs_error *err)
+/* After umount2() has failed. `flags` are for fusermount3. */
+static int unmount_otherwise(const char *path, const char *flags, struct ckptfs_error *err)
 {
 	if (errno == EPERM)
-		return unmount_as_user(path, lazily, err);
+		return unmount_as_user(path, flags, err);
 	if (errno == EBUSY)
 		return error_set(err, EBUSY, "%s: is in use; 'fuser -m' shows by whom", path);
 	return error_set(err, errno, "%s: %m", path);
@@ -77,7 +81,7 @@ static int detach_if_dead(const char *path, struct ckptfs_error *err)
 		return 0;
 	snprintf(name, sizeof(name), "/proc/self/fd/%d", fd);
 	if (umount2(name, MNT_DETACH) && errno != EINVAL)
-		TRY(unmount_otherwise(path, true, err));
+		TRY(unmount_otherwise(path, "-uz", err));
 	return 1;
 }
 
@@ -88,6 +92,11 @@ int mountpoint_clear(const char *path, struct ckptfs_error *err)
 	return ours > 0 ? detach_if_dead(path, err) : ours;
 }
 
+static int unmount_live(const char *path, const char *flags, struct ckptfs_error *err)
+{
+	return umount2(path, UMOUNT_NOFOLLOW) ? unmount_otherwise(path, flags, err) : 0;
+}
+
 int mountpoint_unmount(const char *path, struct ckptfs_error *err)
 {
 	int rc = is_ours(path, err);
@@ -96,7 +105,12 @@ int mountpoint_unmount(const char *path, struct ckptfs_error *err)
 	if (!rc)
 		return error_set(err, EINVAL, "%s: is not a ckptfs mount", path);
 	TRY(rc = detach_if_dead(path, err));
-	return rc || !umount2(path, UMOUNT_NOFOLLOW) ? 0 : unmount_otherwise(path, false, err);
+	if (rc)
+		return 0;
+	for (int tries = 1; tries < UNMOUNT_TRIES; tries++, usleep(RETRY_US))
+		if (unmount_live(path, "-uq", NULL) == 0)
+			return 0;
+	return unmount_live(path, "-u", err);
 }
 
 int mountpoint_prepare(const char *path, struct ckptfs_error *err)

@@ -4,6 +4,9 @@
 
 #include "fs/lookup.h"
 
+/* Whoever has read this much of a shard probably wants the rest. */
+#define PREFILL_AFTER (16 * MIB)
+
 /* What a program is told of a failure. If that cannot carry the reason, the log gets it. */
 static int errno_for(int rc, const struct ckptfs_error *err, bool log)
 {
@@ -17,9 +20,12 @@ static int errno_for(int rc, const struct ckptfs_error *err, bool log)
 /* If a file of the source led us here after all, answering could mean waiting for ourselves. */
 static int refuse_own_thread(fuse_req_t req, const struct node *node)
 {
+	const struct fs *fs = fuse_req_userdata(req);
 	pid_t thread = fuse_req_ctx(req)->pid;
 
 	if (node->facts.entry.kind != KIND_PLACE && kind_is_folder(node->facts.entry.kind))
+		return 0;
+	if (prefills_include(&fs->prefills, thread))
 		return 0;
 	return thread > 0 && !tgkill(getpid(), thread, 0) ? -ELOOP : 0;
 }
@@ -139,6 +145,8 @@ static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_inf
 			    info->direct_io || info->flags & O_DIRECT ? KEEP_CACHED : KEEP_NOTHING,
 			    &stream, err));
 	handle_set_stream(&fs->handles, handle, stream);
+	handle->wants_prefill = kind == KIND_MODEL_FILE && !(info->flags & O_DIRECT) &&
+				!prefills_include(&fs->prefills, fuse_req_ctx(req)->pid);
 	return 0;
 }
 
@@ -164,6 +172,7 @@ static void fs_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
 	struct fs *fs = fuse_req_userdata(req);
 
 	(void)id;
+	prefill_cancel(&fs->prefills, fs_handle(info));
 	handle_free(&fs->handles, fs_handle(info));
 	fuse_reply_err(req, 0);
 }
@@ -172,6 +181,26 @@ static int send_bytes(void *req, const struct iovec *parts, int count)
 {
 	fuse_reply_iov(req, parts, count);
 	return 0;
+}
+
+static void consider_prefill(struct fs *fs, struct handle *handle, uint64_t offset, uint64_t size)
+{
+	const struct node *node = handle->node;
+	uint64_t before = atomic_fetch_add(&handle->asked, size);
+	struct prefill_order order;
+
+	if (!before)
+		handle->disk_before = fs->engine->tally.disk;
+	if (before < PREFILL_AFTER)
+		return;
+	order = (struct prefill_order){ .reader = handle,
+					.inode = node->inode,
+					.size = node->facts.size,
+					.position = offset + size,
+					.asked = before,
+					.disk_before = handle->disk_before };
+	if (!lookup_path(node, order.path) || !prefill_start(&fs->prefills, &order))
+		handle->wants_prefill = false;
 }
 
 static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
@@ -184,6 +213,8 @@ static void fs_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
 
 	(void)id;
 	handle->node->was_read = true;
+	if (handle->wants_prefill)
+		consider_prefill(fs, handle, (uint64_t)offset, size);
 	pthread_rwlock_rdlock(&handle->reading);
 	rc = view_stream_read(handle->stream, (uint64_t)offset, size, send_bytes, req, &err);
 	pthread_rwlock_unlock(&handle->reading);

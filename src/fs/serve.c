@@ -99,6 +99,7 @@ static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
 	if (statx(AT_FDCWD, fs->rules.mountpoint, AT_STATX_DONT_SYNC, 0, &status))
 		return error_set(err, errno, "%s: %m", fs->rules.mountpoint);
 	fs->rules.device = makedev(status.stx_dev_major, status.stx_dev_minor);
+	fs->prefills.device = fs->rules.device;
 	snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u/read_ahead_kb", status.stx_dev_major,
 		 status.stx_dev_minor);
 	setting = open(path, O_WRONLY | O_CLOEXEC);
@@ -169,12 +170,14 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 			   .shared = config->allow_other },
 		.nodes.lock = PTHREAD_MUTEX_INITIALIZER,
 		.handles.lock = PTHREAD_MUTEX_INITIALIZER,
+		.prefills = { .mountpoint = config->mountpoint, .lock = PTHREAD_MUTEX_INITIALIZER },
 	};
 
 	raise_file_limit();
 	TRY(mountpoint_prepare(config->mountpoint, err));
 	TRY(engine_new(&config->options->engine,
 		       ENGINE_DAEMON | (config->keep_gpu ? ENGINE_KEEP_GPU : 0), &fs.engine, err));
+	fs.prefills.engine = fs.engine;
 	fs.sites = sites_new(config->options, &fs.rules, fs.engine->pool);
 	if (!fs.sites)
 		return error_no_memory(err);

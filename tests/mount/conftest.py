@@ -1,3 +1,4 @@
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -10,3 +11,11 @@ def public():
     with tempfile.TemporaryDirectory(prefix="ckptfs-test-", dir="/tmp") as folder:
         Path(folder).chmod(0o755)
         yield Path(folder)
+
+
+@pytest.fixture
+def point(tmp_path):
+    path = tmp_path / "mount point"
+    path.mkdir()
+    yield path
+    subprocess.run(["umount", "-l", path], capture_output=True, check=False)

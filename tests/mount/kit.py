@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import run
+from support import CKPTFS, run, wait_until
 
 VIEWS = {"summary", "manifest.json", "tensors", "chunks", "values", "blobs", "npy", "stats"}
 VIEWS |= {"safetensors"}
@@ -109,6 +109,25 @@ def read_direct(path, offset=0, length=None):
 def read_mapped(path, flags=mmap.MAP_SHARED, open_flags=0):
     with opened(path, open_flags) as fd, mmap.mmap(fd, 0, flags, mmap.PROT_READ) as mapping:
         return mapping[:]
+
+
+def table_entry(point):
+    """The source, type and options in the mount table, or None."""
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        source, where, kind, options, *_ = line.encode().split()
+        if where.decode("unicode_escape") == str(point):
+            return source.decode("unicode_escape"), kind.decode(), set(options.decode().split(","))
+    return None
+
+
+@contextlib.contextmanager
+def foreground(source, point, *options, **popen):
+    with subprocess.Popen([CKPTFS, "mount", "-f", source, point, *options], **popen) as daemon:
+        try:
+            wait_until(lambda: table_entry(point) and os.path.ismount(point))
+            yield daemon
+        finally:
+            daemon.kill()
 
 
 def status(path):

@@ -17,6 +17,7 @@ from mount.kit import (
     MIB,
     children,
     filled,
+    foreground,
     heed_signals,
     in_namespace,
     needs_root,
@@ -26,6 +27,7 @@ from mount.kit import (
     save,
     save_columns,
     status,
+    table_entry,
 )
 from support import CKPTFS, refusal, run, wait_until
 
@@ -35,35 +37,8 @@ def source(tmp_path):
     return save(tmp_path / "a model, \\ saved/model.safetensors", w=filled(1)).parent
 
 
-@pytest.fixture
-def point(tmp_path):
-    path = tmp_path / "mount point"
-    path.mkdir()
-    yield path
-    subprocess.run(["umount", "-l", path], capture_output=True, check=False)
-
-
-def table_entry(point):
-    """The source, type and options in the mount table, or None."""
-    for line in Path("/proc/self/mounts").read_text().splitlines():
-        source, where, kind, options, *_ = line.encode().split()
-        if where.decode("unicode_escape") == str(point):
-            return source.decode("unicode_escape"), kind.decode(), set(options.decode().split(","))
-    return None
-
-
 def works(point):
     return (point / "tensors/w").read_bytes() == filled(1).tobytes()
-
-
-@contextlib.contextmanager
-def foreground(source, point, *options, **popen):
-    with subprocess.Popen([CKPTFS, "mount", "-f", source, point, *options], **popen) as daemon:
-        try:
-            wait_until(lambda: table_entry(point) and os.path.ismount(point))
-            yield daemon
-        finally:
-            daemon.kill()
 
 
 def test_mount_returns_once_it_works_and_keeps_nothing_of_its_caller(source, point):
