@@ -152,6 +152,19 @@ static int load_by_daemon(struct ckptfs_load *load, struct ckptfs_error *err)
 	return 0;
 }
 
+/*
+ * Asking and opening take the longer, the larger the checkpoint. A small load repays that only if
+ * the checkpoint is small too, and the alternative is to upload from the mount's files.
+ */
+static bool is_worth_asking(const struct ckptfs_load *load)
+{
+	const struct catalog *catalog = load->ckpt->catalog;
+
+	return catalog->mount_generation &&
+	       (!is_small(load, BY_DAEMON | CKPTFS_WAY_LOCAL) ||
+		(catalog->file_bytes <= SMALL_LOAD && load_ways(load) & BY_DAEMON));
+}
+
 /* The source of the mount, if the daemon offers it. Once it has, the handle keeps to that. */
 static const struct catalog *find_source(const struct ckptfs_load *load)
 {
@@ -159,9 +172,8 @@ static const struct catalog *find_source(const struct ckptfs_load *load)
 	struct catalog *known = ckpt->source, *opened;
 	struct ckptfs_ioc_source offer;
 
-	if (known || !ckpt->catalog->mount_generation ||
-	    is_small(load, BY_DAEMON | CKPTFS_WAY_LOCAL) ||
-	    !link_ask_for_source(ckpt->catalog, &offer) || !(opened = bypass_open(&offer)))
+	if (known || !is_worth_asking(load) || !link_ask_for_source(ckpt->catalog, &offer) ||
+	    !(opened = bypass_open(&offer)))
 		return known;
 	if (atomic_compare_exchange_strong(&ckpt->source, &known, opened))
 		return opened;

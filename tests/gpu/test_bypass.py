@@ -45,6 +45,13 @@ def test_the_daemon_has_no_part_in_it(client, warm, serve):
     assert status(folder)["delivered_bytes"] == before
 
 
+def test_a_small_load_asks_only_for_a_small_checkpoint(client, warm, model, serve):
+    _, folder = serve(of=warm)
+    cache(model.path)
+    assert way_of(client, folder, whole(model)) == Way.MOUNT_READ
+    assert way_of(client, folder.with_name(model.path.name), whole(model)) == Way.LOCAL
+
+
 def test_the_callers_options_hold(client, warm, serve):
     _, folder = serve("exclude=conv", of=warm)
     narrow = cast(warm.arrays["tall"], "F32", "BF16")
