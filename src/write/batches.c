@@ -330,20 +330,20 @@ static int store(struct batch *batch, size_t index, struct ckptfs_error *err)
 	const struct output *out = &run->writer->out;
 	uint64_t offset = run->begin + batch->begin;
 
-	if (run->writer->compress || out->sequential) {
+	if (run->writer->compress || output_takes_turns(out)) {
 		if (!await_turn(run, index))
 			return 0;
 		offset = run->end;
 		run->end += batch->stored;
-		if (out->sequential)
+		if (output_takes_turns(out))
 			TRY(output_write(out, batch->data, batch->stored, offset, err));
 		pass_turn(run);
 	}
 	for (uint64_t at = 0; run->frames && at < batch->size; at += FRAME_SIZE)
 		run->frames[(batch->begin + at) / FRAME_SIZE].offset += offset;
-	if (out->sequential)
+	if (output_takes_turns(out))
 		return 0;
-	THROUGH_GATE(&run->gate);
+	THROUGH_GATE(out->sequential ? NULL : &run->gate);
 	return output_write(out, batch->data, batch->stored, offset, err);
 }
 

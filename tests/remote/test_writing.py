@@ -16,7 +16,7 @@ from support import CKPTFS, refusal, run, sha256, wait_until
 def model(tmp_path_factory):
     """Three parts' worth, with an asset in a subfolder."""
     folder = tmp_path_factory.mktemp("writing") / "model"
-    write_model(folder, size=9 * MIB)
+    write_model(folder, size=6 * MIB)
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/a b+é.jinja").write_text("{{ x }}")
     (folder / "merges.txt").write_text("")
@@ -62,7 +62,7 @@ def test_a_pack_goes_in_parallel_parts(minio, s3, proxy, model):
 
 @pytest.mark.parametrize("flags", [[], ["--compress"]])
 def test_parts_that_many_threads_fill(minio, s3, tmp_path, flags):
-    write_model(tmp_path / "m", size=21 * MIB)
+    write_model(tmp_path / "m", size=13 * MIB)
     for target in f"{s3}/m.pack", tmp_path / "m.pack":
         run("pack", *flags, tmp_path / "m", target)
     assert_packed(minio, f"{s3}/m.pack", tmp_path / "m")

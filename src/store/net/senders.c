@@ -51,6 +51,7 @@ int senders_pause(struct senders *senders, struct ckptfs_error *err)
 
 int senders_wait(struct senders *senders, struct ckptfs_error *err)
 {
+	senders->is_ending = true;
 	while (senders->sending)
 		TRY(senders_pause(senders, err));
 	return check(senders, err);
@@ -69,6 +70,7 @@ static void *run(void *arg)
 {
 	struct sender *sender = arg;
 	struct senders *senders = sender->senders;
+	AUTO_FREE uint8_t *spent = NULL; /* freed here, beside the request that follows the parts */
 	struct ckptfs_error error;
 	int rc;
 
@@ -77,6 +79,10 @@ static void *run(void *arg)
 	LOCKED(&senders->lock);
 	if (rc < 0)
 		senders_fail(senders, &error);
+	if (senders->is_ending) {
+		spent = TAKE(sender->data);
+		sender->capacity = 0;
+	}
 	senders->sending--;
 	sender_return(sender);
 	return NULL;

@@ -26,7 +26,8 @@ struct senders {
 	/* private */
 	SLIST_HEAD(, sender) all, idle;
 	size_t taken, sending; /* the first includes the second */
-	uint64_t memory, most;
+	uint64_t memory, most; /* bytes, and senders */
+	bool is_ending;
 	struct progress stop;
 	struct ckptfs_error failure; /* the first, once it has a code */
 };
@@ -48,7 +49,7 @@ int sender_start(struct sender *sender, struct ckptfs_error *err);
 void sender_return(struct sender *sender);
 /* Waits for a change, or a short while. */
 int senders_pause(struct senders *senders, struct ckptfs_error *err);
-/* Waits until none is sending. */
+/* After the last has started: waits until none is sending. */
 int senders_wait(struct senders *senders, struct ckptfs_error *err);
 /* Counts as the failure of one of them. */
 void senders_fail(struct senders *senders, const struct ckptfs_error *failure);

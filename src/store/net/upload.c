@@ -13,7 +13,9 @@
 #include "store/net/senders.h"
 #include "store/net/xml.h"
 
-#define LEAST_PART (8 * MIB) /* S3 wants 5 */
+/* The least that S3 takes. A connection is slow, so the same memory is sent sooner in more parts.
+ */
+#define LEAST_PART (5 * MIB)
 #define MAX_PARTS 10000
 #define MARK_HEADER "X-Amz-Meta-Ckptfs-Upload"
 #define LAST_REQUEST_TRIES 4
