@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """What a save costs a training loop, with ckptfs and with PyTorch's own ways.
 
 It trains a model with Llama-3-8B's shapes in BF16. For each way, it saves the weights and trains on

@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Trainers' checkpoints as Hugging Face models, beside converting them.
 
 One row exports a ZeRO-3 step of 8 ranks, beside DeepSpeed's zero_to_fp32.py if that is installed.

@@ -71,3 +71,9 @@ def test_the_commands_and_calls_in_sentences_exist(name):
             assert re.search(rf"\b{call[0]}\b", headers), span
         if call := re.match(r"ckptfs\.(?![chp]c?$)(\w+)", span):
             assert f'"{call[1]}"' in package, span
+
+
+@pytest.mark.parametrize("name", [page for page in pages.PAGES if pages.code(page)])
+def test_a_page_with_code_has_a_test(name):
+    tests = "".join(it.read_text() for it in (ROOT / "tests/docs").glob("test_*.py"))
+    assert f'@pytest.mark.page("{name}")' in tests
