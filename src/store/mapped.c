@@ -6,8 +6,8 @@
 #include "store/folder.h"
 
 static bool allowed;
-/* The handler must find this without allocating. */
-static _Thread_local __attribute__((tls_model("initial-exec"))) struct mapped *volatile mine;
+/* The handler finds this without allocating, since only a program's own copy of this file maps. */
+static _Thread_local struct mapped *volatile mine;
 
 /* Zeros take the file's place, so that the reader runs to its end, where mapped_release() fails. */
 static void on_bus_error(int number, siginfo_t *info, void *context)
