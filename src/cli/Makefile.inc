@@ -22,9 +22,13 @@ ckptfs_SOURCES += \
 	src/cli/page_cache.c \
 	src/cli/page_cache.h \
 	src/cli/print.h \
+	src/cli/reading.c \
+	src/cli/reading.h \
 	src/cli/split.c \
 	src/cli/split.h \
 	src/cli/stats.c \
+	src/cli/stats_run.c \
+	src/cli/stats_run.h \
 	src/cli/status.c \
 	src/cli/values.c \
 	src/cli/values.h \
