@@ -107,6 +107,7 @@ int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, s
 			const struct pickle *pickle, struct ckptfs_error *err)
 {
 	const struct file *metadata = &files[0]->file, *late = NULL;
+	bool was_rewritten = false;
 	int64_t born;
 	int rc;
 
@@ -120,10 +121,16 @@ int dcp_check_overwrite(const char *folder, struct catalog_file *const *files, s
 	/* A copy that keeps times leaves every file written before it was born. */
 	if (metadata->id.mtime_ns < born)
 		return late->id.mtime_ns > birth_of(late) ? refuse(late, metadata, err) : 0;
-	for (size_t i = 1; i < count; i++)
-		if (birth_of(&files[i]->file) > born)
+	for (size_t i = 1; i < count; i++) {
+		const struct file *data = &files[i]->file;
+		int64_t birth = birth_of(data);
+
+		if (birth > born)
 			return 0;
-	rc = birth_of(late) < late->id.mtime_ns ? was_saved_in(folder, pickle, err) : 0;
+		/* A copy begins its next file in the tick in which it began the small metadata. */
+		was_rewritten |= birth < born && was_written_after(data, metadata->id.mtime_ns);
+	}
+	rc = was_rewritten ? was_saved_in(folder, pickle, err) : 0;
 	if (rc <= 0)
 		return rc;
 	TRY(rc = may_have_been_renamed(folder, late, metadata, err));

@@ -8,7 +8,7 @@ import time
 
 import pytest
 from formats.craft import Chunk, contents, dcp, postdate
-from support import CKPTFS, refusal
+from support import CKPTFS, refusal, wait_until
 
 FILES = dcp(8, Chunk(0, 4), Chunk(4, 4, file="__1_0.distcp"), saved_in="saved")
 WHOLE = {"w": bytes(range(8))}
@@ -67,6 +67,27 @@ def test_a_copy_in_any_order_opens_under_any_name(saved, order):
     assert contents(copy) == WHOLE
     shutil.rmtree(saved)
     assert contents(copy.rename(saved)) == WHOLE
+
+
+def test_a_copy_that_begins_a_file_in_the_tick_of_the_metadata(tmp_path):
+    """As git and cp do, since the metadata is small."""
+    (folder := tmp_path / "saved").mkdir()
+    (folder / "__0_0.distcp").write_bytes(FILES["__0_0.distcp"])
+    tick()
+    together = [folder / ".metadata", folder / "__1_0.distcp"]
+
+    def begin_together():
+        for path in together:
+            path.unlink(missing_ok=True)
+        for path in together:
+            path.open("x").close()
+        return len({path.stat().st_ctime_ns for path in together}) == 1
+
+    wait_until(begin_together)
+    for path in together:
+        path.write_bytes(FILES[path.name])
+        tick()
+    assert contents(folder) == WHOLE
 
 
 @pytest.mark.parametrize("ahead", [0.2, 3600])
@@ -140,8 +161,9 @@ def test_a_copy_back_to_where_it_was_saved_opens(tmp_path):
 @pytest.mark.torch
 def test_a_save_by_a_relative_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save_step("./run/latest", 1)
-    tick()
+    for step in range(2):  # the first may take less than a tick
+        save_step("./run/latest", step)
+        tick()
     shard = tmp_path / "run/latest/__0_0.distcp"
     shard.write_bytes(shard.read_bytes())
     assert OVERWRITING in refusal("ls", shard.parent)
@@ -172,7 +194,9 @@ def test_a_loop_of_saves_never_gives_a_mix(tmp_path):
             if stop.wait(0.1 * (step % 2)):
                 return
 
-    save_step(path, 0)
+    for _ in range(2):  # the first may take less than a tick
+        save_step(path, 0)
+        tick()
     trainer, steps, caught = threading.Thread(target=train), set(), 0
     trainer.start()
     try:
