@@ -235,7 +235,7 @@ int upload_write(struct upload_file *file, const void *data, size_t len, uint64_
 	for (size_t done = 0, step; done < len; done += step) {
 		uint64_t number = (offset + done) / file->part_size,
 			 at = (offset + done) % file->part_size;
-		uint8_t *buffer;
+		uint8_t *buffer = NULL;
 		int is_first;
 
 		step = MIN(len - done, file->part_size - at);
