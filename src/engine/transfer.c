@@ -7,6 +7,8 @@
 #define LONG_STRETCH (256 * MIB)
 #define MANY_PIECES 1000
 #define BRIEF_UPLOAD (8 * MIB)
+#define SHORT_UPLOAD (4 * GIB)
+#define MANY_THREADS 16
 
 struct run {
 	struct job job;
@@ -16,7 +18,8 @@ struct run {
 	struct unit next;
 	bool at_end;
 	bool is_far; /* its storage takes far longer to answer than a block takes to carry */
-	bool sweeps; /* it reads long stretches */
+	bool one_lane;
+	bool sweeps;		   /* it reads long stretches */
 	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
 	struct gate gate;
 	struct first_error failure;
@@ -71,7 +74,7 @@ static bool work(struct job *job)
 				   .tally = &worker.tally,
 				   .has_many_pieces = run->plan.pieces.count >= MANY_PIECES,
 				   .brief = run->plan.bytes <= BRIEF_UPLOAD,
-				   .one_lane = run->is_far };
+				   .one_lane = run->one_lane };
 	worker.io = engine_take_io(transfer->engine, transfer->catalog, &worker.tally);
 	if (worker.io) {
 		worker.io->policy.gate = transfer->width ? NULL : &run->gate;
@@ -119,6 +122,18 @@ static unsigned choose_width(const struct run *run, unsigned most)
 	return MIN(MIN(width, units), most);
 }
 
+/*
+ * Each lane of coded frames pins a slot of its own. Many threads keep the link busy with one lane
+ * each, and a short load does not repay pinning a second.
+ */
+static bool needs_only_one_lane(const struct run *run)
+{
+	const struct store_codec *codec = run->next.store->codec;
+
+	return run->is_far || (codec && codec->frames && run->job.width >= MANY_THREADS &&
+			       run->plan.bytes <= SHORT_UPLOAD);
+}
+
 static void run_free(struct run *run)
 {
 	plan_free(&run->plan);
@@ -154,6 +169,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	run.job.width = choose_width(&run, width);
+	run.one_lane = needs_only_one_lane(&run);
 	gate_init(&run.gate, width, &run.job);
 	engine->transfers++;
 	job_run(engine->workers, &run.job);

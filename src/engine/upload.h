@@ -30,7 +30,7 @@ struct uploader {
 	struct tally *tally;
 	bool has_many_pieces; /* enough to repay loading the kernels for the small ones */
 	bool brief;	      /* too little to repay pinning, or a second lane */
-	bool one_lane; /* reading takes so much longer than uploading that a second would idle */
+	bool one_lane;	      /* a second would idle, or cost more than it gains */
 	struct lane lanes[2];
 	unsigned turn;
 	struct slot *staging;
