@@ -70,7 +70,8 @@ def writer(training, folder):
 
 
 def torch_cached(training, folder):
-    it = dcp.FileSystemWriter(folder / "step", cache_staged_state_dict=True, thread_count=4)
+    cuda = training.tokens.is_cuda  # the cache is pinned memory
+    it = dcp.FileSystemWriter(folder / "step", cache_staged_state_dict=cuda, thread_count=4)
     yield lambda state: dcp.async_save(state, storage_writer=it).result
 
 

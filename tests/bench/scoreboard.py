@@ -39,6 +39,7 @@ from board.models import all_models
 from board.session import Session
 
 HERE = Path(__file__).resolve().parent
+SCRIPT_RUNS = 3  # a whole script may take this many times --timeout
 
 
 def parse():
@@ -94,14 +95,15 @@ def work_folder(parent, keep):
             yield Path(folder).resolve()
 
 
-def run_script(session, name, models):
+def run_script(session, name):
     """The engines' scripts share their models. A bucket's files lie in memory."""
-    args = session.args
+    args, disk = session.args, session.folders["disk"]
     with tempfile.NamedTemporaryFile("r") as out:
-        command = [sys.executable, HERE / f"{name}.py", "--out", out.name, *["--tiny"] * args.tiny]
-        command += [f"--repeat={args.repeat}", f"--layers={args.layers}"]
-        command += ["--dir", args.tmpfs if name == "buckets" else args.dir]
-        command += ["--models", models] * (name in GROUPS["engines"])
+        command = ["timeout", str(SCRIPT_RUNS * args.timeout), sys.executable, HERE / f"{name}.py"]
+        command += [f"--out={out.name}", f"--repeat={args.repeat}", f"--layers={args.layers}"]
+        command += ["--dir", session.folders["tmpfs"] if name == "buckets" else disk]
+        command += ["--tiny"] * args.tiny
+        command += ["--models", disk / "models"] * (name in GROUPS["engines"])
         session.say(name)
         status = subprocess.run(command, check=False).returncode
         for line in out:
@@ -127,11 +129,11 @@ def measure(args, models, cases):
             session.note_ceiling(name, speed)
         if "links" not in found:
             cases = [case for case in cases if not case.needs_gpu]
-        judged = {case for row in args.rows for goal in ROWS.get(row, []) for case in goal.cases}
-        session.run(cases, schedule.ceilings_for(args.rows, cases), judged)
         for name in args.rows:
             if name in SCRIPTS and session.time_left() > 0:
-                run_script(session, name, disk / "models")
+                run_script(session, name)
+        judged = {case for row in args.rows for goal in ROWS.get(row, []) for case in goal.cases}
+        session.run(cases, schedule.ceilings_for(args.rows, cases), judged)
     return session.figures
 
 

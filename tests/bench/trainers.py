@@ -142,7 +142,7 @@ def zero3(bench):
     ours, _, runs = convert("ckptfs export", [common.CKPTFS, "export", run, out], bench.repeat)
     peak = max(it.peak_bytes for it in runs) / common.MIB
     bench.judge("zero3-export", "peak memory", peak, at_most=512, unit="MiB")
-    if not importlib.util.find_spec("deepspeed"):
+    if not importlib.util.find_spec("deepspeed").origin:  # tests/deepspeed is found too
         bench.failed("zero3-export", "zero_to_fp32.py", "DeepSpeed is not installed")
         return
     command = [sys.executable, "-c", PEER, run, out]

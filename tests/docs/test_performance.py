@@ -1,5 +1,5 @@
 """performance.md. Its benchmarks take minutes on a GPU, so each runs only as far as its plan or
-its arguments here. The scoreboard stage runs them whole, on tiny inputs."""
+its arguments here. The scoreboard stage runs those that need no further peer, on tiny inputs."""
 
 import json
 import os
