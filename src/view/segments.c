@@ -1,5 +1,7 @@
 #include "view/segments.h"
 
+#include "engine/locate.h"
+
 #define MAX_VIEW_SIZE ((uint64_t)1 << 62)
 
 struct view *view_new(const struct catalog *catalog, size_t terms)
@@ -110,6 +112,30 @@ enum tangle view_tangle(const struct view *view, uint64_t offset)
 	for (size_t i = 0; tensor && i < tensor->chunks.count; i++)
 		worst = MAX(worst, chunk_tangle(tensor, &tensor->chunks.items[i]));
 	return worst;
+}
+
+int view_locate(const struct view *view, struct engine *engine, uint64_t offset, uint64_t length,
+		struct ckptfs_error *err)
+{
+	size_t first = first_segment(view, offset - MIN(offset, view->head.len)), stop = first;
+	struct transfer transfer = { .engine = engine, .catalog = view->catalog };
+	const struct segment *segments = view->segments.items;
+	AUTO_FREE struct request *requests = NULL;
+
+	while (stop < view->segments.count &&
+	       view->head.len + segments[stop].offset < offset + length)
+		stop++;
+	transfer.requests = requests = calloc(stop - first + 1, sizeof(*requests));
+	if (!requests)
+		return error_no_memory(err);
+	for (size_t i = first; i < stop; i++)
+		if (!segments[i].literal)
+			requests[transfer.count++] = (struct request){ .tensor = segments[i].tensor,
+								       .start = segments[i].start,
+								       .size = segments[i].size };
+	if (!transfer.count)
+		return 0;
+	return locate_chunks(&transfer, engine_width(engine, view->catalog), err);
 }
 
 static int read_body(const struct view *view, struct transfer transfer, char *to, uint64_t offset,

@@ -45,3 +45,6 @@ enum tangle {
 
 /* That of the box at `offset`. Only located chunks tell. */
 enum tangle view_tangle(const struct view *view, uint64_t offset);
+/* Locates the chunks of every box that a range meets. */
+int view_locate(const struct view *view, struct engine *engine, uint64_t offset, uint64_t length,
+		struct ckptfs_error *err);

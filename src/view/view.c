@@ -68,13 +68,19 @@ int view_read(const struct view *view, struct engine *engine, enum keep keep, vo
 int view_read_next(const struct view *view, struct engine *engine, void *to, uint64_t offset,
 		   uint64_t length, struct ckptfs_error *err)
 {
-	bool shares = view_tangle(view, offset) == TANGLE_BLOCKS &&
-		      view_segment_at(view, offset) == view_segment_at(view, offset + length);
+	uint64_t end = offset + length, shared = end; /* from here on, with the next read */
 
-	TRY(view_read(view, engine, shares ? KEEP_CACHED : KEEP_NOTHING, to, offset, length, err));
-	if (!shares)
+	TRY(view_locate(view, engine, offset, length, err));
+	if (view_tangle(view, end) == TANGLE_BLOCKS)
+		shared = MIN(MAX(view->head.len + view_segment_at(view, end)->offset, offset), end);
+	if (shared > offset) {
+		TRY(view_read(view, engine, KEEP_NOTHING, to, offset, shared - offset, err));
 		pool_evict(engine->pool, 0);
-	return 0;
+	}
+	if (shared == end)
+		return 0;
+	return view_read(view, engine, KEEP_CACHED, (char *)to + (shared - offset), shared,
+			 end - shared, err);
 }
 
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,

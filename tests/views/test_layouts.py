@@ -59,7 +59,7 @@ def test_commands_read_transposed_chunks_about_once(tmp_path):
     assert sha256(data) == sha256(state["a"].contiguous().numpy())
     assert read < 1.5 * size
     _, read = run_direct("export", source, tmp_path / "out", "--cache=200M")
-    assert read < 2 * 2 * size
+    assert read < 1.5 * 2 * size
     exported = load_file(tmp_path / "out/model.safetensors")
     assert all(torch.equal(exported[name], state[name]) for name in state)
 
