@@ -275,6 +275,7 @@ for name in "21":
     except OSError as error:
         print(error.errno, *os.listdir(run), len(os.listdir(run + "/1")), *ckptfs.open(run + "/1"))
 os.remove(armed)
+sys.stdout.flush()  # or the child would print it again
 saver.save(state, "3")
 if not os.fork():
     sys.exit()
