@@ -77,7 +77,7 @@ def parse():
 
 def versions():
     found = {}
-    peers = re.findall(r"(.*)==", (HERE / "peers.txt").read_text())
+    peers = re.findall(r"^[\w-]+", (HERE / "peers.txt").read_text(), re.MULTILINE)
     for name in ["torch", "transformers", "vllm", *peers]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

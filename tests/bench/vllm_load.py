@@ -175,3 +175,4 @@ if __name__ == "__main__":
         import_all()
         for given in args.rows:
             measure(results, given)
+        torch.distributed.destroy_process_group()  # before its store's folder goes
