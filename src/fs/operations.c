@@ -145,7 +145,9 @@ static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_inf
 			    info->direct_io || info->flags & O_DIRECT ? KEEP_CACHED : KEEP_NOTHING,
 			    &stream, err));
 	handle_set_stream(&fs->handles, handle, stream);
+	/* Rows are joined faster in a stream's windows than for a prefill's small, mixed reads. */
 	handle->wants_prefill = kind == KIND_MODEL_FILE && !(info->flags & O_DIRECT) &&
+				view_has_whole_rows(handle->content.view) &&
 				!prefills_include(&fs->prefills, fuse_req_ctx(req)->pid);
 	return 0;
 }

@@ -58,6 +58,19 @@ int view_bytes(const struct catalog *catalog, const struct bytes *bytes, struct 
 	return 0;
 }
 
+bool view_has_whole_rows(const struct view *view)
+{
+	for (size_t i = 0; i < view->segments.count; i++) {
+		const struct tensor *tensor = view->segments.items[i].tensor;
+
+		for (size_t c = 0; tensor && c < tensor->chunks.count; c++)
+			for (int d = 1; d < tensor->ndim; d++)
+				if (tensor->chunks.items[c].size[d] != tensor->shape[d])
+					return false;
+	}
+	return true;
+}
+
 int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
 	      uint64_t offset, uint64_t length, struct ckptfs_error *err)
 {

@@ -52,6 +52,9 @@ int view_safetensors(const struct catalog *catalog, const struct tensor_list *te
 		     struct view_folder *folder, struct ckptfs_error *err);
 void view_folder_free(struct view_folder *folder);
 
+/* False if a tensor of the view is stored in pieces of its rows. */
+bool view_has_whole_rows(const struct view *view);
+
 /* Fills host memory with a range that lies inside the view. */
 int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
 	      uint64_t offset, uint64_t length, struct ckptfs_error *err);

@@ -69,6 +69,17 @@ def test_other_readers_get_little_more_than_they_ask_for(mount, model, warm, fil
         assert delivered(point) - before < length + SLACK
 
 
+def test_rows_that_must_be_joined_are_left_to_the_read_ahead(mount, tmp_path):
+    matrix = save(tmp_path / "matrix.safetensors", w=WEIGHTS.reshape(-1, 4096))
+    run("pack", matrix, tmp_path / "columns.pack", "--ways=4", "--split=w=1")
+    point = mount(tmp_path / "columns.pack")
+    run("warm", point)
+    before = delivered(point)
+    with partly_read(point / SHARD):
+        wait_until(lambda: open_files(point) == 1)
+        assert delivered(point) - before < ENOUGH + SLACK
+
+
 def slowly(model):
     """How to mount it so that a prefill is still under way when the reader has had enough."""
     model.read_bytes()
