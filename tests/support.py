@@ -72,3 +72,20 @@ def mounted(source, point, *options, **popen):
             daemon.kill()
             subprocess.run(["umount", "-l", point], capture_output=True, check=False)
             daemon.wait()
+
+
+def isolate(monkeypatch, folder, **more):
+    """Nothing of the user's is read, and by default no address leads off this machine."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+        "AWS_CONFIG_FILE": folder / "config",
+        "AWS_SHARED_CREDENTIALS_FILE": folder / "credentials",
+        "HF_ENDPOINT": "http://127.0.0.1:1",
+        "HF_HOME": folder / "huggingface",
+        **more,
+    }.items():
+        monkeypatch.setenv(name, str(value))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from docs.runner import Page
+from support import isolate
 
 
 def pytest_itemcollected(item):
@@ -32,23 +33,15 @@ def page(request, tmp_path_factory, monkeypatch):
     from huggingface_hub import constants
 
     folder, tools = tmp_path_factory.mktemp("page"), tmp_path_factory.mktemp("tools")
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
-        "AWS_CONFIG_FILE": tools / "config",
-        "AWS_SHARED_CREDENTIALS_FILE": tools / "credentials",
-        "HF_ENDPOINT": "http://127.0.0.1:1",
-        "HF_HOME": tools / "huggingface",
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "XDG_CACHE_HOME": tools / "cache",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-    }.items():
-        monkeypatch.setenv(name, str(value))
+    isolate(
+        monkeypatch,
+        tools,
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        XDG_CACHE_HOME=tools / "cache",
+        GLOO_SOCKET_IFNAME="lo",
+        PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    )
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tools / "huggingface/hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(folder)

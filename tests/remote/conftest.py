@@ -1,29 +1,17 @@
 import contextlib
 import itertools
-import os
 
 import huggingface_hub.constants  # noqa: F401 (it keeps its settings, so it must not see ours)
 import pytest
 from remote.servers import Server, forward_to, running_minio
+from support import isolate
 
 bucket_numbers = itertools.count()
 
 
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):
-    """Nothing of the user's is read, and by default no address leads off this machine."""
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "HF_", "HUGGING")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
-        "AWS_CONFIG_FILE": tmp_path / "config",
-        "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "credentials",
-        "HF_ENDPOINT": "http://127.0.0.1:1",
-        "HF_HOME": tmp_path / "huggingface",
-    }.items():
-        monkeypatch.setenv(name, str(value))
+    isolate(monkeypatch, tmp_path)
 
 
 @pytest.fixture(scope="session")
