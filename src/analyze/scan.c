@@ -75,12 +75,6 @@ static uint64_t piece_room(const struct piece *piece)
 
 /* ---- Reading in place ---- */
 
-static int take_first(void *arg, struct chunk *chunk)
-{
-	*(const struct chunk **)arg = chunk;
-	return 1;
-}
-
 /* Whether a chunk has all of a box as one row-major array, and where in its store. */
 static bool lies_in_order(const struct tensor *tensor, const struct chunk *chunk,
 			  const struct box *box, uint64_t *offset)
@@ -107,13 +101,14 @@ static int find_in_place(struct mapped *mapped, const struct piece *piece, int s
 {
 	const struct tensor *tensor = piece->subject->tensors[side];
 	uint64_t offset, length = dtype_bytes(tensor->dtype, piece->count);
-	const struct chunk *chunk = NULL;
+	const struct chunk *chunk;
 
 	*data = NULL;
 	if (length < MIN_MAPPED || tensor->dtype != tensor->stored ||
-	    dtypes[tensor->dtype].cell_values > 1 || is_ragged(piece->subject) ||
-	    !chunk_index_find(tensor, piece->box.start, piece->box.size, take_first, &chunk) ||
-	    chunk->layout->store->codec || chunk->layout->fixups ||
+	    dtypes[tensor->dtype].cell_values > 1 || is_ragged(piece->subject))
+		return 0;
+	chunk = chunk_index_any(tensor, piece->box.start, piece->box.size);
+	if (!chunk || chunk->layout->store->codec || chunk->layout->fixups ||
 	    !lies_in_order(tensor, chunk, &piece->box, &offset) || offset % sizeof(double))
 		return 0;
 	return mapped_find(mapped, chunk->layout->store->file, offset, length, data, err);

@@ -163,3 +163,18 @@ int chunk_index_find(const struct tensor *tensor, const int64_t *start, const in
 
 	return find(&search, (struct node){ 0, 0, tensor->chunks.count });
 }
+
+static int take_first(void *out, struct chunk *chunk)
+{
+	*(struct chunk **)out = chunk;
+	return 1;
+}
+
+struct chunk *chunk_index_any(const struct tensor *tensor, const int64_t *start,
+			      const int64_t *size)
+{
+	struct chunk *chunk = NULL;
+
+	chunk_index_find(tensor, start, size, take_first, (void *)&chunk);
+	return chunk;
+}

@@ -9,3 +9,6 @@ int chunk_index_build(struct tensor *tensor, struct arena *arena);
 /* Calls `visit` for each chunk that shares an element with a box; stops at a non-zero result. */
 int chunk_index_find(const struct tensor *tensor, const int64_t *start, const int64_t *size,
 		     int (*visit)(void *arg, struct chunk *chunk), void *arg);
+/* One of those chunks, or NULL. */
+struct chunk *chunk_index_any(const struct tensor *tensor, const int64_t *start,
+			      const int64_t *size);

@@ -12,12 +12,6 @@ struct row {
 	struct chunk *chunk; /* NULL in a hole */
 };
 
-static int take_chunk(void *row, struct chunk *chunk)
-{
-	((struct row *)row)->chunk = chunk;
-	return 1;
-}
-
 /* Asks for the ends of all items that must be located, which a server would give one by one. */
 static void expect_items(struct io *io, const struct row *rows)
 {
@@ -94,8 +88,8 @@ int matrices_differ(const struct catalog *catalog, const struct tensor *a, const
 	for (int i = 0; i < 2 * SAMPLED_ROWS; i++) {
 		rows[i] = (struct row){ i % 2 ? b : a,
 					i / 2 * (a->shape[0] - 1) / (SAMPLED_ROWS - 1), NULL };
-		chunk_index_find(rows[i].tensor, (int64_t[]){ rows[i].number, 0 },
-				 (int64_t[]){ 1, 1 }, take_chunk, &rows[i]);
+		rows[i].chunk = chunk_index_any(rows[i].tensor, (int64_t[]){ rows[i].number, 0 },
+						(int64_t[]){ 1, 1 });
 	}
 	expect_items(&comparer.a, rows);
 	for (int i = 0; i < 2 * SAMPLED_ROWS && !rc; i += 2)

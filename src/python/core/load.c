@@ -140,7 +140,7 @@ static int compare_extents(const void *left, const void *right)
 {
 	const struct extent *a = left, *b = right;
 
-	return (a->begin > b->begin) - (a->begin < b->begin);
+	return COMPARE(a->begin, b->begin);
 }
 
 /* Whether it is sure that no two of the load's destinations share a byte. */
