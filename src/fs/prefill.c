@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <linux/mount.h>
 #include <linux/openat2.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
@@ -90,6 +91,17 @@ static void fill_file(struct prefill *prefill)
 		pthread_join(threads[--helpers], NULL);
 }
 
+/* A core dump would wait for ever for a thread that waits for the daemon, so none is made. */
+static void count_running(struct prefills *all, int change)
+{
+	LOCKED(&all->lock);
+
+	if (!all->running)
+		all->was_dumpable = prctl(PR_GET_DUMPABLE) == 1;
+	all->running += change;
+	prctl(PR_SET_DUMPABLE, (unsigned long)(all->was_dumpable && !all->running));
+}
+
 /*
  * These threads have descriptors of their own, and not the connection's. So if the daemon is killed
  * while they wait for it, the connection ends and frees them.
@@ -98,6 +110,7 @@ static void *run_prefill(void *arg)
 {
 	struct prefill *prefill = arg;
 
+	count_running(prefill->all, 1);
 	prefill->opener = gettid();
 	if (!close_range(0, ~0U, CLOSE_RANGE_UNSHARE)) {
 		if (open_file(prefill))
@@ -105,6 +118,7 @@ static void *run_prefill(void *arg)
 		close_range(0, ~0U, 0);
 	}
 	prefill->opener = 0;
+	count_running(prefill->all, -1);
 	prefill->ended = true;
 	return NULL;
 }

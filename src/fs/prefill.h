@@ -38,7 +38,8 @@ struct prefills {
 	dev_t device;
 	pthread_mutex_t lock;
 	/* private */
-	bool closed;
+	bool closed, was_dumpable;
+	int running;
 	struct prefill slots[MAX_PREFILLS];
 };
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import errno
+import mmap
 import os
+import resource
 import signal
 
 import pytest
 from faults.inject import faulty
-from mount.kit import MIB, foreground, libc, needs_root, noise, opened, save, status
+from mount.kit import MIB, foreground, holds_files_in, libc, needs_root, noise, opened, save, status
 from support import mounted, run, wait_until
 
 WEIGHTS = noise(1, 24 * MIB)
 SHARD = "safetensors/model.safetensors"
 ENOUGH = 24 * MIB  # to set it off
 SLACK = 16 * MIB  # for ordinary read-ahead
+MNT_FORCE = 1
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +115,26 @@ def test_a_daemon_ends_in_the_midst_of_a_prefill(model, point, number):
     with foreground(model, point, **slowly(model)) as daemon, partly_read(point / SHARD):
         daemon.send_signal(number)
         assert daemon.wait(30) == (0 if number == signal.SIGTERM else -number)
+
+
+@needs_root
+def test_a_daemon_that_crashes_while_a_prefill_waits_for_it_ends(tmp_path, point):
+    """The source has changed, so the prefill's open has the daemon read it anew, and slowly."""
+    model, armed = save(tmp_path / "model/model.safetensors", w=WEIGHTS), tmp_path / "armed"
+    env = faulty(delay_us=60_000_000, path=model, armed=armed)
+    with foreground(model, point, env=env) as daemon, opened(point / SHARD) as fd:
+        resource.prlimit(daemon.pid, resource.RLIMIT_CORE, (0, 0))
+        model.touch()
+        armed.touch()
+        for _ in range(ENOUGH // mmap.PAGESIZE):
+            with pytest.raises(OSError, match="Stale"):
+                os.pread(fd, 1, MIB)
+        try:
+            wait_until(lambda: holds_files_in(daemon.pid, model.parent))
+            daemon.send_signal(signal.SIGABRT)
+            assert daemon.wait(30) == -signal.SIGABRT
+        finally:
+            libc.umount2(bytes(point), MNT_FORCE)
 
 
 def test_a_prefill_brings_no_bytes_of_a_newer_version(tmp_path):
