@@ -43,16 +43,17 @@ static int admit_file(void *arg, const char *path, const struct file *file,
 	return path_resolve(guard->rules, path, NULL, &found, err) == -EDEADLK ? -ELOOP : 0;
 }
 
-/* Where nobody else gets in, owners and modes are only for show, and one file will do. */
+/* Even where nobody else gets in, a copy takes its mode from this. One URL then stands for all. */
 static int find_audience(const struct catalog *catalog, const struct path_rules *rules,
 			 struct audience *out, struct ckptfs_error *err)
 {
 	struct guard guard = { rules, catalog->path, AUDIENCE_ALL };
 
-	for (size_t i = 0; i < catalog->files.count && (rules->shared || !i); i++) {
+	for (size_t i = 0; i < catalog->files.count; i++) {
 		const struct catalog_file *entry = catalog->files.items[i];
 
-		if (entry->role != FILE_ASSET)
+		if (entry->role != FILE_ASSET &&
+		    (rules->shared || !i || !path_is_url(entry->file.path)))
 			TRY(admit(&guard, entry->file.path, &entry->file, err));
 	}
 	*out = guard.audience;

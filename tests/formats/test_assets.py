@@ -7,6 +7,7 @@ import struct
 
 import pytest
 from formats.craft import contents, index, manifest, safetensors, write
+from mount.kit import filled, save_indexed
 from pack.helpers import rewrite
 from support import refusal, run
 
@@ -183,6 +184,16 @@ def test_a_copy_is_as_private_as_its_source(tmp_path, mode, private):
     copies = [*tmp_path.glob("*.pack"), *tmp_path.glob("[ab]/*")]
     assert [stat.S_IMODE(copy.stat().st_mode) for copy in copies] == [mode] * 7
     assert assets(tmp_path / "b") == ["config.json"]
+
+
+def test_a_copy_from_a_mount_is_as_private_as_any_shard(tmp_path, mount):
+    source = save_indexed(tmp_path / "model", a=filled(1), b=filled(2))
+    max(source.glob("*.safetensors")).chmod(0o600)
+    point = mount(source)
+    run("pack", point, tmp_path / "new.pack")
+    run("export", point, tmp_path / "out")
+    copies = [tmp_path / "new.pack", *(tmp_path / "out").iterdir()]
+    assert {stat.S_IMODE(copy.stat().st_mode) for copy in copies} == {0o600}
 
 
 def test_a_mount_sees_a_new_file_in_a_subfolder(tmp_path, mount):
