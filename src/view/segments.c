@@ -1,7 +1,5 @@
 #include "view/segments.h"
 
-#include "engine/locate.h"
-
 #define MAX_VIEW_SIZE ((uint64_t)1 << 62)
 
 struct view *view_new(const struct catalog *catalog, size_t terms)
@@ -114,32 +112,8 @@ enum tangle view_tangle(const struct view *view, uint64_t offset)
 	return worst;
 }
 
-int view_locate(const struct view *view, struct engine *engine, uint64_t offset, uint64_t length,
-		struct ckptfs_error *err)
-{
-	size_t first = first_segment(view, offset - MIN(offset, view->head.len)), stop = first;
-	struct transfer transfer = { .engine = engine, .catalog = view->catalog };
-	const struct segment *segments = view->segments.items;
-	AUTO_FREE struct request *requests = NULL;
-
-	while (stop < view->segments.count &&
-	       view->head.len + segments[stop].offset < offset + length)
-		stop++;
-	transfer.requests = requests = calloc(stop - first + 1, sizeof(*requests));
-	if (!requests)
-		return error_no_memory(err);
-	for (size_t i = first; i < stop; i++)
-		if (!segments[i].literal)
-			requests[transfer.count++] = (struct request){ .tensor = segments[i].tensor,
-								       .start = segments[i].start,
-								       .size = segments[i].size };
-	if (!transfer.count)
-		return 0;
-	return locate_chunks(&transfer, engine_width(engine, view->catalog), err);
-}
-
-static int read_body(const struct view *view, struct transfer transfer, char *to, uint64_t offset,
-		     uint64_t end, struct ckptfs_error *err)
+static int read_body(const struct view *view, transfer_fn *run, struct transfer transfer, char *to,
+		     uint64_t offset, uint64_t end, struct ckptfs_error *err)
 {
 	size_t first = first_segment(view, offset);
 	size_t stop = MIN(first_segment(view, end - 1) + 1, view->segments.count);
@@ -171,11 +145,11 @@ static int read_body(const struct view *view, struct transfer transfer, char *to
 	memset(to + (at - offset), 0, end - at);
 	transfer.catalog = view->catalog;
 	transfer.requests = requests;
-	return transfer.count ? transfer_run(&transfer, err) : 0;
+	return transfer.count ? run(&transfer, err) : 0;
 }
 
-int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
-		  uint64_t length, struct ckptfs_error *err)
+int view_transfer(const struct view *view, transfer_fn *run, struct transfer transfer, void *to,
+		  uint64_t offset, uint64_t length, struct ckptfs_error *err)
 {
 	uint64_t head = view->head.len, in_head = offset < head ? MIN(head - offset, length) : 0;
 
@@ -183,6 +157,6 @@ int view_transfer(const struct view *view, struct transfer transfer, void *to, u
 		memcpy(to, view->head.data + offset, in_head);
 	if (in_head == length)
 		return 0;
-	return read_body(view, transfer, (char *)to + in_head, offset + in_head - head,
+	return read_body(view, run, transfer, (char *)to + in_head, offset + in_head - head,
 			 offset + length - head, err);
 }

@@ -32,9 +32,9 @@ void view_pad_head(struct view *view, char filler, size_t unit);
 /* The first that ends after `offset` of the view; NULL if none does. */
 const struct segment *view_segment_at(const struct view *view, uint64_t offset);
 
-/* view_read() with a transfer's engine and optional fields. */
-int view_transfer(const struct view *view, struct transfer transfer, void *to, uint64_t offset,
-		  uint64_t length, struct ckptfs_error *err);
+/* view_read() with a transfer's engine and optional fields. Its boxes are left to `run`. */
+int view_transfer(const struct view *view, transfer_fn *run, struct transfer transfer, void *to,
+		  uint64_t offset, uint64_t length, struct ckptfs_error *err);
 
 /* What neighbouring ranges of a box share, so that they are best read in turn. */
 enum tangle {
@@ -45,6 +45,3 @@ enum tangle {
 
 /* That of the box at `offset`. Only located chunks tell. */
 enum tangle view_tangle(const struct view *view, uint64_t offset);
-/* Locates the chunks of every box that a range meets. */
-int view_locate(const struct view *view, struct engine *engine, uint64_t offset, uint64_t length,
-		struct ckptfs_error *err);

@@ -114,9 +114,9 @@ static bool fill_window(struct job *job)
 		release_window(window->previous);
 	}
 	window->filled =
-		!window->unwanted && view_transfer(window->stream->view, window_transfer(window),
-						   slot_data(window->slot), window->offset,
-						   window->length, &ignored) == 0;
+		!window->unwanted && view_transfer(window->stream->view, transfer_run,
+						   window_transfer(window), slot_data(window->slot),
+						   window->offset, window->length, &ignored) == 0;
 	window->done = true;
 	return true;
 }

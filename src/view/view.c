@@ -1,5 +1,6 @@
 #include "view/view.h"
 
+#include "engine/locate.h"
 #include "view/segments.h"
 
 void view_free(struct view *view)
@@ -74,8 +75,14 @@ bool view_has_whole_rows(const struct view *view)
 int view_read(const struct view *view, struct engine *engine, enum keep keep, void *to,
 	      uint64_t offset, uint64_t length, struct ckptfs_error *err)
 {
-	return view_transfer(view, (struct transfer){ .engine = engine, .keep = keep }, to, offset,
+	return view_transfer(view, transfer_run,
+			     (struct transfer){ .engine = engine, .keep = keep }, to, offset,
 			     length, err);
+}
+
+static int only_locate(const struct transfer *transfer, struct ckptfs_error *err)
+{
+	return locate_chunks(transfer, engine_width(transfer->engine, transfer->catalog), err);
 }
 
 int view_read_next(const struct view *view, struct engine *engine, void *to, uint64_t offset,
@@ -83,7 +90,8 @@ int view_read_next(const struct view *view, struct engine *engine, void *to, uin
 {
 	uint64_t end = offset + length, shared = end; /* from here on, with the next read */
 
-	TRY(view_locate(view, engine, offset, length, err));
+	TRY(view_transfer(view, only_locate, (struct transfer){ .engine = engine }, to, offset,
+			  length, err));
 	if (view_tangle(view, end) == TANGLE_BLOCKS)
 		shared = MIN(MAX(view->head.len + view_segment_at(view, end)->offset, offset), end);
 	if (shared > offset) {
