@@ -122,9 +122,6 @@ static bool add_dense(struct load *load, PyObject *index, PyObject *start, PyObj
 	if (ckptfs_tensor_info(load->ckpt, request.tensor, &info) < 0 ||
 	    !fits(&corner, info.ndim) || !fits(&size, info.ndim))
 		return false;
-	/* The library knows more casts, but need not round them as PyTorch does. */
-	if (dense.dtype != info.dtype && !dtype_is_castable(dense.dtype))
-		return false;
 	if (dense.device >= 0 &&
 	    (!(device = PyLong_FromLong(dense.device)) || PySet_Add(devices, device) < 0))
 		return false;
