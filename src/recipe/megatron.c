@@ -171,25 +171,21 @@ static int judge(const struct arguments *args, const struct model_config *config
 	return is_on(args, "rotary_interleaved");
 }
 
-int megatron_interleaves(const struct catalog *catalog, const struct model_config *config,
+int megatron_interleaves(const struct value *common, const struct model_config *config,
 			 struct ckptfs_error *err)
 {
-	/* A dict, or in later releases a list of one. */
-	static const char *const names[] = { "common.pt", "common_state/shard_0_1" };
 	CLEANUP(torch_file_free) struct torch_file file = { 0 };
 	CLEANUP(buf_free) struct buf blob = { 0 };
 	const struct pickle *pickle = &file.pickle;
-	const struct value *common = NULL;
 	struct source source;
 	pickle_ref state;
 
-	for (size_t i = 0; i < COUNT_OF(names) && !common; i++)
-		common = catalog_stored_value(catalog, names[i]);
 	if (!common)
 		return 0;
 	TRY(bytes_read(&common->blob, common->name, &blob, err));
 	source = source_of_memory(common->name, blob.data, blob.len);
 	TRY(torch_file_read(&file, &source, err));
+	/* A dict, or in later releases a list of one. */
 	state = pickle_item(pickle, pickle->root, 0) ?: pickle->root;
 	state = pickle_part(pickle, pickle_field(pickle, state, "args"), PICKLE_STATE);
 	return judge(&(struct arguments){ pickle, pickle_pairs(pickle, state), err }, config);

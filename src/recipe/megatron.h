@@ -4,5 +4,5 @@
 #include "recipe/config.h"
 
 /* A trainer's `interleaves`. Also refuses arguments that disagree with the config. */
-int megatron_interleaves(const struct catalog *catalog, const struct model_config *config,
+int megatron_interleaves(const struct value *common, const struct model_config *config,
 			 struct ckptfs_error *err);

@@ -25,6 +25,18 @@ static int derive(const struct attempt *attempt, const struct trainer *trainer)
 	return weights_derive(attempt->catalog, trainer, attempt->model, attempt->err);
 }
 
+/* A copy of the weights alone no longer says how their rows were paired. */
+static int derive_unasked(const struct attempt *attempt, const struct trainer *trainer)
+{
+	if (!trainer->settings[0] || trainer_settings(trainer, attempt->catalog))
+		return derive(attempt, trainer);
+	*attempt->used = trainer->name;
+	return error_set(attempt->err, ENOTSUP,
+			 "it has lost the trainer's settings, '%s' or '%s': use a copy that has "
+			 "them, or give recipe=%s if the rotary embedding was not interleaved",
+			 trainer->settings[0], trainer->settings[1], trainer->name);
+}
+
 /* Wrappers lie outermost first in their table. A config shows that there is a model in them. */
 static int unwrap_all(const struct attempt *attempt)
 {
@@ -67,7 +79,7 @@ static int choose(const struct attempt *attempt, const struct ckptfs_options *op
 		TRY(unwrap_all(attempt));
 	for (const struct trainer *it = trainers; it->name; it++)
 		if (trainer_wrote(it, attempt->model))
-			return derive(attempt, it);
+			return derive_unasked(attempt, it);
 	return *attempt->used ? weights_check(attempt->catalog, attempt->model,
 					      options->exclude.count, attempt->err) :
 				0;

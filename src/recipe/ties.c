@@ -2,6 +2,7 @@
 
 #include "catalog/chunk_index.h"
 #include "format/compare.h"
+#include "format/pack/delta.h"
 
 #define SAMPLED_ROWS 8
 
@@ -76,15 +77,13 @@ static int rows_differ(const struct catalog *catalog, const struct row *pair,
 	return !rc;
 }
 
-int matrices_differ(const struct catalog *catalog, const struct tensor *a, const struct tensor *b,
-		    struct ckptfs_error *err)
+static int samples_differ(const struct catalog *catalog, const struct tensor *a,
+			  const struct tensor *b, struct ckptfs_error *err)
 {
 	CLEANUP(comparer_close) struct comparer comparer = { 0 };
 	struct row rows[2 * SAMPLED_ROWS];
 	int rc = 0;
 
-	if (a->tied_to == b->tied_to || !tensor_is_like(a, b->stored, 2, b->shape))
-		return 0;
 	for (int i = 0; i < 2 * SAMPLED_ROWS; i++) {
 		rows[i] = (struct row){ i % 2 ? b : a,
 					i / 2 * (a->shape[0] - 1) / (SAMPLED_ROWS - 1), NULL };
@@ -95,4 +94,17 @@ int matrices_differ(const struct catalog *catalog, const struct tensor *a, const
 	for (int i = 0; i < 2 * SAMPLED_ROWS && !rc; i += 2)
 		rc = rows_differ(catalog, &rows[i], &comparer, err);
 	return rc;
+}
+
+int matrices_differ(const struct catalog *catalog, const struct tensor *a, const struct tensor *b,
+		    struct ckptfs_error *err)
+{
+	while (a && b && a->tied_to != b->tied_to && tensor_is_like(a, b->stored, 2, b->shape)) {
+		if (!delta_base(catalog))
+			return samples_differ(catalog, a, b, err);
+		catalog = delta_base(catalog);
+		a = catalog_tensor(catalog, a->stored_name, a->stored_name_len);
+		b = catalog_tensor(catalog, b->stored_name, b->stored_name_len);
+	}
+	return 0;
 }

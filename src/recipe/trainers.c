@@ -46,10 +46,10 @@ static const char *const torchtitan_others[] = {
 };
 
 /* Its Llama rotates complex numbers, and its Qwen3 rotates halves. */
-static int torchtitan_interleaves(const struct catalog *catalog, const struct model_config *config,
+static int torchtitan_interleaves(const struct value *settings, const struct model_config *config,
 				  struct ckptfs_error *err)
 {
-	(void)catalog, (void)err;
+	(void)settings, (void)err;
 	return !strcmp(config->architecture->model_type, "llama");
 }
 
@@ -92,12 +92,23 @@ const struct trainer trainers[] = {
 	  torchtitan_others,
 	  torchtitan,
 	  true,
-	  torchtitan_interleaves },
+	  torchtitan_interleaves,
+	  { NULL } },
 	{ "megatron",
 	  { "embedding.word_embeddings.weight", "decoder.layers.*" },
 	  megatron_others,
 	  megatron,
 	  false,
-	  megatron_interleaves },
+	  megatron_interleaves,
+	  { "common.pt", "common_state/shard_0_1" } },
 	{ 0 },
 };
+
+const struct value *trainer_settings(const struct trainer *trainer, const struct catalog *catalog)
+{
+	const struct value *value = NULL;
+
+	for (size_t i = 0; i < COUNT_OF(trainer->settings) && trainer->settings[i] && !value; i++)
+		value = catalog_stored_value(catalog, trainer->settings[i]);
+	return value;
+}

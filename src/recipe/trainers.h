@@ -33,8 +33,12 @@ struct trainer {
 	const struct place *places;
 	bool repeats_tied_head;
 	/* 1 if rows 2i and 2i + 1 of a head rotate together, 0 if not, or a refusal. */
-	int (*interleaves)(const struct catalog *catalog, const struct model_config *config,
+	int (*interleaves)(const struct value *settings, const struct model_config *config,
 			   struct ckptfs_error *err);
+	const char *settings[2]; /* the names of the value in which it always saves those, if any */
 };
 
 extern const struct trainer trainers[];
+
+/* NULL if it saves none, or the checkpoint has lost them. */
+const struct value *trainer_settings(const struct trainer *trainer, const struct catalog *catalog);

@@ -327,7 +327,7 @@ int weights_derive(struct catalog *catalog, const struct trainer *trainer,
 	if (rc == -ENOTSUP)
 		return name_left_over(&job, rc);
 	TRY(rc);
-	TRY(rc = trainer->interleaves(catalog, &job.config, err));
+	TRY(rc = trainer->interleaves(trainer_settings(trainer, catalog), &job.config, err));
 	job.interleaves = rc;
 	TRY(add_weights(&job));
 	TRY(name_left_over(&job, 0));

@@ -127,7 +127,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, case, changes, cause):
 
 
 @pytest.mark.parametrize("row", [None, 0, -1])
-@pytest.mark.parametrize("form", ["saved", "saved.pack", "mount"])
+@pytest.mark.parametrize("form", ["saved", "saved.pack", "delta.pack", "mount"])
 def test_a_tied_head_must_be_the_embedding(tmp_path, mount, form, row):
     source, assets = source_of("titan05-qwen3-tied")
     stored = exported(tmp_path / "stored", source, "--recipe=none")
@@ -136,6 +136,8 @@ def test_a_tied_head_must_be_the_embedding(tmp_path, mount, form, row):
         stored["lm_head.weight"][row, -1] += 1
     save_file(stored, tmp_path / "saved")
     run("pack", tmp_path / "saved", tmp_path / "saved.pack")
+    save_file({name: it * 2 for name, it in stored.items()}, tmp_path / "later")
+    run("pack", tmp_path / "later", tmp_path / "delta.pack", "--base", tmp_path / "saved.pack")
     given = mount(tmp_path / "saved") if form == "mount" else tmp_path / form
     done = run("ls", given, assets, "--recipe=auto", status=0 if row is None else 2)
     assert (b"config.json has tie_word_embeddings" in done.stderr) == (row is not None)
@@ -214,6 +216,22 @@ def test_megatrons_arguments_count_though_the_options_hide_them(tmp_path, option
     source, assets = source_of("megatron015-qwen3-tied-interleaved")
     wanted = exported(tmp_path / "all", source, assets)
     assert_same(exported(tmp_path / "out", source, assets, option), wanted)
+
+
+@pytest.mark.parametrize("case", ["megatron015-qwen3-tied-interleaved", "megatron021-llama-tp2"])
+def test_a_copy_that_lost_megatrons_arguments_is_not_guessed_at(tmp_path, mount, case):
+    source, assets = source_of(case)
+    wanted = exported(tmp_path / "all", source, assets)
+    run("pack", source, tmp_path / "weights.pack", assets, "--select=*weight")
+    exported(tmp_path / "stored", source, assets, "--recipe=none")
+    point = mount(source, assets[2:], "select=*weight")
+    assert_same(load_file(point / "safetensors/model.safetensors"), wanted)
+    for copy in tmp_path / "weights.pack", tmp_path / "stored", point:
+        message = refusal("export", copy, tmp_path / "out")
+        assert "lost the trainer's settings" in message and "recipe=megatron" in message
+    if "interleaved" not in case:
+        named = exported(tmp_path / "out", tmp_path / "weights.pack", "--recipe=megatron")
+        assert_same(named, wanted)
 
 
 def test_without_a_config_only_the_stored_names_are_given(tmp_path, mount):
