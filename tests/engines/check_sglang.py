@@ -5,6 +5,7 @@ import shlex
 import pytest
 from engines import kit, models
 from engines.kit import case, step
+from support import run
 
 from docs import pages
 
@@ -26,7 +27,14 @@ SOURCES = {
     "draft": case("llama", speculative_algorithm="STANDALONE", **{DRAFT: "llama-later"})
     | {"ours": {DRAFT: "llama-later.pack"}},
 }
-RELOAD = case("llama", reload="llama-later") | {"ours": {"reload": "llama-later.pack"}}
+# As torch.compile names a layer.
+COMPILED = {"model_loader_extra_config": {"rename": r"layers\.1\.=layers.1._orig_mod."}}
+OTHERS = {
+    "reload": case("llama", reload="llama-later") | {"ours": {"reload": "llama-later.pack"}},
+    "misnamed": case("llama") | {"ours": {"source": "llama.pack", **COMPILED}},
+    "incomplete": case("llama")
+    | {"ours": {"source": "llama.pack", "model_loader_extra_config": {"exclude": "*.1.mlp.*"}}},
+}
 SPLITS = {
     "experts": case("qwen3-moe", "qwen3-moe.pack", ep_size=2, **TP2),
     "stages": case("llama", pp_size=2),
@@ -35,9 +43,12 @@ SPLITS = {
 
 @pytest.fixture(scope="module")
 def results(zoo):
+    for name in MODELS:
+        run("pack", zoo / name, zoo / f"{name}.plain")
+    packs = {f"{name} 2": case(name, f"{name}.plain", **TP2) for name in MODELS}
     plan = [
-        (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | {"reload": RELOAD}),
-        (2, {f"{name} 2": case(name, **TP2) for name in MODELS} | {"delta": kit.delta(**TP2)}),
+        (1, {f"{name} 1": case(name) for name in MODELS} | SOURCES | OTHERS),
+        (2, packs | {"delta": kit.delta(**TP2)}),
         *((2, {name: split}) for name, split in SPLITS.items()),
     ]
     return kit.compare("sglang_compare.py", plan, zoo)
@@ -74,6 +85,11 @@ def test_reloading(results):
     kit.assert_same(results["reload"], ["loaded", "processed", "reloaded"])
     ours = results["reload"][0]["ours"]
     assert ours["reloaded"] != ours["processed"]
+
+
+def test_a_source_that_leaves_a_matrix_unloaded_is_refused(results):
+    for name in "incomplete", "misnamed":
+        assert "no stored tensor for 'model.layers.1.mlp" in results[name][0]["error"]
 
 
 def test_a_delta_is_applied_in_place(results, zoo):

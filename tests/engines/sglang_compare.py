@@ -30,9 +30,8 @@ def as_a_worker_starts(recorders):
     """SGLang's workers are new processes, which call the plug-in with the environment they get."""
     from ckptfs import _engine, _plugins
 
-    methods = {
-        it: vars(DefaultModelLoader)[it] for it in ("_get_weights_iterator", "load_weights_only")
-    }
+    names = "_get_weights_iterator", "_get_all_weights", "load_weights_only"
+    methods = {it: vars(DefaultModelLoader)[it] for it in names}
     with (
         mock.patch.multiple(DefaultModelLoader, **methods),
         mock.patch("sglang.srt.arg_groups.resolution_hooks._HOOKS", {}),
