@@ -24,6 +24,7 @@ struct node {
 	uint64_t inode;		      /* the same whenever it is looked up */
 	atomic_bool was_read;	      /* the kernel may have pages of it */
 	_Atomic(struct view *) stats; /* the text of a KIND_STAT, from its first open on */
+	bool was_stored;	      /* the kernel has been given that text */
 	/* private */
 	uint64_t refs;
 	LIST_ENTRY(node) link;

@@ -100,9 +100,14 @@ static int work_out_stats(fuse_req_t req, struct handle *handle, struct ckptfs_e
 	return fs_end_call(req, &call, rc, err);
 }
 
-/* The kernel was told a size of 0, which sendfile() and mmap() obey. Storing the text raises it. */
+/*
+ * The kernel was told a size of 0, which sendfile() and mmap() obey. Storing the text raises it.
+ * That is done once, before any open is answered: later it could wait for a page that is being
+ * read, and a daemon that was killed just then would never exit.
+ */
 static int open_stats(fuse_req_t req, struct handle *handle, struct ckptfs_error *err)
 {
+	static pthread_mutex_t storing = PTHREAD_MUTEX_INITIALIZER;
 	CLEANUP(buf_free) struct buf text = { 0 };
 	struct fs *fs = fuse_req_userdata(req);
 	struct node *node = handle->node;
@@ -112,10 +117,14 @@ static int open_stats(fuse_req_t req, struct handle *handle, struct ckptfs_error
 	if (!node->stats)
 		TRY(work_out_stats(req, handle, err));
 	handle->content.view = node->stats;
+	LOCKED(&storing);
+	if (node->was_stored)
+		return 0;
 	TRY(view_read_all(node->stats, fs->engine, &text, err));
 	data = FUSE_BUFVEC_INIT(text.len);
 	data.buf[0].mem = text.data;
 	rc = fuse_lowlevel_notify_store(fs->session, (fuse_ino_t)node, 0, &data, 0);
+	node->was_stored = rc == 0;
 	return rc < 0 ? error_set(err, -rc, "stats/%s: %s", node->name, strerror(-rc)) : 0;
 }
 
