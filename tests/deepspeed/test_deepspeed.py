@@ -147,8 +147,9 @@ def test_latest_chooses_the_step(tmp_path):
     step = copy_of("z2-w5-round-robin", tmp_path)
     shutil.copytree(source_of("z0-w2") / "global_step3", step.with_name("global_step9"))
     assert_same(exported(tmp_path / "a", step.parent), expected("z2-w5-round-robin"))
-    step.with_name("latest").write_text("global_step9\n")
-    assert_same(exported(tmp_path / "b", step.parent), expected("z0-w2"))
+    for i, text in enumerate(["global_step9\n", "\n global_step9 \t\r\n", "./global_step9/"]):
+        step.with_name("latest").write_text(text)
+        assert_same(exported(tmp_path / f"b{i}", step.parent), expected("z0-w2"))
     step.with_name("latest").write_text("../run/global_step9")
     assert "'latest'" in refusal("export", step.parent, tmp_path / "c")
 

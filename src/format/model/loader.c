@@ -106,14 +106,23 @@ static int find_tagged(const struct listing *folder, const char *name, char **ou
 		       struct ckptfs_error *err)
 {
 	CLEANUP(buf_free) struct buf tag = { 0 };
+	char *step;
+	size_t len;
 
 	TRY(loader_read_file(folder, name, &tag, err));
 	if (!tag.len)
 		return 0;
-	tag.data[strcspn(tag.data, "\r\n")] = '\0';
-	if (!listing_has(folder, tag.data))
+	/* DeepSpeed strips the text and joins it to the folder, so users write it in these ways. */
+	step = tag.data + strspn(tag.data, " \t\r\n");
+	while (!strncmp(step, "./", 2))
+		step += 2;
+	len = strcspn(step, "\r\n");
+	while (len && strchr(" \t/", step[len - 1]))
+		len--;
+	step[len] = '\0';
+	if (!listing_has(folder, step))
 		return 0;
-	*out = path_join(folder->path, tag.data);
+	*out = path_join(folder->path, step);
 	return *out ? 0 : error_no_memory(err);
 }
 
