@@ -219,6 +219,18 @@ def test_a_hook_gets_a_container_that_the_module_lacks(torch, saved):
         ckptfs.load_into(got, saved({"run": state}))
 
 
+def test_the_advice_of_an_error_works(torch, saved):
+    model = torch.nn.Linear(2, 2)
+    job = saved({"model": model.state_dict(), "rng": torch.get_rng_state()})
+    with pytest.raises(KeyError, match=r"try select='model\.\*', strip='model\.'"):
+        ckptfs.load_into(model, job)
+    ckptfs.load_into(model, job, select="model.*", strip="model.")
+    with pytest.raises(ValueError, match=r"no place here\. strict=False skips"):
+        ckptfs.load_into(model, job, strip="model.")
+    with pytest.raises(KeyError, match=r"'0\.' here seem to be stored without that prefix"):
+        ckptfs.load_into(torch.nn.Sequential(model), saved(model.state_dict()))
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 

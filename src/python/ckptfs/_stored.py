@@ -129,15 +129,17 @@ class Stored:
 
     def require_match(self) -> None:
         took_nothing = self.missing and self.unused.keys() >= {*self.under("")}
-        if not (self.strict or self.is_astray or took_nothing):
+        can_skip = not (self.is_astray or took_nothing)
+        if can_skip and not self.strict:
             return
         faults = [f"{name!r} is missing" for name in self.missing]
         faults += [f"{name!r}: {reason}" for name, reason in self.mismatched.items()]
         faults += [f"{name!r} is stored but has no place here" for name in sorted(self.left_over)]
         if faults:
             kind = KeyError if self.missing and not self.mismatched else ValueError
-            advice = likely_prefix(self.missing, [*self.unused])
-            raise kind(f"{self.checkpoint.path}: {advice}{listed(faults, '; ')}")
+            advice = likely_prefix(self.missing, [*self.unused], self.left_over)
+            skip = ". strict=False skips such entries" if can_skip and not advice else ""
+            raise kind(f"{self.checkpoint.path}: {advice}{listed(faults, '; ')}{skip}")
 
     def value(self, name: str, like: object) -> Any:
         """`like` itself if the value cannot be rebuilt."""
@@ -181,7 +183,7 @@ def listed(items: list[str], separator: str) -> str:
     return separator.join(items[:NAMES_IN_MESSAGE] + more)
 
 
-def likely_prefix(missing: list[str], unused: list[str]) -> str:
+def likely_prefix(missing: list[str], unused: list[str], left_over: list[str]) -> str:
     """Advice, if the first missing name is stored under another prefix."""
     if not missing:
         return ""
@@ -197,5 +199,9 @@ def likely_prefix(missing: list[str], unused: list[str]) -> str:
     if 2 * len(renamed.intersection(unused)) <= len(missing):
         return ""
     if not ours:
-        return f"the stored names begin with {theirs!r}, so try strip={theirs!r}: "
+        has_others = not all(name.startswith(theirs) for name in left_over)
+        select = f"select={theirs + '*'!r}, " if has_others else ""
+        return f"the stored names begin with {theirs!r}, so try {select}strip={theirs!r}: "
+    if not theirs:
+        return f"the names that begin with {ours!r} here seem to be stored without that prefix: "
     return f"the names that begin with {ours!r} here seem to be stored with {theirs!r} instead: "
