@@ -76,6 +76,20 @@ def test_a_lost_expert_is_refused_before_anything_is_written(lost, tmp_path):
     assert_same(model.state_dict(), tiny("mixtral", 2).state_dict())
 
 
+def test_tied_weights_that_are_stored_with_different_values_are_refused(tmp_path):
+    saved, model = tiny("t5", 1), tiny("t5", 2)
+    state = {key: it.clone() for key, it in saved.state_dict().items()}
+    ckptfs.save(state, tmp_path / "copies.pack")
+    ckptfs.load_into(model, tmp_path / "copies.pack")
+    assert_same_model(model, saved)
+    state["lm_head.weight"] += 1  # as in FLAN-T5, whose config ties it all the same
+    ckptfs.save(state, tmp_path / "untied.pack")
+    with pytest.raises(ValueError, match=r"'lm_head\.weight'.* but the model ties them"):
+        ckptfs.load_into(model, tmp_path / "untied.pack")
+    ckptfs.load_into(shaken(model, 3), tmp_path / "untied.pack", exclude="lm_head.*")
+    assert_same_model(model, saved)
+
+
 def test_a_model_that_was_loaded_with_its_users_renaming(tmp_path):
     saved = tiny("llama", 1)
     state = {key.replace("mlp", "ffn"): it for key, it in saved.state_dict().items()}

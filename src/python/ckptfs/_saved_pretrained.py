@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -25,6 +25,7 @@ from ._writes import Source
 from .deferred import Recorder
 
 Entries: TypeAlias = dict[str, str | Source]
+SAMPLED_ROWS = 8
 
 
 class Converted(NamedTuple):
@@ -100,6 +101,30 @@ def by_rules(model: Any, rules: list[Any], tensors: dict[str, LazyTensor], state
     info = types.SimpleNamespace(missing_keys=set(), unexpected_keys=set(extra))
     library(DROP_IGNORED)(model, info)
     return {key: it for key, it in entries.items() if key in state or key in info.unexpected_keys}
+
+
+def differ(a: LazyTensor, b: LazyTensor) -> bool:
+    """Whether two matrices are found to. Each step of training changes every row of a head."""
+    first, second = (_core.tensor_info(it._checkpoint._handle, it._index) for it in (a, b))
+    if a.ndim != 2 or first[:2] != second[:2] or first[3] == second[3]:
+        return False
+    try:
+        return a[:SAMPLED_ROWS].tobytes() != b[:SAMPLED_ROWS].tobytes()
+    except OSError:
+        return False  # the load reports it, if it needs these rows
+
+
+def check_ties(checkpoint: Checkpoint, entries: Mapping[str, str | Source], state: Any) -> None:
+    """The library unties weights that are stored with different values. One would be lost here."""
+    first: dict[int, str] = {}
+    for key, name in entries.items():
+        if key in state and isinstance(name, str) and name in checkpoint:
+            other = first.setdefault(id(state[key]), name)
+            if other != name and differ(checkpoint[other], checkpoint[name]):
+                raise checkpoint[name]._error(
+                    f"it differs from {other!r}, but the model ties them: build the model with "
+                    "from_pretrained(), which unties them, or exclude one"
+                )
 
 
 def of_model(model: Any, tensors: dict[str, LazyTensor], state: dict[str, Any]) -> Entries | None:
@@ -186,6 +211,8 @@ def saved_entries(
         entries: Entries | None = of_adapter(model, checkpoint.path, tensors, own)
     elif instance_of(model, MODELING, "PreTrainedModel"):
         entries = of_model(model, tensors, own)
+        if not checkpoint._defers_base:  # else only changes are to be read
+            check_ties(checkpoint, entries or names, own)
     else:
         return None
     for key in list(state):
