@@ -14,6 +14,7 @@ import transformers
 from python.helpers import DEVICE, assert_same, python
 from python.hf_models import (
     ARCHITECTURES,
+    VISION,
     assert_same_model,
     assert_same_weights,
     auto_class,
@@ -122,6 +123,7 @@ def test_names_that_do_not_match_are_refused(save, tmp_path):
     assert_same(ours(Causal, folder / "step", strip="app.").state_dict(), model.state_dict())
     for lost in (
         "*layers.1.input_layernorm*",
+        "model.norm*",
         "lm_head*",
         "*embed*",
         "*.1.block_sparse_moe.experts*",
@@ -141,6 +143,35 @@ def test_names_that_do_not_match_are_refused(save, tmp_path):
 def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         ours(Causal, tmp_path / "absent.pack")
+
+
+def test_an_error_says_what_the_source_was_taken_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ckptfs.save(tiny("llama"), "run/step1.pack")
+    ckptfs.save(tiny("llama"), "run/step2.pack")
+    with pytest.raises(OSError, match=r"no file or folder 'run/step3\.pack'"):
+        ours(Causal, "run/step3.pack", local_files_only=True)
+    with pytest.raises(ValueError, match=r"no weights in .*run: not a checkpoint"):
+        ours(Causal, "run")
+
+
+def test_a_model_in_place_of_the_class_or_the_source():
+    with pytest.raises(TypeError, match=r"give a class .* not a LlamaForCausalLM"):
+        ours(tiny("llama"), "model.pack")
+    with pytest.raises(TypeError, match="not a LlamaForCausalLM: load_into"):
+        ours(Causal, tiny("llama"))
+
+
+def test_a_convolution_outside_the_layers_is_needed(save):
+    with pytest.raises(KeyError, match=r"needs 'vit\.embeddings\.patch_embeddings\.projection"):
+        ours(auto_class("vit"), save("vit"), exclude="*patch_embeddings*")
+
+
+def test_a_pooler_and_a_mask_token_may_be_new(tmp_path):
+    config = transformers.BeitConfig(**VISION)
+    transformers.BeitModel(config, add_pooling_layer=False).save_pretrained(tmp_path)
+    _, info = ours(transformers.BeitModel, tmp_path, use_mask_token=True, output_loading_info=True)
+    assert {"pooler.layernorm.weight", "embeddings.mask_token"} <= set(info["missing_keys"])
 
 
 def test_a_new_head_starts_as_it_does_in_the_library(save):
@@ -171,6 +202,8 @@ def test_an_adapter_brings_its_base_model(save, tmp_path):
     want = Causal.from_pretrained(tmp_path / "a")
     for source in tmp_path / "a", packed(tmp_path / "a"):
         assert_same_model(ours(Causal, source), want)
+    with pytest.raises(ValueError, match="Only a class of transformers or diffusers"):
+        ours(peft.AutoPeftModelForCausalLM, tmp_path / "a.pack")
 
 
 def test_other_threads_and_later_calls_are_left_alone(save):

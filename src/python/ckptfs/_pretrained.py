@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from typing import Any, cast
 
 from ._arguments import URL, Options, Path
 from ._checkpoint import Checkpoint
 from ._hooks import hooked
 from ._weights import Weights, some
+
+UNHOOKED = "Only a class of transformers or diffusers gets its weights: for others, export it"
 
 
 def take_options(source: Path | Checkpoint, kwargs: dict[str, Any]) -> Options:
@@ -27,10 +30,16 @@ def from_pretrained(
 
     The source is a hub id or anything that open() takes, and open()'s options may stand among the
     library's arguments. Unless `strict` is false, it is a KeyError if the source lacks a weight
-    of the model's layers or embeddings.
+    of the model's layers, embeddings, convolutions or norms.
     """
-    if not hasattr(cls, "from_pretrained"):
-        raise TypeError(f"{cls!r} has no from_pretrained(): give a class, and then the source")
+    if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
+        given = f"the class {cls.__name__}" if isinstance(cls, type) else f"a {type(cls).__name__}"
+        raise TypeError(f"give a class that has from_pretrained() and then the source, not {given}")
+    if not isinstance(source, str | bytes | os.PathLike | Checkpoint):
+        raise TypeError(
+            f"the source is a path or a hub id, not a {type(source).__name__}: "
+            "load_into() fills a model that exists"
+        )
     bases = {(it.__module__.partition(".")[0], it.__name__) for it in cls.__mro__}
     options = take_options(source, kwargs)
     weights = Weights(source, strict, kwargs, options)
@@ -46,9 +55,14 @@ def from_pretrained(
         try:
             return cls.from_pretrained(weights.name, *args, **kwargs)
         except Exception as error:
-            if weights.checkpoint is not None and weights.name in str(error):
+            names_it = weights.name in str(error)
+            if weights.checkpoint is not None and names_it:
+                is_hooked = any(library in ("transformers", "diffusers") for library, _ in bases)
+                advice = "assets=DIR gives others" if is_hooked else UNHOOKED
                 error.add_note(
                     f"That folder has the assets of {weights.origin}: "
-                    f"{some(weights.checkpoint.assets) or 'none'}. assets=DIR gives others."
+                    f"{some(weights.checkpoint.assets) or 'none'}. {advice}."
                 )
+            elif weights.doubt and (names_it or isinstance(error, OSError)):
+                error.add_note(weights.doubt)
             raise

@@ -25,6 +25,7 @@ WEIGHTS = re.compile(r"(?!shard-).*\.safetensors|.*model.*\.bin|consolidated.*\.
 class Source(NamedTuple):
     name: str  # what to tell the library: a hub id or a local folder
     checkpoint: Checkpoint | None  # None if the library finds the weights' files by itself
+    doubt: str = ""  # why the library may then find nothing
 
 
 def is_native(source: Path) -> bool:
@@ -68,13 +69,15 @@ def resolve(
     inside = subfolder if subfolder and not os.path.isfile(name) else ""
     path = os.path.join(name, inside) if inside else name
     if options.get("assets") is None and is_native(path if os.path.isdir(name) else name):
-        return Source(name, None)
+        doubt = f"There is no file or folder {name!r}, so it was taken for a hub id."
+        return Source(name, None, "" if os.path.lexists(name) else doubt)
     options.setdefault("recipe", "auto")
     try:
         checkpoint = opener(path, **options)
     except OSError as error:
         if error.errno == errno.ENODATA and os.path.isdir(path):
-            return Source(name, None)  # without weights, it may still be a tokenizer's
+            # Without weights, it may still be a tokenizer's.
+            return Source(name, None, f"ckptfs found no weights in {error.strerror}.")
         raise
     assets = {os.path.join(inside, asset): data for asset, data in checkpoint.assets.items()}
     return Source(folder_of(assets, path), checkpoint)

@@ -154,13 +154,17 @@ def still_missing(model: Any, info: Any) -> set[str]:
 
 
 def essential(model: Any, names: Iterable[str]) -> list[str]:
-    """The parameters of layers and embeddings. A head for a new task is meant to be untrained."""
-    stacks = (it for it in model.base_model.modules() if isinstance(it, torch.nn.ModuleList))
-    needed = {id(parameter) for stack in stacks for parameter in stack.parameters()}
-    needed.update(
-        id(it.weight) for it in model.base_model.modules() if isinstance(it, torch.nn.Embedding)
-    )
-    needed.add(id(getattr(model.get_output_embeddings(), "weight", None)))
+    """The parameters of the base model's stacks of layers, embeddings, convolutions and norms.
+
+    What a new task adds is meant to be untrained, and may lie in the base model too: a linear head,
+    a pooler, or a bare parameter such as a mask token.
+    """
+    needed = {id(getattr(model.get_output_embeddings(), "weight", None))}
+    for name, part in model.base_model.named_modules():
+        may_be_new = isinstance(part, torch.nn.Linear) or "pooler" in name.split(".")
+        is_leaf = next(part.children(), None) is None
+        if isinstance(part, torch.nn.ModuleList) or (is_leaf and not may_be_new):
+            needed.update(map(id, part.parameters()))
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return [name for name in names if name in parameters and id(parameters[name]) in needed]
 

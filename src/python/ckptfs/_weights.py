@@ -29,7 +29,7 @@ class Weights:
         self.strict, self.options = strict, options
         self.stack = contextlib.ExitStack()
         self.found: dict[tuple[str, ...], dict[str, LazyTensor] | None] = {}
-        self.name, self.checkpoint = resolve(
+        self.name, self.checkpoint, self.doubt = resolve(
             source, subfolder=kwargs.get("subfolder"), revision=kwargs.get("revision"), **options
         )
         if self.checkpoint is not None:
