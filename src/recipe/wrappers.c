@@ -59,19 +59,23 @@ static int remove_prefix(struct catalog *catalog, const char *prefix, size_t len
 	return kept ? 0 : error_set(err, ENOTSUP, "no tensor's name begins with '%s'", prefix);
 }
 
-static int remove_attribute(struct catalog *catalog, struct tensor_list *tensors,
-			    struct ckptfs_error *err)
+static int remove_attribute(struct catalog *catalog, const struct wrapper *wrapper,
+			    struct tensor_list *tensors, struct ckptfs_error *err)
 {
 	const char *first = tensors->items[0]->name;
-	size_t len = strcspn(first, ".") + 1;
+	size_t len = strcspn(first, ".") + 1, i = 0;
 
-	for (size_t i = 0; i < tensors->count; i++)
-		if (!begins(tensors->items[i], first, len))
-			return error_set(err, ENOTSUP,
-					 "'%s' and '%s' are not in one attribute: choose the model "
-					 "with select and strip",
-					 first, tensors->items[i]->name);
-	return remove_prefix(catalog, first, len, tensors, err);
+	while (i < tensors->count && begins(tensors->items[i], first, len))
+		i++;
+	if (i == tensors->count)
+		return remove_prefix(catalog, first, len, tensors, err);
+	/* A training loop of the user's own keeps the model itself under that key. */
+	if (!wrapper_is_named(wrapper, catalog))
+		return 0;
+	return error_set(
+		err, ENOTSUP,
+		"'%s' and '%s' are not in one attribute: choose the model with select and strip",
+		first, tensors->items[i]->name);
 }
 
 int wrapper_remove(struct catalog *catalog, const struct wrapper *wrapper,
@@ -80,6 +84,6 @@ int wrapper_remove(struct catalog *catalog, const struct wrapper *wrapper,
 	TRY(remove_prefix(catalog, wrapper->prefix, strlen(wrapper->prefix), tensors, err));
 	/* Without a config, the user's module is all the model that there is. */
 	return wrapper->holds_attribute && catalog_has_config(catalog) ?
-		       remove_attribute(catalog, tensors, err) :
+		       remove_attribute(catalog, wrapper, tensors, err) :
 		       0;
 }

@@ -30,6 +30,12 @@ def by_lightning(model, path, **others):
     trainer.save_checkpoint(path)
 
 
+def by_own_loop(model, path):
+    import torch
+
+    torch.save({"state_dict": model.state_dict(), "epoch": 3}, path)
+
+
 def by_ddp(model, path):
     import torch
 
@@ -44,7 +50,7 @@ def by_accelerate(model, path):
     dcp.save(state, checkpoint_id=path, no_dist=True)
 
 
-@pytest.mark.parametrize("save", [by_lightning, by_ddp, by_accelerate])
+@pytest.mark.parametrize("save", [by_lightning, by_own_loop, by_ddp, by_accelerate])
 def test_the_prefix_comes_off(tmp_path, model, save):
     import torch
 
