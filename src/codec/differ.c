@@ -159,56 +159,153 @@ uint32_t changes_encode(uint32_t width, const uint8_t *before, const uint8_t *af
 
 /* ---- Decoding ---- */
 
-SIMD_INLINE void tally_loop(const uint8_t *changes, const struct changes_layout *layout,
-			    uint32_t *marks, struct changes_place *end)
-{
-	struct changes_place place = { 0 };
-	uint32_t count = 0;
+#define HIGH_BITS 0xaaaaaaaaaaaaaaaaU /* of 32 kinds: set in those whose difference is stored */
 
-	for (uint32_t word = 0; word < layout->mark_words; word++)
-		count += count_ones(changes_marks(changes, word));
-	changes_skip(changes, layout, &place, ((const struct changes_head *)changes)->count);
-	*marks = count;
-	*end = place;
+/* A section is aligned only to 4 bytes. */
+SIMD_INLINE uint64_t bits_at(const void *bytes)
+{
+	uint64_t bits;
+
+	memcpy(&bits, bytes, sizeof(bits));
+	return bits;
 }
 
-SIMD_FUNCTION(tally,
-	      (const uint8_t *changes, const struct changes_layout *layout, uint32_t *marks,
-	       struct changes_place *end),
-	      (changes, layout, marks, end))
+/* 64 of a section's first `count` bits, from a multiple of 64 on, and zeros after those. */
+SIMD_INLINE uint64_t first_bits(const uint8_t *section, uint32_t at, uint32_t count)
+{
+	return bits_at(section + at / 8) & (count - at < 64 ? (1ULL << (count - at)) - 1 : ~0ULL);
+}
 
-bool changes_are_sound(const uint8_t *changes, uint32_t length)
+/* Other sections or the padding follow the marks and the kinds. */
+SIMD_INLINE bool counts_match(const uint8_t *changes, const struct changes_layout *layout)
+{
+	const struct changes_head *head = (const struct changes_head *)changes;
+	uint32_t marks = 0, stored = 0, wide = 0;
+
+	for (uint32_t at = 0; at < 32 * layout->mark_words; at += 64)
+		marks += (uint32_t)__builtin_popcountll(
+			first_bits(changes + sizeof(*head), at, 32 * layout->mark_words));
+	for (uint32_t at = 0; at < 2U * head->count; at += 64) {
+		uint64_t kinds = first_bits(changes + layout->kinds, at, 2U * head->count);
+
+		stored += (uint32_t)__builtin_popcountll(kinds & HIGH_BITS);
+		wide += (uint32_t)__builtin_popcountll(kinds & HIGH_BITS & kinds << 1);
+	}
+	return marks == head->count && wide == head->wide && stored - wide == head->narrow;
+}
+
+SIMD_INLINE void check_loop(const uint8_t *changes, uint32_t length, bool *is_sound)
 {
 	const struct changes_head *head = (const struct changes_head *)changes;
 	struct changes_layout layout;
-	struct changes_place end;
-	uint32_t marks;
 
+	*is_sound = false;
 	if (length < sizeof(*head) || length > CHANGES_MAX ||
 	    (head->width != 1 && head->width != 2 && head->width != 4) ||
 	    head->low_bits > CHANGES_MAX_LOW_BITS)
-		return false;
+		return;
 	layout = changes_layout_of(head);
-	if (layout.length != length)
-		return false;
-	tally(changes, &layout, &marks, &end);
-	return marks == head->count && end.narrow == head->narrow && end.wide == head->wide;
+	*is_sound = layout.length == length && counts_match(changes, &layout);
 }
 
+/* All of it: a checksum's AVX code runs just before, and then one SSE instruction costs 50 ns. */
+SIMD_FUNCTION(check, (const uint8_t *changes, uint32_t length, bool *is_sound),
+	      (changes, length, is_sound))
+
+bool changes_are_sound(const uint8_t *changes, uint32_t length)
+{
+	bool is_sound;
+
+	check(changes, length, &is_sound);
+	return is_sound;
+}
+
+typedef uint16_t eight16 __attribute__((vector_size(16)));
+
+/* For each mark in a byte, the zeros before it. */
+static eight16 zeros_before[256];
+
+__attribute__((constructor)) static void count_zeros(void)
+{
+	for (uint32_t byte = 0; byte < COUNT_OF(zeros_before); byte++)
+		for (uint32_t marks = byte, at = 0; marks; marks &= marks - 1, at++)
+			zeros_before[byte][at] = (uint16_t)(lowest_one(marks) - at);
+}
+
+/* Writes the group of each change, which is the number of zeros before its mark, and 8 more. */
+SIMD_INLINE void find_groups(const uint8_t *changes, uint32_t words, uint16_t *groups)
+{
+	for (uint32_t word = 0, at = 0; word < words; word++) {
+		uint32_t marks = changes_marks(changes, word);
+
+#pragma GCC unroll 4
+		for (uint32_t byte = 0; byte < 4; byte++, marks >>= 8) {
+			eight16 found =
+				zeros_before[marks & 0xff] + (uint16_t)(32 * word + 8 * byte - at);
+
+			memcpy(groups + at, &found, sizeof(found));
+			at += count_ones(marks & 0xff);
+		}
+	}
+}
+
+/* Turns groups into positions, four at a time in a word. */
+SIMD_INLINE void add_lows(const uint8_t *lows, uint32_t low_bits, uint32_t count, uint32_t width,
+			  uint16_t *groups)
+{
+	const uint64_t pair = (1U << 2 * low_bits) - 1, two = ((1U << low_bits) - 1) * 0x100000001U;
+	const uint64_t kept =
+		((1U << (changes_position_bits(width) - low_bits)) - 1) * 0x1000100010001U;
+
+	for (uint32_t at = 0; at < count; at += 4) {
+		uint64_t four = bits_at(lows + at * low_bits / 8) >> at * low_bits % 8;
+
+		four = (four & pair) | (four >> 2 * low_bits & pair) << 32;
+		four = (four & two) | (four >> low_bits & two) << 16;
+		four |= (bits_at(groups + at) & kept) << low_bits;
+		memcpy(groups + at, &four, sizeof(four));
+	}
+}
+
+/*
+ * As changes_apply_word() for all words, but no branch depends on a mark or on a single kind, which
+ * a processor would guess wrong for every fifth change.
+ */
 SIMD_INLINE uint32_t apply_as(uint32_t width, const uint8_t *restrict changes,
 			      uint8_t *restrict values)
 {
-	const struct changes_layout layout =
-		changes_layout_of((const struct changes_head *)changes);
-	struct changes_place place = { 0 };
+	static const int32_t steps[] = { [CHANGE_UP] = 1, [CHANGE_DOWN] = -1, [CHANGE_WIDE] = 0 };
+	const struct changes_head head = *(const struct changes_head *)changes;
+	const struct changes_layout layout = changes_layout_of(&head);
+	const uint8_t *narrow = changes + layout.narrow, *wide = changes + layout.wide;
+	uint16_t positions[UINT16_MAX + 8];
 
-	for (uint32_t word = 0; word < layout.mark_words; word++)
-		changes_apply_word(changes, &layout, word, changes_marks(changes, word), &place,
-				   width, values);
+	find_groups(changes, layout.mark_words, positions);
+	add_lows(changes + layout.lows, head.low_bits, head.count, width, positions);
+	for (uint32_t first = 0; first < head.count; first += 32) {
+		uint64_t kinds = first_bits(changes + layout.kinds, 2 * first, 2U * head.count);
+		uint64_t left = kinds;
+
+#pragma GCC unroll 4
+		for (uint32_t at = first; at < MIN(first + 32, head.count); at++, left >>= 2)
+			changes_add(values, positions[at], width, (uint32_t)steps[left & 3]);
+		for (uint64_t stored = kinds & HIGH_BITS; stored; stored &= stored - 1) {
+			uint32_t at = (uint32_t)__builtin_ctzll(stored) / 2;
+			bool is_wide = kinds >> 2 * at & 1;
+			uint32_t size = is_wide ? width : changes_narrow_size(width), bits;
+
+			memcpy(&bits, is_wide ? wide : narrow, sizeof(bits));
+			wide += is_wide ? size : 0;
+			narrow += is_wide ? 0 : size;
+			changes_add(
+				values, positions[first + at], width,
+				(uint32_t)((int32_t)(bits << (32 - 8 * size)) >> (32 - 8 * size)));
+		}
+	}
 	return layout.length;
 }
 
-void changes_apply(const uint8_t *changes, uint32_t length, uint8_t *values)
+SIMD_INLINE void apply_loop(const uint8_t *changes, uint32_t length, uint8_t *values)
 {
 	for (uint32_t at = 0; at < length;) {
 		uint32_t width = ((const struct changes_head *)(changes + at))->width;
@@ -217,4 +314,12 @@ void changes_apply(const uint8_t *changes, uint32_t length, uint8_t *values)
 		      width == 2 ? apply_as(2, changes + at, values) :
 				   apply_as(4, changes + at, values);
 	}
+}
+
+SIMD_FUNCTION(apply, (const uint8_t *changes, uint32_t length, uint8_t *values),
+	      (changes, length, values))
+
+void changes_apply(const uint8_t *changes, uint32_t length, uint8_t *values)
+{
+	apply(changes, length, values);
 }
