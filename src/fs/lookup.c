@@ -8,12 +8,14 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "base/workers.h"
 #include "fs/tree.h"
 
 #define BRIEFLY 1.0
 #define FOR_GOOD 1e9
 /* Follows the name of a nested checkpoint or folder that a view's name would hide. */
 #define CLASH_MARK '~'
+#define SCOUTS 32 /* the children on a server that a listing looks at side by side */
 
 struct stat lookup_stat(uint64_t inode, const struct facts *facts)
 {
@@ -296,6 +298,34 @@ static int list_child(struct fs *fs, struct handle *handle, const char *child,
 	return 1;
 }
 
+struct scouting {
+	struct fs *fs;
+	struct handle *handle;
+	size_t first;
+};
+
+static int scout(void *arg, size_t index, struct ckptfs_error *err)
+{
+	const struct scouting *scouting = arg;
+	struct handle *handle = scouting->handle;
+
+	list_child(scouting->fs, handle, handle->children.names.items[scouting->first + index],
+		   &(struct entry_name){ 0 }, &(struct fuse_entry_param){ 0 }, err);
+	return 0;
+}
+
+/* A server's answers are remembered, so the listing then waits for none. It finds failures itself.
+ */
+static void scout_ahead(struct fs *fs, struct handle *handle, size_t first)
+{
+	struct workers *workers = workers_new(SCOUTS);
+
+	if (workers)
+		workers_for(workers, MIN(handle->children.names.count - first, SCOUTS), SCOUTS,
+			    scout, &(struct scouting){ fs, handle, first }, NULL, NULL);
+	workers_free(workers);
+}
+
 int lookup_listed(struct fs *fs, struct handle *handle, size_t position, struct entry_name *name,
 		  struct fuse_entry_param *out, struct ckptfs_error *err)
 {
@@ -306,9 +336,12 @@ int lookup_listed(struct fs *fs, struct handle *handle, size_t position, struct 
 	int rc;
 
 	*out = (struct fuse_entry_param){ 0 };
-	if (position < handle->children.names.count)
+	if (position < handle->children.names.count) {
+		if (position % SCOUTS == 0 && path_is_url(handle->children.path))
+			scout_ahead(fs, handle, position);
 		return list_child(fs, handle, handle->children.names.items[position], name, out,
 				  err);
+	}
 	position -= handle->children.names.count;
 	rc = snapshot ? directory_name(snapshot, folder, position, name, err) : 0;
 	if (rc <= 0)

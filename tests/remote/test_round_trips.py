@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 from formats import craft
+from mount.kit import names
 from remote.kit import MIB, put_model
 from remote.servers import files_of
 from safetensors.numpy import save_file
@@ -48,3 +49,19 @@ def test_a_runs_steps_are_asked_for_together(minio, s3, proxy):
     assert [(it["path"], it["nbytes"]) for it in found] == [(step, 16) for step in steps]
     assert not listings.broken
     assert not headers.broken
+
+
+def test_a_mount_asks_for_a_runs_steps_together(minio, s3, proxy, mount):
+    for i in range(8):
+        put_model(minio, f"{s3}/run/step{i}", np.zeros(4, "f4"))
+    together, asked = threading.Barrier(8, timeout=15), set()
+
+    def wait_for_the_others(request):
+        if "prefix=run%2Fstep" in request.target and request.target not in asked:
+            asked.add(request.target)
+            with contextlib.suppress(threading.BrokenBarrierError):
+                together.wait()
+
+    proxy.fault = wait_for_the_others
+    assert len(names(mount(f"{s3}/run"))) == 8
+    assert not together.broken
