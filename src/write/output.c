@@ -170,9 +170,6 @@ static int begin_upload(struct output *out, const char *url, bool is_folder,
 	};
 	TRY(path_check_writable(url, err));
 	TRY(path_clean(url, &out->path, err));
-	if (!is_folder && !*last_component(url))
-		return error_set(err, EISDIR, "%s/: names a folder, and the output is a file",
-				 out->path);
 	TRY(check_in_bucket(out, err));
 	out->upload = upload_new();
 	if (!out->upload)
@@ -220,9 +217,20 @@ static int create(struct output *out, const char *path, bool is_folder, mode_t m
 	return 0;
 }
 
+static int refuse_folders_name(const char *path, struct ckptfs_error *err)
+{
+	AUTO_FREE char *clean = NULL;
+
+	TRY(path_clean(path, &clean, err));
+	return error_set(err, EISDIR, "%s%s: names a folder, and the output is a file", clean,
+			 *last_component(clean) ? "/" : "");
+}
+
 int output_open_as(struct output *out, const char *path, bool direct, mode_t mode,
 		   struct ckptfs_error *err)
 {
+	if (*path && !*last_component(path))
+		return refuse_folders_name(path, err);
 	if (path_is_url(path))
 		return begin_upload(out, path, false, err);
 	TRY(refuse_if_needed(path, err));

@@ -195,7 +195,7 @@ def test_bad_destinations(tmp_path):
     source = corpus_case("st_single")[0]
     assert "not a regular file" in refusal("pack", source, tmp_path)
     assert "No such file" in refusal("pack", source, tmp_path / "absent" / "a.pack")
-    assert "No such file" in refusal("pack", source, f"{tmp_path}/absent/")
+    assert "absent/: names a folder" in refusal("pack", source, f"{tmp_path}/absent/")
     assert not list(tmp_path.iterdir())
 
 
