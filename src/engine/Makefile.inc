@@ -9,6 +9,8 @@ libcore_la_SOURCES += \
 	src/engine/engine.h \
 	src/engine/fingerprint.c \
 	src/engine/fingerprint.h \
+	src/engine/haul.c \
+	src/engine/haul.h \
 	src/engine/ipc.c \
 	src/engine/ipc.h \
 	src/engine/locate.c \
@@ -26,6 +28,8 @@ libcore_la_SOURCES += \
 	src/engine/slabs.c \
 	src/engine/slabs.h \
 	src/engine/slot.h \
+	src/engine/trace.c \
+	src/engine/trace.h \
 	src/engine/transfer.c \
 	src/engine/transfer.h \
 	src/engine/unit.c \

@@ -12,13 +12,14 @@ struct worker {
 	transfer_fn *run; /* for the tensors of a delta's base */
 	const struct plan *plan;
 	struct io *io;
+	struct haul *haul; /* that its unit is in, or NULL */
 	struct uploader uploader;
 	struct tally tally; /* not yet added to the transfer's */
 };
 
 static inline struct chain_reader worker_chain_reader(const struct worker *worker)
 {
-	return (struct chain_reader){ worker->run, worker->transfer, worker->io };
+	return (struct chain_reader){ worker->run, worker->transfer, worker->io, worker->haul };
 }
 
 struct block {

@@ -2,33 +2,6 @@
 
 #include "codec/differ.h"
 
-int chain_trace(const struct pack *pack, uint64_t number, uint64_t since, struct trace *trace,
-		struct ckptfs_error *err)
-{
-	const struct pack_frame *frame;
-
-	*trace = (struct trace){ .number = number, .room = FRAME_SIZE };
-	for (; (frame = pack_frame_at(pack, number))->codec == PACK_CHANGES; pack = pack->below) {
-		TRY(pack_check_changes(pack, number, err));
-		trace->depth++;
-		trace->changes_room += pack_frame_length(frame);
-		if (since && pack->header.base_id == since) {
-			trace->footing = ON_DESTINATION;
-			trace->room = 0;
-			return 0;
-		}
-		TRY(delta_open_base(pack->packs, NULL, err));
-		if (number >= pack->stacked) {
-			trace->footing = ON_TENSORS;
-			return 0;
-		}
-	}
-	if (frame->codec == PACK_RANKS)
-		trace->room =
-			MIN(round_up(pack_frame_length(frame), IO_ALIGN) + IO_ALIGN, FRAME_SIZE);
-	return 0;
-}
-
 struct requests {
 	struct request *items;
 	size_t count, capacity;
@@ -190,22 +163,21 @@ static int add_changes(struct descent *descent, size_t i, const struct frame *ch
 	return 0;
 }
 
-/* 1 if some trace goes on to the pack below. */
-static int fetch_changes(struct descent *descent)
+/* Reads the changes of the traces from `first` on. */
+static int read_changes(struct descent *descent, size_t first)
 {
-	size_t count = 0, next = 0;
-	bool goes_on = false;
+	struct io *io = descent->reader->io;
+	size_t count = 0, next = first;
 
-	for (const struct trace *it = descent->traces; it < descent->traces + descent->count;
-	     it++) {
-		if (it->depth > descent->level)
-			descent->spans[count++].offset = it->number * FRAME_SIZE;
-		goes_on |= it->depth > descent->level + (it->footing != ON_FRAME);
-	}
+	if (!io_scratch(io))
+		return error_no_memory(descent->err);
+	for (size_t i = first; i < descent->count; i++)
+		if (descent->traces[i].depth > descent->level)
+			descent->spans[count++].offset = descent->traces[i].number * FRAME_SIZE;
 	for (size_t done = 0; done < count;) {
-		int got =
-			pack_read_changes(descent->pack, descent->reader->io, descent->spans + done,
-					  count - done, descent->fetched, descent->err);
+		int got = pack_read_changes(descent->pack, io, descent->spans + done, count - done,
+					    io_scratch(io), IO_SCRATCH_SIZE, descent->fetched,
+					    descent->err);
 
 		TRY(got);
 		for (int i = 0; i < got; next++)
@@ -213,7 +185,39 @@ static int fetch_changes(struct descent *descent)
 				TRY(add_changes(descent, next, &descent->fetched[i++]));
 		done += (size_t)got;
 	}
-	return goes_on;
+	return 0;
+}
+
+static int fetch_changes(struct descent *descent)
+{
+	struct haul *haul = descent->reader->haul;
+
+	for (size_t i = 0; i < descent->count; i++) {
+		const struct trace *trace = &descent->traces[i];
+		const struct frame *changes;
+
+		if (trace->depth <= descent->level)
+			continue;
+		changes = haul ? haul_await(haul, descent->level, trace->number) : NULL;
+		if (!changes)
+			return read_changes(descent, i);
+		TRY(add_changes(descent, i, changes));
+	}
+	return 0;
+}
+
+static int fetch_footings(struct descent *descent)
+{
+	TRY(fetch_frames(descent));
+	return fetch_tensors(descent);
+}
+
+/* Takes a step at each of so many levels. */
+static int descend(struct descent descent, uint32_t levels, int (*step)(struct descent *descent))
+{
+	for (; descent.level < levels; descent.pack = descent.pack->below, descent.level++)
+		TRY(step(&descent));
+	return 0;
 }
 
 int chain_fetch(const struct chain_reader *reader, const struct pack *pack,
@@ -225,22 +229,19 @@ int chain_fetch(const struct chain_reader *reader, const struct pack *pack,
 	struct descent descent = {
 		reader, pack, 0, traces, count, frames, room, spans, fetched, err
 	};
+	uint32_t levels = 0;
 
 	if (!spans || !fetched)
 		return error_no_memory(err);
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
 		room += traces[i].room;
+		levels = MAX(levels, traces[i].depth + (traces[i].footing == ON_FRAME));
+	}
 	for (size_t i = 0; i < count; room += traces[i++].changes_room)
 		frames[i] = (struct frame){ .data = room, .changes = room };
-	for (;; descent.pack = descent.pack->below, descent.level++) {
-		int goes_on;
-
-		TRY(fetch_frames(&descent));
-		TRY(fetch_tensors(&descent));
-		goes_on = fetch_changes(&descent);
-		if (goes_on <= 0)
-			return goes_on;
-	}
+	/* Meanwhile other threads may be fetching the changes. */
+	TRY(descend(descent, levels, fetch_footings));
+	return descend(descent, levels, fetch_changes);
 }
 
 struct decoding {

@@ -6,36 +6,17 @@
 #pragma once
 
 #include "codec/rank.h"
+#include "engine/haul.h"
 #include "engine/order.h"
-#include "format/pack/delta.h"
+#include "engine/trace.h"
 
 /* Reading a base of another layout is a transfer of its own, within the `outer` one. */
 struct chain_reader {
 	transfer_fn *run;
 	const struct transfer *outer; /* gives the engine and the tally */
 	struct io *io;
+	struct haul *haul; /* that the frames lie in, or NULL */
 };
-
-struct trace {
-	uint64_t number;
-	/* What the changes are added to. */
-	enum footing {
-		ON_FRAME,	/* a frame of the pack under the last of them */
-		ON_TENSORS,	/* what the tensors of its base hold */
-		ON_DESTINATION, /* what an earlier load has left */
-	} footing;
-	uint32_t depth;		     /* the number of frames of changes */
-	uint32_t room, changes_room; /* in bytes, for the footing and for them */
-};
-
-static inline uint64_t trace_room(const struct trace *trace)
-{
-	return (uint64_t)trace->room + trace->changes_room;
-}
-
-/* Stops at the checkpoint whose id is `since`, unless that is 0. Opens bases as it needs them. */
-int chain_trace(const struct pack *pack, uint64_t number, uint64_t since, struct trace *trace,
-		struct ckptfs_error *err);
 
 /*
  * Fills a frame for each trace, in ascending order. `room` is aligned to IO_ALIGN, and as large as

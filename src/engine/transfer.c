@@ -14,9 +14,10 @@ struct run {
 	struct job job;
 	const struct transfer *transfer;
 	struct plan plan;
-	pthread_mutex_t lock; /* over `next` and `at_end` */
+	pthread_mutex_t lock; /* over these three */
 	struct unit next;
 	bool at_end;
+	struct hauls hauls;
 	bool is_far; /* its storage takes far longer to answer than a block takes to carry */
 	bool one_lane;
 	bool sweeps;		   /* it reads long stretches */
@@ -25,13 +26,20 @@ struct run {
 	struct first_error failure;
 };
 
-/* Takes the next unit, or all of a sequential store's, and returns how many that is. */
-static size_t take_units(struct run *run, struct unit *first)
+/*
+ * Takes the next unit, or all of a sequential store's, and returns how many that is. It takes none
+ * if it gets a `turn` to fetch what they need.
+ */
+static size_t take_units(struct run *run, struct unit *first, struct haul_turn *turn)
 {
 	size_t count = 0;
 
 	LOCKED(&run->lock);
 	*first = run->next;
+	if (!run->at_end)
+		*turn = hauls_take_turn(&run->hauls, first);
+	if (turn->fetches)
+		return 0;
 	while (!run->at_end && (!count || (run->next.store == first->store && first->store->codec &&
 					   first->store->codec->sequential))) {
 		run->at_end = !plan_next_unit(&run->plan, &run->next);
@@ -44,9 +52,16 @@ static size_t take_units(struct run *run, struct unit *first)
 static int run_some(struct run *run, struct worker *worker, struct ckptfs_error *err)
 {
 	const struct transfer *transfer = run->transfer;
+	CLEANUP(haul_end_turn) struct haul_turn turn = { 0 };
 	struct unit unit;
-	size_t count = take_units(run, &unit);
+	size_t count = take_units(run, &unit, &turn);
 
+	if (turn.fetches) {
+		haul_fetch(&turn, worker->io);
+		transfer_count(transfer, &worker->tally);
+		return run->failure.rc != 0;
+	}
+	worker->haul = turn.haul;
 	for (size_t i = 0; i < count; i++, plan_next_unit(&run->plan, &unit)) {
 		int rc;
 
@@ -113,7 +128,9 @@ static unsigned choose_width(const struct run *run, unsigned most)
 
 	for (size_t i = 0; i < transfer->count && !uploads; i++)
 		uploads = transfer->requests[i].gpu;
-	if (!uploads || run->is_far || run->plan.bytes <= BRIEF_UPLOAD)
+	if (run->is_far)
+		return MIN(count_units(&run->plan, most) + hauls_count_levels(&run->hauls), most);
+	if (!uploads || run->plan.bytes <= BRIEF_UPLOAD)
 		return count_units(&run->plan, most);
 	units = count_units(&run->plan, most * most);
 	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE);
@@ -136,6 +153,7 @@ static bool needs_only_one_lane(const struct run *run)
 
 static void run_free(struct run *run)
 {
+	hauls_free(&run->hauls);
 	plan_free(&run->plan);
 }
 
@@ -168,6 +186,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	run.is_far = run.next.store->file->backend->is_far;
 	run.sweeps = plan_stretch(&run.plan) >= LONG_STRETCH;
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
+	hauls_init(&run.hauls, transfer, &run.plan, run.is_far);
 	run.job.width = choose_width(&run, width);
 	run.one_lane = needs_only_one_lane(&run);
 	gate_init(&run.gate, width, &run.job);

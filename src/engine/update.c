@@ -211,7 +211,7 @@ static int read_share(struct update *update, struct share *share, const struct w
 		      struct io *io, struct ckptfs_error *err)
 {
 	const struct pack *pack = share->first.store->state;
-	const struct chain_reader reader = { transfer_run, &update->transfer, io };
+	const struct chain_reader reader = { transfer_run, &update->transfer, io, NULL };
 
 	for (size_t first = 0, end = 0; first < share->count; first = end) {
 		uint64_t size = 0;

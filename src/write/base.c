@@ -195,8 +195,8 @@ int base_prepare(struct ckptfs_writer *writer, struct ckptfs_error *err)
 int base_read(const struct base *base, struct engine *engine, const struct span *span,
 	      struct ckptfs_error *err)
 {
-	const struct chain_reader reader = { transfer_run, &(struct transfer){ .engine = engine },
-					     NULL };
+	const struct chain_reader reader = { .run = transfer_run,
+					     .outer = &(struct transfer){ .engine = engine } };
 	struct span unknown[SLOT_FRAMES];
 	size_t count = 0;
 

@@ -21,8 +21,10 @@ static int draft_index(const struct ckptfs_writer *writer, struct buf *index,
 	put_list(index, &writer->values);
 	put_list(index, &writer->assets);
 	pack_put_additions(index, writer->contents);
-	if (writer->base)
+	if (writer->base) {
+		pack_put_further(index, writer->base->catalog);
 		buf_extend(index, PACK_CHANGED_SIZE);
+	}
 	if (index->len > PACK_MAX_INDEX_SIZE)
 		return error_set(err, EFBIG, "%s: its index is past the limit of 4 GiB",
 				 writer->file.path);

@@ -1,21 +1,85 @@
 """Deltas in a bucket."""
 
+import collections
+import contextlib
 import re
+import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
+from pack import spec_reader
+from pack.helpers import flip
 from pack.steps import new_tensor, next_step, write_step
 from pack.test_delta import point
+from remote.kit import first, reads
+from remote.servers import files_of, s3_error
 from support import ROOT, refusal, run
 
 
 @pytest.fixture
 def sources(tmp_path):
     random = np.random.default_rng(0)
-    first = {"w": new_tensor(random, "BF16", [600, 700])}
-    return write_step(tmp_path / "a", first), write_step(tmp_path / "b", next_step(random, first))
+    before = {"w": new_tensor(random, "BF16", [600, 700])}
+    return write_step(tmp_path / "a", before), write_step(tmp_path / "b", next_step(random, before))
+
+
+@pytest.fixture(scope="module")
+def chain(tmp_path_factory):
+    """The folder of packs 0 to 3, of three blocks each, and the bytes of the last."""
+    folder, random = tmp_path_factory.mktemp("chain"), np.random.default_rng(0)
+    tensors = {"w": new_tensor(random, "BF16", [1100, 4096])}
+    for n in range(4):
+        tensors = next_step(random, tensors)
+        base = ["--base", folder / f"{n - 1}.pack"] if n else []
+        run("pack", write_step(folder / "source", tensors), folder / f"{n}.pack", *base)
+    return folder, tensors["w"][2]
+
+
+def test_a_chains_packs_are_asked_side_by_side_and_for_many_blocks_at_once(serve, chain):
+    server = serve(files_of(chain[0]))
+    headers, changes = threading.Barrier(3, timeout=15), threading.Barrier(3, timeout=15)
+    asked = collections.defaultdict(set)
+
+    def wait_for_the_others(request):
+        if request.range in asked[request.path]:  # it seemed slow
+            return
+        asked[request.path].add(request.range)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            if request.range[0] == 0 and request.path in ("/0.pack", "/1.pack", "/2.pack"):
+                headers.wait()
+            elif request.range[0] == 4096 and request.path != "/0.pack":
+                changes.wait()
+
+    server.fault = wait_for_the_others
+    run("load", "--device", "cpu", f"{server.url}/3.pack")
+    assert not headers.broken
+    assert not changes.broken
+    assert [len(asked[f"/{n}.pack"]) for n in (1, 2, 3)] == [3] * 3  # the header and index too
+    assert reads(f"{server.url}/3.pack", "w", chain[1])
+
+
+def test_the_chain_may_have_changed_since_a_delta_was_written(serve, chain, tmp_path):
+    folder = shutil.copytree(chain[0], tmp_path / "chain")
+    url = f"{serve(files_of(folder)).url}/3.pack"
+    flip(folder / "1.pack", spec_reader.Pack(folder / "1.pack").frames[70][0] + 20)
+    assert re.search("1.pack: frame 70 .* checksum", refusal("load", "--device", "cpu", url))
+    (folder / "0.pack").unlink()
+    assert "1.pack: its base is missing" in refusal("ls", url)
+    run("pack", chain[0] / "2.pack", tmp_path / "whole.pack")
+    (tmp_path / "whole.pack").replace(folder / "2.pack")
+    assert reads(url, "w", chain[1])
+
+
+def test_a_failing_server_does_not_cost_a_base(s3, minio, proxy, sources, monkeypatch):
+    minio.put(base := f"{s3}/run/a/model.safetensors", stored := sources[0].read_bytes())
+    run("pack", sources[1], f"{s3}/run/b.pack", "--base", f"{s3}/run/a")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    proxy.fault = first(99, lambda _: s3_error(503, "SlowDown"), lambda request: request.range)
+    assert "SlowDown" in refusal("pack", sources[1], base)
+    assert minio.get(base) == stored
 
 
 def test_a_delta_and_its_base_in_a_bucket(s3, sources):

@@ -1,5 +1,6 @@
 #include "format/pack/delta.h"
 
+#include "base/workers.h"
 #include "store/relative.h"
 
 const struct catalog *delta_base(const struct catalog *catalog)
@@ -171,16 +172,78 @@ static int check_chain(const struct packs *base, struct ckptfs_error *err)
 	return 0;
 }
 
-static int open_named(const struct packs *packs, const struct file_guard *guard,
-		      struct catalog **out, struct ckptfs_error *err)
+static const struct ckptfs_options link_options = { .defers_base = true, .only_tensors = true };
+
+/*
+ * The bases that a delta on a server expects, which are opened side by side. Each counts only once
+ * the link above it names it, and one that has failed is then opened again, to tell why.
+ */
+struct expected {
+	checkpoint_opener *open;
+	uint64_t horizon;
+	struct string_list paths;
+	struct catalog *catalogs[MAX_DELTAS + 1];
+};
+
+static void expected_free(struct expected *expected)
 {
-	const struct ckptfs_options options = { .defers_base = true, .only_tensors = true };
+	for (size_t i = 0; i < expected->paths.count; i++)
+		catalog_free(expected->catalogs[i]);
+	string_list_free(&expected->paths);
+}
+
+static int open_expected(void *arg, size_t index, struct ckptfs_error *err)
+{
+	struct expected *expected = arg;
+	int rc;
+
+	SAME_LOOK(expected->horizon);
+	rc = expected->open(expected->paths.items[index], &link_options, &(struct file_guard){ 0 },
+			    &expected->catalogs[index], err);
+	return rc == -ECANCELED ? rc : 0;
+}
+
+static int expect_bases(const struct packs *packs, struct expected *expected,
+			struct ckptfs_error *err)
+{
+	const char *from = packs->catalog->path;
+	struct workers *workers;
+	int rc;
+
+	for (size_t i = 0; i <= packs->further.count; from = expected->paths.items[i++]) {
+		AUTO_FREE char *path = NULL;
+
+		if (path_follow(from, i ? packs->further.items[i - 1] : packs->reference, &path,
+				NULL) < 0 ||
+		    string_list_add(&expected->paths, path))
+			break;
+	}
+	workers = workers_new(MAX_DELTAS);
+	rc = workers ? workers_for(workers, expected->paths.count, MAX_DELTAS, open_expected,
+				   expected, NULL, err) :
+		       error_no_memory(err);
+	workers_free(workers);
+	return rc;
+}
+
+static struct catalog *take_expected(struct expected *expected, const char *path)
+{
+	for (size_t i = 0; expected && i < expected->paths.count; i++)
+		if (!strcmp(expected->paths.items[i], path))
+			return TAKE(expected->catalogs[i]);
+	return NULL;
+}
+
+static int open_named(const struct packs *packs, const struct file_guard *guard,
+		      struct expected *expected, struct catalog **out, struct ckptfs_error *err)
+{
 	const char *own = packs->catalog->path;
 	AUTO_FREE char *path = NULL;
 	int rc;
 
 	TRY(find_base(own, packs->reference, guard, &path, err));
-	rc = packs->open(path, &options, guard, out, err);
+	*out = take_expected(expected, path);
+	rc = *out ? 0 : packs->open(path, &link_options, guard, out, err);
 	/* To our caller, these two would speak of the delta itself. */
 	if (rc == -ENOENT || rc == -ENODATA)
 		return error_set(err, EBADMSG, "%s: its base is missing: %s", own,
@@ -188,7 +251,8 @@ static int open_named(const struct packs *packs, const struct file_guard *guard,
 	return error_prefix(err, rc, "%s: its base", own);
 }
 
-int delta_open_base(struct packs *packs, const struct file_guard *guard, struct ckptfs_error *err)
+static int open_base(struct packs *packs, const struct file_guard *guard, struct expected *expected,
+		     struct ckptfs_error *err)
 {
 	CLEANUP(catalog_freep) struct catalog *base = NULL;
 	bool is_unstacked = false;
@@ -199,7 +263,7 @@ int delta_open_base(struct packs *packs, const struct file_guard *guard, struct 
 	LOCKED(&packs->lock);
 	if (packs->base)
 		return 0;
-	TRY(open_named(packs, guard, &base, err));
+	TRY(open_named(packs, guard, expected, &base, err));
 	for (size_t i = 0; i < packs->all.count; i++)
 		if (packs->all.items[i]->header.features & PACK_FEATURE_DELTA)
 			TRY(stand_on(packs->all.items[i], base, &is_unstacked, err));
@@ -212,6 +276,11 @@ int delta_open_base(struct packs *packs, const struct file_guard *guard, struct 
 	}
 	packs->base = TAKE(base);
 	return 0;
+}
+
+int delta_open_base(struct packs *packs, struct ckptfs_error *err)
+{
+	return open_base(packs, NULL, NULL, err);
 }
 
 static int add_files(struct catalog *catalog, const struct catalog *base, struct ckptfs_error *err)
@@ -232,10 +301,20 @@ static int add_files(struct catalog *catalog, const struct catalog *base, struct
 int delta_open_chain(struct catalog *catalog, checkpoint_opener *open, bool defers,
 		     struct ckptfs_error *err)
 {
-	packs_of(catalog)->open = open;
-	for (struct packs *packs = packs_of(catalog); !defers && packs && packs->reference;
-	     packs = packs_of(packs->base)) {
-		TRY(delta_open_base(packs, &catalog->guard, err));
+	CLEANUP(expected_free)
+	struct expected expected = { .open = open, .horizon = look_horizon() };
+	struct packs *packs = packs_of(catalog);
+
+	packs->open = open;
+	if (defers)
+		return 0;
+	if (packs->reference && packs->further.count && path_is_url(catalog->path))
+		TRY(expect_bases(packs, &expected, err));
+	for (; packs && packs->reference; packs = packs_of(packs->base)) {
+		/* A guard must see each file opened, which then finds the server's answers
+		 * remembered. */
+		TRY(open_base(packs, &catalog->guard, catalog->guard.check ? NULL : &expected,
+			      err));
 		packs->base->guard = (struct file_guard){ 0 };
 		TRY(add_files(catalog, packs->base, err));
 	}

@@ -22,8 +22,8 @@ double delta_share_changed(const struct catalog *catalog);
 /* For the reader: takes note of the base that a pack names. */
 int delta_note_base(struct pack *pack, const struct source *source, struct ckptfs_error *err);
 
-/* Opens a delta's own base unless it is open. Thread-safe. `guard` may be NULL. */
-int delta_open_base(struct packs *packs, const struct file_guard *guard, struct ckptfs_error *err);
+/* Opens a delta's own base unless it is open. Thread-safe. */
+int delta_open_base(struct packs *packs, struct ckptfs_error *err);
 /* The format's `open_bases`. It adds the files of the whole chain to the catalog's own. */
 int delta_open_chain(struct catalog *catalog, checkpoint_opener *open, bool defers,
 		     struct ckptfs_error *err);

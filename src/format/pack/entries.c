@@ -1,9 +1,10 @@
 #include "format/pack/entries.h"
 
-#include "format/pack/packs.h"
+#include "format/pack/delta.h"
 
 #define TAG_SIZE 4
 #define KEYS_TAG "KEYS"
+#define FURTHER_TAG "BASE"
 #define CHANGED_TAG "DIFF"
 
 int pack_declare_tensor(struct catalog *catalog, const char *where, const char *name, size_t len,
@@ -53,6 +54,18 @@ static void take_changed(struct packs *packs, const char *content, size_t len)
 	packs->tensor_bytes += counts[1];
 }
 
+static int take_further(struct packs *packs, const char *content, size_t len,
+			struct ckptfs_error *err)
+{
+	string_list_free(&packs->further);
+	for (const char *at = content, *end; packs->further.count < MAX_DELTAS &&
+					     (end = memchr(at, '\0', len - (size_t)(at - content)));
+	     at = end + 1)
+		if (string_list_add(&packs->further, at))
+			return error_no_memory(err);
+	return 0;
+}
+
 /* A reader may ignore whatever follows the assets, so it stops at what is no addition. */
 static int take_additions(const struct entry_reader *reader, struct packs *packs)
 {
@@ -66,6 +79,8 @@ static int take_additions(const struct entry_reader *reader, struct packs *packs
 			break;
 		if (!memcmp(tag, KEYS_TAG, TAG_SIZE))
 			TRY(take_keys(reader, content, len));
+		else if (!memcmp(tag, FURTHER_TAG, TAG_SIZE))
+			TRY(take_further(packs, content, len, reader->err));
 		else if (!memcmp(tag, CHANGED_TAG, TAG_SIZE))
 			take_changed(packs, content, len);
 		tag = content + len;
@@ -114,16 +129,31 @@ void pack_put_tensors(struct buf *out, const struct catalog *catalog)
 	}
 }
 
+static void put_addition(struct buf *out, const char *tag, const struct buf *content)
+{
+	out->failed |= content->failed;
+	if (!content->len)
+		return;
+	buf_puts(out, tag);
+	pack_put_string(out, content->data, content->len);
+}
+
 void pack_put_additions(struct buf *out, const struct catalog *catalog)
 {
 	CLEANUP(buf_free) struct buf keys = { 0 };
 
 	nestings_put(&keys, catalog);
-	out->failed |= keys.failed;
-	if (!keys.len)
-		return;
-	buf_puts(out, KEYS_TAG);
-	pack_put_string(out, keys.data, keys.len);
+	put_addition(out, KEYS_TAG, &keys);
+}
+
+void pack_put_further(struct buf *out, const struct catalog *base)
+{
+	CLEANUP(buf_free) struct buf references = { 0 };
+
+	for (; delta_base(base); base = delta_base(base))
+		buf_add(&references, packs_of(base)->reference,
+			strlen(packs_of(base)->reference) + 1);
+	put_addition(out, FURTHER_TAG, &references);
 }
 
 void pack_put_changed(char out[PACK_CHANGED_SIZE], uint64_t changed, uint64_t bytes)

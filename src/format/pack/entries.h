@@ -17,6 +17,8 @@ void pack_put_string(struct buf *out, const char *text, size_t len);
 void pack_put_tensors(struct buf *out, const struct catalog *catalog);
 /* What follows the assets. */
 void pack_put_additions(struct buf *out, const struct catalog *catalog);
+/* For a delta: where the rest of the chain of its open `base` lies. */
+void pack_put_further(struct buf *out, const struct catalog *base);
 /* A delta's last addition, which says how many of its tensors' bytes changed. */
 #define PACK_CHANGED_SIZE 24
 void pack_put_changed(char out[PACK_CHANGED_SIZE], uint64_t changed, uint64_t bytes);

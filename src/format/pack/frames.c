@@ -286,27 +286,28 @@ int pack_check_changes(const struct pack *pack, uint64_t number, struct ckptfs_e
 }
 
 int pack_read_changes(const struct pack *pack, struct io *io, const struct span *spans,
-		      size_t count, struct frame *changes, struct ckptfs_error *err)
+		      size_t count, uint8_t *room, size_t size, struct frame *changes,
+		      struct ckptfs_error *err)
 {
-	struct group group = { .scratch.next = io_scratch(io) };
+	struct group group = { .scratch.next = room };
 	size_t got = 0;
 
-	if (!group.scratch.next)
-		return error_no_memory(err);
-	for (; got < count && group.read_count < MAX_GROUP &&
-	       group.scratch.next < io_scratch(io) + IO_SCRATCH_SIZE - FRAME_SIZE;
-	     got++) {
+	TRY(io_open(io, pack->store.file, err));
+	for (; got < count && group.scratch.next < room + size - FRAME_SIZE; got++) {
 		uint64_t number = spans[got].offset / FRAME_SIZE;
 		const struct pack_frame *frame = pack_frame_at(pack, number);
 		uint32_t length = pack_frame_length(frame);
 
 		if (frame->offset < group.scratch.end)
 			return misplaced(pack, number, err);
+		if (group.read_count == MAX_GROUP) {
+			TRY(io_read(io, group.reads, group.read_count, err));
+			group.read_count = 0;
+		}
 		changes[got] =
 			(struct frame){ add_coded(&group, &group.scratch, frame->offset, length),
 					length, .coded = true };
 	}
-	TRY(io_open(io, pack->store.file, err));
 	TRY(io_read(io, group.reads, group.read_count, err));
 	for (size_t i = 0; i < got; i++) {
 		uint64_t number = spans[i].offset / FRAME_SIZE;

@@ -52,11 +52,12 @@ int pack_read_frames(const struct store *store, struct io *io, const struct span
 /* Checks the table's entry for a frame of changes. */
 int pack_check_changes(const struct pack *pack, uint64_t number, struct ckptfs_error *err);
 /*
- * Reads and checks such frames, one at each span's offset, into the scratch buffer of `io`. Returns
- * for how many of the first it had room, and gives their `data` and `length`.
+ * Reads and checks such frames, one at each span's offset, into `room`, which is aligned to
+ * IO_ALIGN. Returns how many of the first it has read, and gives their `data` and `length`.
  */
 int pack_read_changes(const struct pack *pack, struct io *io, const struct span *spans,
-		      size_t count, struct frame *changes, struct ckptfs_error *err);
+		      size_t count, uint8_t *room, size_t size, struct frame *changes,
+		      struct ckptfs_error *err);
 
 /* Reads one frame without the engine, and checks its checksum. */
 int pack_check_frame(const struct pack *pack, struct io *io, uint64_t number,

@@ -11,6 +11,7 @@ static void free_packs(void *state)
 	}
 	catalog_free(packs->base);
 	free(packs->reference);
+	string_list_free(&packs->further);
 	free(packs->all.items);
 	decoder_shelf_free(&packs->shelf);
 }

@@ -14,7 +14,8 @@ struct packs {
 	uint64_t id;
 	/* Of a delta. */
 	char *reference;
-	uint64_t base_id;		/* 0 if the base was no pack */
+	struct string_list further; /* the references of its bases in turn, when it was written */
+	uint64_t base_id;	    /* 0 if the base was no pack */
 	uint64_t changed, tensor_bytes; /* as its writer counted them */
 	checkpoint_opener *open;
 	pthread_mutex_t lock;		/* over opening the base */
