@@ -171,7 +171,8 @@ def test_a_recipes_model_follows_its_trainer(tmp_path, case):
     with ckptfs.open(fixture / "step-1") as step:
         first = {k: it.numpy() for k, it in step.items() if it.dtype == "F32" and it.shape}
     save_chain(tmp_path, [first, step_of(first, 0)])
-    options = {"recipe": "auto", "assets": fixture / "assets"}
+    recipe = "megatron" if "megatron" in case else "auto"  # the copy lacks Megatron's arguments
+    options = {"recipe": recipe, "assets": fixture / "assets"}
     old, new = (ckptfs.load(tmp_path / n, framework="numpy", **options) for n in "01")
     done = ckptfs.load_into(target := like(old), tmp_path / "0", **options)
     done = ckptfs.load_into(target, tmp_path / "1", since=done, **options)
