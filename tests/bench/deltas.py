@@ -5,6 +5,7 @@ One process holds the trainer's weights and a follower's, as a serving process w
 between reloads. After each load the two are compared. The peers that are installed take part.
 """
 
+import functools
 import importlib.util
 import os
 import statistics
@@ -108,10 +109,14 @@ class Run:
 
     def afresh(self):
         common.make_warm(self.folder)
-        for _ in range(self.bench.repeat):
-            load = lambda: ckptfs.load_into(self.follower, self.path(STEPS))  # noqa: E731
-            self.load(what := f"afresh through {STEPS} deltas", load, afresh=True)
-        return self.median("delta-chain", what)
+        warm = f"afresh through {STEPS} deltas"
+        sources = {f"{warm}, bucket": f"s3://run/{STEPS}.pack", warm: self.path(STEPS)}
+        for what, source in sources.items():
+            load = functools.partial(ckptfs.load_into, self.follower, source)
+            for _ in range(self.bench.repeat):
+                self.load(what, load, afresh=True)
+            seconds = self.median("delta-chain", what)
+        return seconds
 
     def best_peer(self, place):
         folder, seconds = self.bench.folder / "model", []
