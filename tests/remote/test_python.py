@@ -155,5 +155,6 @@ def test_save_refuses_the_name_of_a_folder(minio, s3, tmp_path):
 
     for parent in s3, tmp_path:
         with pytest.raises(IsADirectoryError, match="new/: names a folder"):
-            ckptfs.save({"step": 1}, f"{parent}/new/")
-    assert not minio.keys(s3) and not (tmp_path / "new").exists()
+            ckptfs.save(entries := iter([("step", 1)]), f"{parent}/run/new/")
+        assert list(entries)
+    assert not minio.keys(s3) and not (tmp_path / "run").exists()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from typing import Any, Unpack
@@ -75,6 +76,9 @@ def save(
     """
     given = os.fsencode(path)
     path = _core.clean_path(given)
+    if given.endswith(b"/"):  # the writer would tell only once an iterator is used up
+        cause = "names a folder, and the output is a file"
+        raise IsADirectoryError(errno.EISDIR, f"{path.rstrip('/')}/: {cause}")
     safetensors = path.lower().endswith(".safetensors")
     if safetensors and (compress or options.get("assets")):
         raise ValueError(f"{path}: a safetensors file can be neither compressed nor given assets")
@@ -86,6 +90,6 @@ def save(
         cast([], dtype)  # refuses a wrong one before an iterator is used up
     with contextlib.ExitStack() as stack:
         collect(state, pack, path, dtype, safetensors, stack)
-        if folder := os.path.dirname(path.rstrip("/")):
+        if folder := os.path.dirname(path):
             make_folder(folder)
-        pack.write(given, progress, safetensors=safetensors)
+        pack.write(path, progress, safetensors=safetensors)
