@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import time
 import unittest
 from pathlib import Path
@@ -38,6 +39,16 @@ def run(*args, status=0, **options):
 def refusal(*args, **options):
     """Runs ckptfs, requires it to refuse, and returns its message."""
     return run(*args, status=2, **options).stderr.decode()
+
+
+def peak_memory(*args):
+    """Runs ckptfs from a small process, since a child's peak includes its parent's."""
+    script = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", script, CKPTFS, *map(str, args)]))
 
 
 def wait_until(condition, seconds=30):

@@ -176,7 +176,7 @@ SIMD_INLINE uint64_t first_bits(const uint8_t *section, uint32_t at, uint32_t co
 	return bits_at(section + at / 8) & (count - at < 64 ? (1ULL << (count - at)) - 1 : ~0ULL);
 }
 
-/* Other sections or the padding follow the marks and the kinds. */
+/* A read of 8 bytes stays in the frame, since at least 4 follow the marks and the kinds. */
 SIMD_INLINE bool counts_match(const uint8_t *changes, const struct changes_layout *layout)
 {
 	const struct changes_head *head = (const struct changes_head *)changes;
@@ -208,7 +208,7 @@ SIMD_INLINE void check_loop(const uint8_t *changes, uint32_t length, bool *is_so
 	*is_sound = layout.length == length && counts_match(changes, &layout);
 }
 
-/* All of it: a checksum's AVX code runs just before, and then one SSE instruction costs 50 ns. */
+/* The head's check is included, since one SSE instruction after a checksum's AVX costs 50 ns. */
 SIMD_FUNCTION(check, (const uint8_t *changes, uint32_t length, bool *is_sound),
 	      (changes, length, is_sound))
 
@@ -232,7 +232,7 @@ __attribute__((constructor)) static void count_zeros(void)
 			zeros_before[byte][at] = (uint16_t)(lowest_one(marks) - at);
 }
 
-/* Writes the group of each change, which is the number of zeros before its mark, and 8 more. */
+/* Writes each change's group, the number of zeros before its mark. It needs 8 spare places. */
 SIMD_INLINE void find_groups(const uint8_t *changes, uint32_t words, uint16_t *groups)
 {
 	for (uint32_t word = 0, at = 0; word < words; word++) {
@@ -249,7 +249,7 @@ SIMD_INLINE void find_groups(const uint8_t *changes, uint32_t words, uint16_t *g
 	}
 }
 
-/* Turns groups into positions, four at a time in a word. */
+/* Turns groups into positions, four at a time. The kinds and padding, 8 bytes, follow `lows`. */
 SIMD_INLINE void add_lows(const uint8_t *lows, uint32_t low_bits, uint32_t count, uint32_t width,
 			  uint16_t *groups)
 {

@@ -6,17 +6,17 @@
 
 #define HAUL_BLOCKS 32U
 #define HAUL_FRAMES (HAUL_BLOCKS * SLOT_FRAMES)
-/* For a level. A server sends the first in half the time that it takes to begin. */
+/* The room of a level. A server sends FAR_ROOM in half the time that it takes to answer. */
 #define FAR_ROOM (2 * MIB)
 #define NEAR_ROOM (512 * KIB)
-/* Of all hauls at once. */
+/* Enough to fetch one haul of the longest chain while another is used. */
 #define MAX_LEVELS (2 * MAX_DELTAS)
 
 /* What one delta gives to a haul. */
 struct level {
 	uint8_t *room;
 	atomic_bool has_arrived;
-	size_t count; /* of the first frames that it has */
+	size_t count; /* of `changes`, which may lack the last ones */
 	struct frame changes[HAUL_FRAMES];
 	uint16_t places[HAUL_FRAMES]; /* in `changes`, of each frame that reaches this level */
 	SLIST_ENTRY(level) link;
@@ -38,20 +38,29 @@ static size_t room_of(const struct hauls *hauls)
 	return hauls->is_far ? FAR_ROOM : NEAR_ROOM;
 }
 
+static unsigned share_of_levels(const struct transfer *transfer)
+{
+	unsigned all;
+
+	/* Loads that share a cache would each fetch changes for blocks that only one of them reads. */
+	if (transfer->engine->settings.cache)
+		return 0;
+	if (!transfer->width)
+		return MAX_LEVELS;
+	/* It is one of several side by side, which divide the levels as they do the threads. */
+	all = engine_width(transfer->engine, transfer->catalog);
+	return MAX_LEVELS * MIN(transfer->width, all) / all;
+}
+
 void hauls_init(struct hauls *hauls, const struct transfer *transfer, const struct plan *plan,
 		bool is_far)
 {
 	*hauls = (struct hauls){ .transfer = transfer,
 				 .plan = plan,
 				 .is_far = is_far,
+				 .max_levels = share_of_levels(transfer),
 				 .lock = PTHREAD_MUTEX_INITIALIZER,
 				 .changed = PTHREAD_COND_INITIALIZER };
-}
-
-/* Loads that share a cache would each fetch the changes of blocks that only one of them reads. */
-static bool is_cached(const struct hauls *hauls)
-{
-	return hauls->transfer->engine->settings.cache;
 }
 
 unsigned hauls_count_levels(const struct hauls *hauls)
@@ -59,7 +68,7 @@ unsigned hauls_count_levels(const struct hauls *hauls)
 	const struct catalog *link = hauls->transfer->catalog;
 	unsigned count = 0;
 
-	while (!is_cached(hauls) && (link = delta_base(link)))
+	while (count < hauls->max_levels && (link = delta_base(link)))
 		count++;
 	return count;
 }
@@ -109,7 +118,7 @@ static int mark_pages(void *pages, const struct request *request, struct copy *c
 	return 0;
 }
 
-/* Adds to the room that each level takes, and returns the most of those, or a failure. */
+/* Adds a unit's changes to the room `taken` in each level. Returns the largest, or a failure. */
 static int64_t survey(struct haul *haul, const struct unit *unit, uint64_t *taken)
 {
 	uint8_t *depths = haul->depths + (first_frame(unit) - haul->first);
@@ -164,13 +173,13 @@ static struct level *new_level(size_t room)
 	return level;
 }
 
-/* It gets fewer if memory is short. */
+/* Waits for older hauls to make way. The haul gets fewer levels if memory is short. */
 static void take_levels(struct haul *haul, unsigned count)
 {
 	struct hauls *hauls = haul->hauls;
 
 	LOCKED(&hauls->lock);
-	while (hauls->levels + count > MAX_LEVELS)
+	while (hauls->levels + count > hauls->max_levels)
 		pthread_cond_wait(&hauls->changed, &hauls->lock);
 	for (; haul->depth < count; hauls->levels++) {
 		struct level *level = SLIST_FIRST(&hauls->spare);
@@ -199,7 +208,7 @@ static struct haul *new_haul(struct hauls *hauls, const struct unit *first)
 		depth = MAX(depth, haul->depths[i]);
 	/* From a disk, one unit's changes are best read by itself. */
 	if (haul->units > 1 || hauls->is_far)
-		take_levels(haul, depth);
+		take_levels(haul, MIN(depth, hauls->max_levels));
 	return haul;
 }
 
@@ -208,7 +217,7 @@ struct haul_turn hauls_take_turn(struct hauls *hauls, const struct unit *next)
 	struct haul *haul = hauls->newest;
 	unsigned turn;
 
-	if (!next->store->codec || !next->store->codec->has_base || is_cached(hauls))
+	if (!next->store->codec || !next->store->codec->has_base || !hauls->max_levels)
 		return (struct haul_turn){ 0 };
 	if (!haul || haul->turns == haul->depth + haul->units) {
 		release(haul);

@@ -16,22 +16,23 @@ struct haul;
 struct plan;
 struct unit;
 
-/* Those of one transfer. */
+/* The hauls of one transfer. */
 struct hauls {
 	/* private */
 	const struct transfer *transfer;
 	const struct plan *plan;
 	bool is_far;
+	unsigned max_levels; /* at once */
 	struct haul *newest;
 	pthread_mutex_t lock; /* over the rest, and the hauls' counts */
 	pthread_cond_t changed;
-	unsigned levels; /* of all that are left */
+	unsigned levels; /* that hauls hold */
 	SLIST_HEAD(, level) spare;
 };
 
 struct haul_turn {
 	struct haul *haul; /* NULL if the unit is in none */
-	bool fetches;	   /* it is for haul_fetch(), and the unit is left for a later turn */
+	bool fetches;	   /* call haul_fetch(), and leave the unit for a later turn */
 	unsigned level;
 };
 
@@ -41,7 +42,7 @@ void hauls_free(struct hauls *hauls);
 /* How many turns to fetch may come before a unit, as far as the chain is open. */
 unsigned hauls_count_levels(const struct hauls *hauls);
 
-/* For the plan's next unit, and by one thread at a time. It may wait for earlier turns to end. */
+/* `next` is the plan's next unit. One thread calls at a time, and may wait for earlier turns. */
 struct haul_turn hauls_take_turn(struct hauls *hauls, const struct unit *next);
 void haul_end_turn(struct haul_turn *turn);
 

@@ -314,8 +314,7 @@ static int scout(void *arg, size_t index, struct ckptfs_error *err)
 	return 0;
 }
 
-/* A server's answers are remembered, so the listing then waits for none. It finds failures itself.
- */
+/* The listing then finds the server's answers remembered, and reports any failure itself. */
 static void scout_ahead(struct fs *fs, struct handle *handle, size_t first)
 {
 	struct workers *workers = workers_new(SCOUTS);

@@ -2,21 +2,26 @@
 
 import collections
 import contextlib
+import errno
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import threading
+from random import Random
 
 import numpy as np
 import pytest
+from gpu.harness import Client, Load, Refused, random_pieces, whole
+from gpu.models import Model
 from pack import spec_reader
-from pack.helpers import flip
+from pack.helpers import flip, rewrite
 from pack.steps import new_tensor, next_step, write_step
 from pack.test_delta import point
-from remote.kit import first, reads
+from remote.kit import MIB, first, reads
 from remote.servers import files_of, s3_error
-from support import ROOT, refusal, run
+from support import ROOT, peak_memory, refusal, run
 
 
 @pytest.fixture
@@ -71,6 +76,59 @@ def test_the_chain_may_have_changed_since_a_delta_was_written(serve, chain, tmp_
     run("pack", chain[0] / "2.pack", tmp_path / "whole.pack")
     (tmp_path / "whole.pack").replace(folder / "2.pack")
     assert reads(url, "w", chain[1])
+
+
+def test_a_hint_names_nothing_longer_than_a_reference(serve, chain, tmp_path):
+    def lengthen(_, index):
+        hint = b"1.pack\0" + b"x" * 4000 + b"\0"
+        index[index.rindex(b"BASE") :] = b"BASE" + struct.pack("<I", len(hint)) + hint
+
+    folder = shutil.copytree(chain[0], tmp_path / "chain")
+    rewrite(folder / "3.pack", lengthen)
+    server = serve(files_of(folder))
+    run("ls", f"{server.url}/3.pack")
+    assert not any("xxx" in request.path for request in server.requests)
+
+
+def test_a_chain_under_another_layout_takes_no_more_memory(serve, tmp_path):
+    """Each worker reads such a base by itself, and would keep room for each of its deltas."""
+    random = np.random.default_rng(0)
+    tensors = {"w": new_tensor(random, "BF16", [64, 512])}
+    for n in range(34):
+        tensors = next_step(random, tensors)
+        flags = ["--base", tmp_path / f"{n - 1}.pack"] if n else []
+        flags += ["--ways", 2, "--split", "w=1"] if n == 33 else []
+        run("pack", write_step(tmp_path / "source", tensors), tmp_path / f"{n}.pack", *flags)
+    url = serve(files_of(tmp_path)).url
+    opened = peak_memory("ls", f"{url}/33.pack")
+    assert peak_memory("load", "--device", "cpu", f"{url}/33.pack") < opened + 48 * MIB
+
+
+@pytest.mark.parametrize("is_far", [False, True])
+def test_stress_of_loads_that_share_reads_of_a_chain(serve, chain, is_far):
+    """Whole and strided, to a GPU and to the host, and some cancelled; for ThreadSanitizer."""
+    path = f"{serve(files_of(chain[0])).url if is_far else chain[0]}/3.pack"
+    chance, model = Random(0), Model(path, {})
+    model.arrays["w"] = chain[1].reshape(1100, 4096)
+    with Client() as client:
+        for threads in 1, 2, 7:
+            client.open(path, threads=threads)
+            loads = [
+                Load(client, whole(model), 0),
+                Load(client, whole(model), 1, allocator="host"),
+                Load(client, whole(model) + random_pieces(chance, model, 2), 2),
+            ]
+            for load in loads:
+                load.start()
+            loads[0].cancel()
+            for load in loads:
+                try:
+                    load.wait()
+                except Refused as refused:
+                    assert load is loads[0] and refused.errno == errno.ECANCELED, refused
+                    load.run()
+                load.check()
+            client.reset()
 
 
 def test_a_failing_server_does_not_cost_a_base(s3, minio, proxy, sources, monkeypatch):

@@ -8,18 +8,12 @@ import ckptfs
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from python.helpers import assert_same, python, raw
-from support import CKPTFS, corpus_case, refusal, run, sha256
+from python.helpers import assert_same, raw
+from support import corpus_case, peak_memory, refusal, run, sha256
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils._pytree import tree_map
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::UserWarning")]
-
-PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def test_a_job_comes_back_with_its_values_and_nesting(tmp_path):
@@ -87,8 +81,8 @@ def test_large_tensors_are_cut_and_memory_is_bounded(tmp_path):
     state = {"wide": torch.stack([row, -row])}
     state |= {f"tied{i}": state["wide"] for i in range(3)}
     ckptfs.save(state, tmp_path / "a.pack")
-    peak = python("-c", PEAK, CKPTFS, "export", "a.pack", "out", "--format=dcp", cwd=tmp_path)
-    assert int(peak) << 10 < 2 * state["wide"].nbytes
+    peak = peak_memory("export", tmp_path / "a.pack", tmp_path / "out", "--format=dcp")
+    assert peak < 2 * state["wide"].nbytes
     entries = dcp.FileSystemReader(tmp_path / "out").read_metadata().state_dict_metadata
     assert [tuple(it.sizes[:2]) for it in entries["wide"].chunks] == [(1, 16), (1, 1)] * 2
     got = {"tied2": torch.empty_like(state["wide"])}

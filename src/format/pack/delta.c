@@ -175,14 +175,14 @@ static int check_chain(const struct packs *base, struct ckptfs_error *err)
 static const struct ckptfs_options link_options = { .defers_base = true, .only_tensors = true };
 
 /*
- * The bases that a delta on a server expects, which are opened side by side. Each counts only once
- * the link above it names it, and one that has failed is then opened again, to tell why.
+ * The bases that a delta on a server lists, opened side by side. One is used only if the link above
+ * it names it. One that has failed is then opened again, to report why.
  */
 struct expected {
 	checkpoint_opener *open;
 	uint64_t horizon;
 	struct string_list paths;
-	struct catalog *catalogs[MAX_DELTAS + 1];
+	struct catalog *catalogs[MAX_DELTAS];
 };
 
 static void expected_free(struct expected *expected)
@@ -311,8 +311,7 @@ int delta_open_chain(struct catalog *catalog, checkpoint_opener *open, bool defe
 	if (packs->reference && packs->further.count && path_is_url(catalog->path))
 		TRY(expect_bases(packs, &expected, err));
 	for (; packs && packs->reference; packs = packs_of(packs->base)) {
-		/* A guard must see each file opened, which then finds the server's answers
-		 * remembered. */
+		/* A guard must see each file, so it is opened again, from remembered answers. */
 		TRY(open_base(packs, &catalog->guard, catalog->guard.check ? NULL : &expected,
 			      err));
 		packs->base->guard = (struct file_guard){ 0 };

@@ -54,15 +54,17 @@ static void take_changed(struct packs *packs, const char *content, size_t len)
 	packs->tensor_bytes += counts[1];
 }
 
+/* It is only a hint, so it ends where it says more than a chain's own references could. */
 static int take_further(struct packs *packs, const char *content, size_t len,
 			struct ckptfs_error *err)
 {
 	string_list_free(&packs->further);
-	for (const char *at = content, *end; packs->further.count < MAX_DELTAS &&
-					     (end = memchr(at, '\0', len - (size_t)(at - content)));
-	     at = end + 1)
-		if (string_list_add(&packs->further, at))
+	for (size_t at = 0; packs->further.count < MAX_DELTAS - 1; at += strlen(content + at) + 1) {
+		if (!memchr(content + at, '\0', MIN(len - at, PACK_MAX_REFERENCE + 1)))
+			break;
+		if (string_list_add(&packs->further, content + at))
 			return error_no_memory(err);
+	}
 	return 0;
 }
 
