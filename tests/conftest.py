@@ -1,5 +1,7 @@
 import contextlib
+import ctypes
 import itertools
+import mmap
 import os
 import signal
 import subprocess
@@ -34,6 +36,28 @@ def mount(tmp_path_factory):
             return point
 
         yield make
+
+
+@pytest.fixture
+def keep_cached():
+    """keep_cached(path) puts a file, or a folder's files, in the page cache for the test.
+
+    Some virtual machines empty that cache unasked, so the pages are locked if the limit allows.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    with contextlib.ExitStack() as stack:
+
+        def keep(path):
+            for name in path.iterdir() if path.is_dir() else [path]:
+                with name.open("rb") as file:
+                    size = ctypes.c_size_t(len(file.read()))
+                    how = mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0)
+                    address = ctypes.c_void_p(libc.mmap(None, size, *how))
+                stack.callback(libc.munmap, address, size)
+                libc.mlock(address, size)
+
+        yield keep
 
 
 @pytest.fixture

@@ -14,16 +14,11 @@ from support import run
 WAYS = Way.LOCAL | Way.IPC | Way.BOUNCE | Way.MOUNT_READ
 
 
-def cache(path):
-    for file in path.iterdir() if path.is_dir() else [path]:
-        file.read_bytes()
-
-
 @pytest.fixture
-def warm(store, large):
+def warm(store, large, keep_cached):
     made = copy.copy(large)
     made.path = store / "warm"
-    cache(made.save_safetensors().path)
+    keep_cached(made.save_safetensors().path)
     yield made
     shutil.rmtree(made.path)
 
@@ -45,9 +40,9 @@ def test_the_daemon_has_no_part_in_it(client, warm, serve):
     assert status(folder)["delivered_bytes"] == before
 
 
-def test_a_small_load_asks_only_for_a_small_checkpoint(client, warm, model, serve):
+def test_a_small_load_asks_only_for_a_small_checkpoint(client, warm, model, serve, keep_cached):
     _, folder = serve(of=warm)
-    cache(model.path)
+    keep_cached(model.path)
     assert way_of(client, folder, whole(model)) == Way.MOUNT_READ
     assert way_of(client, folder.with_name(model.path.name), whole(model)) == Way.LOCAL
 
@@ -62,10 +57,10 @@ def test_the_callers_options_hold(client, warm, serve):
     assert way_of(client, folder, [*pieces, twice], **options) & Way.MOUNT_READ
 
 
-def test_a_compressed_pack(client, warm, serve):
+def test_a_compressed_pack(client, warm, serve, keep_cached):
     run("pack", "--compress", warm.path, pack := warm.path / "model.pack")
     (warm.path / "model.safetensors").unlink()
-    cache(pack)
+    keep_cached(pack)
     _, folder = serve(of=warm)
     assert way_of(client, folder / pack.name, whole(warm)) == Way.LOCAL
 
@@ -81,12 +76,11 @@ def test_bytes_that_the_daemon_holds(client, warm, serve):
     run("warm", folder)
     assert way_of(client, folder, whole(warm)) == Way.IPC
     run("evict", folder)
-    cache(warm.path)
     assert way_of(client, folder, whole(warm)) == Way.LOCAL
 
 
 @pytest.mark.parametrize("loaded_before", [False, True])
-def test_a_source_that_was_replaced(client, warm, serve, loaded_before):
+def test_a_source_that_was_replaced(client, warm, serve, keep_cached, loaded_before):
     _, folder = serve(of=warm)
     client.open(folder)
     load = Load(client, whole(warm))
@@ -94,7 +88,7 @@ def test_a_source_that_was_replaced(client, warm, serve, loaded_before):
         assert load.verify().ways == Way.LOCAL
     file = warm.path / "model.safetensors"
     os.replace(shutil.copy(file, warm.path.parent / "next"), file)
-    cache(file)
+    keep_cached(file)
     with pytest.raises(Refused) as refusal:
         load.run()
     assert refusal.value.errno == errno.ESTALE

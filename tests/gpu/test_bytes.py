@@ -93,11 +93,9 @@ def test_packs(client, model, packs, reach, kind):
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "plain", "tiled"])
-def test_strips_that_mix_casts_with_unchanged_rows(client, model, packs, reach, kind):
+def test_strips_that_mix_casts_with_unchanged_rows(client, model, packs, reach, keep_cached, kind):
     """A cached block that is mostly cast passes through one small buffer, its other copies too."""
-    path = packs.get(kind, model.path)
-    for file in path.glob("*") if path.is_dir() else [path]:
-        file.read_bytes()
+    keep_cached(path := packs.get(kind, model.path))
     client.open(reach(path))
     tall = model.arrays["tall"]
     pieces = [Piece("tall", cast(tall, "F32", "F64"), dtype="F64"), Piece("tall", tall)]
@@ -106,8 +104,8 @@ def test_strips_that_mix_casts_with_unchanged_rows(client, model, packs, reach, 
 
 @pytest.mark.parametrize("allocator", ["plain", "host"])
 @pytest.mark.parametrize("strides", [None, [4099 * 2, 2]])
-def test_cached_columns_are_read_exactly(client, model, reach, allocator, strides):
-    (model.path / "model.safetensors").read_bytes()
+def test_cached_columns_are_read_exactly(client, model, reach, keep_cached, allocator, strides):
+    keep_cached(model.path)
     client.open(reach(model.path))
     piece = sliced(model, "wide", (slice(0, 400), slice(1001, 2500)), strides)
     report = Load(client, [piece], allocator=allocator).verify()

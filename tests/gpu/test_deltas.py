@@ -105,7 +105,8 @@ def test_any_boxes_follow_any_steps(client, steps, allocator, route):
 
 
 @pytest.mark.parametrize("allocator", ["plain", "host"])
-def test_a_rank_reads_only_its_part_of_the_changes(client, steps, allocator):
+def test_a_rank_reads_only_its_part_of_the_changes(client, steps, keep_cached, allocator):
+    keep_cached(steps[1].path)
     box = slice(0, 1204), slice(0, 2050)
     follower = Follower(client, [Piece("bf16", steps[0].arrays["bf16"][box], box)], allocator)
     follower.go_to(steps[0], follows=False)

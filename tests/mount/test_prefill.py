@@ -83,14 +83,19 @@ def test_rows_that_must_be_joined_are_left_to_the_read_ahead(mount, tmp_path):
         assert delivered(point) - before < ENOUGH + SLACK
 
 
-def slowly(model):
-    """How to mount it so that a prefill is still under way when the reader has had enough."""
-    model.read_bytes()
-    return {"env": faulty(delay_us=20_000, path=model)}
+@pytest.fixture
+def slowly(keep_cached):
+    """How to mount a model so that a prefill is still under way when the reader has had enough."""
+
+    def options(model):
+        keep_cached(model)
+        return {"env": faulty(delay_us=20_000, path=model)}
+
+    return options
 
 
 @needs_root
-def test_roots_prefill_does_not_keep_the_mount_busy(model, point):
+def test_roots_prefill_does_not_keep_the_mount_busy(model, point, slowly):
     with foreground(model, point, **slowly(model)) as daemon:
         with partly_read(point / SHARD):
             pass
@@ -99,7 +104,7 @@ def test_roots_prefill_does_not_keep_the_mount_busy(model, point):
 
 
 @needs_root
-def test_a_daemon_without_root_prefills_too(public):
+def test_a_daemon_without_root_prefills_too(public, slowly):
     model, point = save(public / "model/model.safetensors", w=WEIGHTS), public / "mount"
     os.chown(model, 4001, 4001)
     with mounted(model.parent, point, "run_as=4001:4001,allow_other", **slowly(model)):
@@ -111,7 +116,7 @@ def test_a_daemon_without_root_prefills_too(public):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_daemon_ends_in_the_midst_of_a_prefill(model, point, number):
+def test_a_daemon_ends_in_the_midst_of_a_prefill(model, point, slowly, number):
     with foreground(model, point, **slowly(model)) as daemon, partly_read(point / SHARD):
         daemon.send_signal(number)
         assert daemon.wait(30) == (0 if number == signal.SIGTERM else -number)
@@ -137,7 +142,7 @@ def test_a_daemon_that_crashes_while_a_prefill_waits_for_it_ends(tmp_path, point
             libc.umount2(bytes(point), MNT_FORCE)
 
 
-def test_a_prefill_brings_no_bytes_of_a_newer_version(tmp_path):
+def test_a_prefill_brings_no_bytes_of_a_newer_version(tmp_path, slowly):
     model, point = save(tmp_path / "model/model.safetensors", w=WEIGHTS), tmp_path / "mount"
     newer = (WEIGHTS + 1).tobytes()
     with mounted(model.parent, point, **slowly(model)), partly_read(point / SHARD) as fd:
