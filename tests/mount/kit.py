@@ -153,8 +153,9 @@ def children(pid):
 
 
 def short_quarantine():
-    """An environment in which ASan does not hold on to what is freed."""
-    options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"
+    """An environment in which ASan does not hold on to freed memory or to ended calls' frames."""
+    options = os.environ.get("ASAN_OPTIONS", "")
+    options += ":quarantine_size_mb=1:detect_stack_use_after_return=0"
     return {**os.environ, "ASAN_OPTIONS": options}
 
 
