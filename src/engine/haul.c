@@ -42,7 +42,7 @@ static unsigned share_of_levels(const struct transfer *transfer)
 {
 	unsigned all;
 
-	/* Loads that share a cache would each fetch changes for blocks that only one of them reads. */
+	/* Loads that share a cache would each fetch changes for blocks that only one reads. */
 	if (transfer->engine->settings.cache)
 		return 0;
 	if (!transfer->width)
