@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ BUILD = Path(os.environ.get("CKPTFS_BUILD", ROOT / "build" / "default")).resolve
 CKPTFS = BUILD / "ckptfs"
 CORPUS = ROOT / "tests" / "corpus"
 CASES = sorted(path.parent.name for path in CORPUS.glob("*/expected.json"))
+HAS_PASSTHROUGH = [*map(int, re.findall(r"\d+", os.uname().release))] >= [6, 9]
 
 
 def corpus_case(name):

@@ -53,6 +53,11 @@ double quotes. The others are:
 *keep_gpu*
 	Keep the daemon's CUDA context between loads.
 
+*passthrough*=_size_
+	Copy each large file of *safetensors/* into memory when it is opened, and let the kernel read
+	it from there. The copies take at most _size_ together. This needs root and Linux 6.9, and does
+	not go with *run_as*.
+
 *auto_unmount*
 	Unmount if the daemon dies.
 

@@ -27,8 +27,8 @@ const struct command command_mount = {
 	.summary = "show a checkpoint, or a tree of them, as files",
 	.details =
 		"Shows a checkpoint, or a folder tree of them, as read-only files under DIR, and returns\n"
-		"once the mount works. -o takes the options below as KEY=VALUE, and also auto_unmount\n"
-		"and run_as=USER.",
+		"once the mount works. -o takes the options below as KEY=VALUE, and also auto_unmount,\n"
+		"passthrough=SIZE and run_as=USER.",
 	.min_operands = 2,
 	.max_operands = 2,
 	.takes = TAKES_OPTIONS,

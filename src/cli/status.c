@@ -75,6 +75,7 @@ static const struct {
 	COUNTER(held, "held by warm", true),
 	COUNTER(mapped, "all buffers", true),
 	COUNTER(pinned, "pinned", true),
+	COUNTER(passthrough, "passthrough", true),
 	COUNTER(disk_bytes, "read from disk", true),
 	COUNTER(page_cache_bytes, "page cache hits", true),
 	COUNTER(cache_bytes, "cache hits", true),

@@ -192,7 +192,7 @@ static void recode_cache(struct engine *engine, uint64_t deadline)
 			    &(struct sweep){ engine, deadline }, NULL, NULL);
 }
 
-void engine_tend(struct engine *engine)
+uint64_t engine_tend(struct engine *engine)
 {
 	struct memory_status memory = memory_status();
 	uint64_t reserve = memory.total / MEMORY_RESERVE_SHARE, now = now_ns();
@@ -207,4 +207,5 @@ void engine_tend(struct engine *engine)
 		recode_cache(engine, now + NS_PER_S / 2);
 	LOCKED(&engine->gpu_lock);
 	close_gpus_if_idle(engine, now_ns() - engine->gpu_idle_since >= GPU_IDLE_TIME);
+	return is_short ? now : idle_since;
 }

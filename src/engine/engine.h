@@ -58,6 +58,7 @@ void engine_release_gpus(struct engine *engine, bool now);
 
 /*
  * For the daemon, once a second: lets go of idle GPUs, and of memory when it is idle or short.
- * While it is idle, it codes the cache, for up to half a second.
+ * While it is idle, it codes the cache, for up to half a second. Returns the time that other
+ * memory must have been used after in order to stay.
  */
-void engine_tend(struct engine *engine);
+uint64_t engine_tend(struct engine *engine);

@@ -11,6 +11,8 @@ ckptfs_SOURCES += \
 	src/fs/handle.h \
 	src/fs/history.c \
 	src/fs/history.h \
+	src/fs/image.c \
+	src/fs/image.h \
 	src/fs/ioctl.c \
 	src/fs/keeper.c \
 	src/fs/keeper.h \
@@ -24,6 +26,8 @@ ckptfs_SOURCES += \
 	src/fs/node.h \
 	src/fs/operations.c \
 	src/fs/operations.h \
+	src/fs/passthrough.c \
+	src/fs/passthrough.h \
 	src/fs/prefill.c \
 	src/fs/prefill.h \
 	src/fs/privileges.c \

@@ -104,14 +104,21 @@ static int set_option(struct mount_config *config, char *value, struct ckptfs_er
 				 "remount: to change a mount's options, unmount it first");
 	while (spec->key && strcmp(spec->key, key) != 0)
 		spec++;
-	if (!spec->key && strcmp(key, "run_as") != 0) {
+	if (!spec->key && strcmp(key, "run_as") != 0 && strcmp(key, "passthrough") != 0) {
 		if (config->sloppy || is_ignored(key))
 			return 0;
 		return error_set(err, EINVAL, "unknown mount option '%s'", key);
 	}
 	if (!value)
 		return error_set(err, EINVAL, "%s: needs a value, as in %s=...", key, key);
-	return spec->key ? spec->set(config->options, value, err) : set_user(config, value, err);
+	if (spec->key)
+		return spec->set(config->options, value, err);
+	TRY(strcmp(key, "run_as") ?
+		    parse_size(key, value, 0, INT64_MAX, &config->passthrough, err) :
+		    set_user(config, value, err));
+	if (config->passthrough && (config->drops_root || geteuid() != 0))
+		return error_set(err, EPERM, "passthrough: needs a daemon that runs as root");
+	return 0;
 }
 
 int config_parse(struct mount_config *config, const char *list, struct ckptfs_error *err)

@@ -10,7 +10,8 @@ struct mount_config {
 	struct ckptfs_options *options; /* the caller's */
 	bool foreground, keep_gpu;
 	bool allow_other, auto_unmount, noexec;
-	bool sloppy; /* ignore unknown options */
+	bool sloppy;	      /* ignore unknown options */
+	uint64_t passthrough; /* bytes for images, or 0 */
 
 	uid_t owner; /* who mounts */
 	bool drops_root;

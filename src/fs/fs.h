@@ -22,6 +22,7 @@ struct fs {
 	struct node *root;
 	struct handles handles;
 	struct prefills prefills;
+	struct images images;
 	struct fuse_session *session;
 	atomic_bool stopping;
 	bool greeted; /* the kernel's INIT has been accepted */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/folder.h"
-#include "fs/node.h"
+#include "fs/image.h"
 #include "fs/requests.h"
 #include "view/stream.h"
 
@@ -16,6 +16,7 @@ struct handle {
 	struct view_stream *stream;
 	/* Held by each read, whose reply lets the kernel release the handle before it returns. */
 	pthread_rwlock_t reading;
+	struct image_use image;
 	/* For struct prefill_order. */
 	atomic_bool wants_prefill;
 	_Atomic uint64_t asked, disk_before;

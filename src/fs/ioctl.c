@@ -205,6 +205,7 @@ static int ioctl_evict(struct caller *caller, struct ckptfs_error *err)
 
 	if (caller->catalog)
 		pool_evict(fs->engine->pool, caller->catalog->generation);
+	images_drop(&fs->images, caller->handle->node->site, UINT64_MAX);
 	TRY(fs_begin_call(caller->req, caller->handle, &call, err));
 	rc = progress_check(&call.progress, err);
 	if (rc == 0)
@@ -255,6 +256,7 @@ static struct ckptfs_ioc_status ioctl_status(const struct caller *caller)
 		.open_checkpoints = sites_open_catalogs(fs->sites),
 		.nodes = nodes_count(&fs->nodes),
 		.paths = engine->tally.paths,
+		.passthrough = images_bytes(&fs->images),
 	};
 }
 

@@ -75,7 +75,7 @@ static void forget_name(void *fs, struct node *node)
 static void tend(struct fs *fs)
 {
 	handles_rest(&fs->handles);
-	engine_tend(fs->engine);
+	images_drop(&fs->images, NULL, engine_tend(fs->engine));
 	sites_tend(fs->sites);
 	if (fs->nodes.boxes > MAX_BOXES)
 		nodes_each(&fs->nodes, is_box, forget_name, fs, NULL);

@@ -45,6 +45,13 @@ struct node *node_get(struct nodes *nodes, struct sites *sites, struct node *par
 	return TAKE(fresh);
 }
 
+void node_hold(struct nodes *nodes, struct node *node)
+{
+	LOCKED(&nodes->lock);
+
+	node->refs++;
+}
+
 static void node_free(struct node *node)
 {
 	if (node->facts.entry.kind == KIND_PLACE)

@@ -25,6 +25,7 @@ struct node {
 	atomic_bool was_read;	      /* the kernel may have pages of it */
 	_Atomic(struct view *) stats; /* the text of a KIND_STAT, from its first open on */
 	bool was_stored;	      /* the kernel has been given that text */
+	struct image *image;	      /* under the lock of the images */
 	/* private */
 	uint64_t refs;
 	LIST_ENTRY(node) link;
@@ -48,6 +49,7 @@ uint64_t node_inode(const struct node *parent, const char *name, uint64_t stamp)
  */
 struct node *node_get(struct nodes *nodes, struct sites *sites, struct node *parent,
 		      const char *name, const struct facts *facts, const char *path);
+void node_hold(struct nodes *nodes, struct node *node);
 void node_put(struct nodes *nodes, struct node *node, uint64_t count);
 /* Calls `visit`, without the lock, for each node that `wanted` chooses. */
 int nodes_each(struct nodes *nodes, bool (*wanted)(void *arg, const struct node *node),

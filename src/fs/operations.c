@@ -128,6 +128,36 @@ static int open_stats(fuse_req_t req, struct handle *handle, struct ckptfs_error
 	return rc < 0 ? error_set(err, -rc, "stats/%s: %s", node->name, strerror(-rc)) : 0;
 }
 
+/* A signal only ends the wait for the image, since programs expect no EINTR from opening a file. */
+static int open_image(fuse_req_t req, struct handle *handle, bool may_wait,
+		      struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	struct call call = { 0 };
+	int rc;
+
+	may_wait = may_wait && fs_begin_call(req, handle, &call, err) == 0;
+	if (!may_wait)
+		call.progress.cancelled = true;
+	rc = image_open(&fs->images, handle->node, handle->content.view, fs->engine, &call.progress,
+			&handle->image, err);
+	return may_wait ? fs_end_call(req, &call, rc, err) : rc;
+}
+
+static int open_model_file(fuse_req_t req, struct handle *handle, int flags,
+			   struct ckptfs_error *err)
+{
+	struct fs *fs = fuse_req_userdata(req);
+	bool is_prefill = prefills_include(&fs->prefills, fuse_req_ctx(req)->pid);
+
+	if (images_cover(&fs->images, handle->node->facts.size))
+		TRY(open_image(req, handle, !is_prefill, err));
+	/* Rows are joined faster in a stream's windows than for a prefill's small, mixed reads. */
+	handle->wants_prefill = !handle->image.backing && !is_prefill && !(flags & O_DIRECT) &&
+				view_has_whole_rows(handle->content.view);
+	return 0;
+}
+
 static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_info *info,
 		     struct ckptfs_error *err)
 {
@@ -154,11 +184,22 @@ static int open_node(fuse_req_t req, struct handle *handle, struct fuse_file_inf
 			    info->direct_io || info->flags & O_DIRECT ? KEEP_CACHED : KEEP_NOTHING,
 			    &stream, err));
 	handle_set_stream(&fs->handles, handle, stream);
-	/* Rows are joined faster in a stream's windows than for a prefill's small, mixed reads. */
-	handle->wants_prefill = kind == KIND_MODEL_FILE && !(info->flags & O_DIRECT) &&
-				view_has_whole_rows(handle->content.view) &&
-				!prefills_include(&fs->prefills, fuse_req_ctx(req)->pid);
-	return 0;
+	return kind == KIND_MODEL_FILE ? open_model_file(req, handle, info->flags, err) : 0;
+}
+
+static int reply_open(fuse_req_t req, const struct fuse_file_info *info)
+{
+	int backing = fs_handle(info)->image.backing;
+
+	return backing ? passthrough_reply_open(req, info->fh, backing) :
+			 fuse_reply_open(req, info);
+}
+
+static void close_handle(struct fs *fs, struct handle *handle)
+{
+	prefill_cancel(&fs->prefills, handle);
+	image_close(&fs->images, &handle->image);
+	handle_free(&fs->handles, handle);
 }
 
 static void fs_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
@@ -174,17 +215,14 @@ static void fs_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 		rc = open_node(req, handle, info, &err);
 	if (rc < 0)
 		fuse_reply_err(req, errno_for(rc, &err, rc != -EDQUOT));
-	if ((rc < 0 || fuse_reply_open(req, info)) && handle)
-		handle_free(&fs->handles, handle);
+	if ((rc < 0 || reply_open(req, info)) && handle)
+		close_handle(fs, handle);
 }
 
 static void fs_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
-	struct fs *fs = fuse_req_userdata(req);
-
 	(void)id;
-	prefill_cancel(&fs->prefills, fs_handle(info));
-	handle_free(&fs->handles, fs_handle(info));
+	close_handle(fuse_req_userdata(req), fs_handle(info));
 	fuse_reply_err(req, 0);
 }
 

@@ -17,6 +17,7 @@
 static void fs_free(struct fs *fs)
 {
 	handles_free(&fs->handles);
+	images_free(&fs->images);
 	nodes_free(&fs->nodes);
 	sites_free(fs->sites);
 	engine_freep(&fs->engine);
@@ -90,10 +91,12 @@ static int greet_kernel(struct fs *fs, struct ckptfs_error *err)
 	struct statx status;
 	char path[64];
 
-	if (rc > 0)
+	if (rc > 0 && fs->config->passthrough)
+		rc = passthrough_answer_init(fs->session, &request);
+	else if (rc > 0)
 		fuse_session_process_buf(fs->session, &request);
 	free(request.mem);
-	if (!fs->greeted || fuse_session_exited(fs->session))
+	if (rc < 0 || !fs->greeted || fuse_session_exited(fs->session))
 		return error_set(err, EIO, "%s: the mount ended as it began", fs->rules.mountpoint);
 	/* Asking for nothing sends us no request. */
 	if (statx(AT_FDCWD, fs->rules.mountpoint, AT_STATX_DONT_SYNC, 0, &status))
@@ -135,6 +138,9 @@ static int mount_and_loop(struct fs *fs, void (*ready)(void *arg), void *arg,
 	if (fuse_session_mount(fs->session, path))
 		return error_set(err, EIO, "%s: cannot mount there", path);
 	rc = greet_kernel(fs, err);
+	if (rc == 0 && fs->config->passthrough)
+		rc = images_start(&fs->images, fs->session, &fs->nodes, fs->config->passthrough,
+				  err);
 	if (rc == 0)
 		rc = keeper_start(fs, &keeper, err);
 	if (rc == 0)
@@ -171,6 +177,7 @@ int serve(const struct mount_config *config, void (*ready)(void *arg), void *arg
 		.nodes.lock = PTHREAD_MUTEX_INITIALIZER,
 		.handles.lock = PTHREAD_MUTEX_INITIALIZER,
 		.prefills = { .mountpoint = config->mountpoint, .lock = PTHREAD_MUTEX_INITIALIZER },
+		.images = { .lock = PTHREAD_MUTEX_INITIALIZER, .filled = PTHREAD_COND_INITIALIZER },
 	};
 
 	raise_file_limit();

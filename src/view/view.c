@@ -104,6 +104,14 @@ int view_read_next(const struct view *view, struct engine *engine, void *to, uin
 			 end - shared, err);
 }
 
+int view_read_whole(const struct view *view, struct engine *engine, void *to,
+		    struct progress *progress, struct ckptfs_error *err)
+{
+	struct transfer transfer = { .engine = engine, .keep = KEEP_NOTHING, .progress = progress };
+
+	return view_transfer(view, transfer_run, transfer, to, 0, view_size(view), err);
+}
+
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,
 		  struct ckptfs_error *err)
 {
@@ -111,5 +119,5 @@ int view_read_all(const struct view *view, struct engine *engine, struct buf *ou
 
 	if (!to)
 		return error_no_memory(err);
-	return view_read(view, engine, KEEP_NOTHING, to, 0, view_size(view), err);
+	return view_read_whole(view, engine, to, NULL, err);
 }

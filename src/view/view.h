@@ -64,6 +64,9 @@ int view_read(const struct view *view, struct engine *engine, enum keep keep, vo
  */
 int view_read_next(const struct view *view, struct engine *engine, void *to, uint64_t offset,
 		   uint64_t length, struct ckptfs_error *err);
+/* Fills host memory with the whole view. `progress` may be NULL. */
+int view_read_whole(const struct view *view, struct engine *engine, void *to,
+		    struct progress *progress, struct ckptfs_error *err);
 /* Appends the whole view. */
 int view_read_all(const struct view *view, struct engine *engine, struct buf *out,
 		  struct ckptfs_error *err);

@@ -23,11 +23,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
-from support import BUILD, CKPTFS, ROOT, mounted
+from support import BUILD, CKPTFS, HAS_PASSTHROUGH, ROOT, mounted
 
 sys.path.insert(0, str(BUILD / "python"))  # the Python package, as built
 
 __all__ = ["BUILD", "CKPTFS", "ROOT", "mounted"]
+
+CAN_PASS_THROUGH = HAS_PASSTHROUGH and os.geteuid() == 0
 
 MIB = 1 << 20
 

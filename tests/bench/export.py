@@ -104,21 +104,27 @@ def time_from_pretrained(bench, source, weights):
 
     plain = bench.folder / "plain"
     common.run_timed([common.CKPTFS, "export", source, plain])
-    first, again, converting, cached = [], [], [], []
+    mounts = {(): ([], [])}
+    if common.CAN_PASS_THROUGH:
+        mounts["passthrough=4G",] = [], []
+    converting, cached = [], []
     for _ in range(bench.repeat):
-        with common.mounted(source, point):
-            for runs in first, again:
-                runs.append(checked(functools.partial(load, point / "safetensors")))
+        for options, first_and_again in mounts.items():
+            with common.mounted(source, point, *options):
+                for runs in first_and_again:
+                    runs.append(checked(functools.partial(load, point / "safetensors")))
         converting.append(checked(convert_and_load))
         shutil.rmtree(out)
         cached.append(checked(functools.partial(load, plain), plain))
-    seconds = bench.record("view", "from_pretrained on safetensors/", first)
-    repeated = bench.record("view", "the same again, in the same mount", again)
     peer = bench.record("view", "dcp_to_torch_save, then from_pretrained", converting)
     files = bench.record("view", "from_pretrained on cached plain files", cached)
-    bench.judge("view", "speed beside converting first", peer / seconds)
-    bench.judge("view", "speed beside cached plain files", files / seconds, at_least=1)
-    bench.judge("view", "speed of a repeat beside them", files / repeated)
+    for options, (first, again) in mounts.items():
+        row = "passthrough" if options else "view"
+        seconds = bench.record(row, "from_pretrained on safetensors/", first)
+        repeated = bench.record(row, "the same again, in the same mount", again)
+        bench.judge(row, "speed beside converting first", peer / seconds)
+        bench.judge(row, "speed beside cached plain files", files / seconds, at_least=1)
+        bench.judge(row, "speed of a repeat beside them", files / repeated)
 
 
 def main():

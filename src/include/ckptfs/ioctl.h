@@ -142,8 +142,9 @@ struct ckptfs_ioc_status {
 	uint64_t delivered_bytes, uploaded_bytes; /* written: anywhere, and to GPUs */
 	uint64_t slots_in_use, running_loads, queued_requests, open_gpus;
 	uint64_t open_handles, open_checkpoints, nodes;
-	uint64_t paths; /* a set of CKPTFS_IOC_PATH_* */
-	uint64_t reserved[12];
+	uint64_t paths;	      /* a set of CKPTFS_IOC_PATH_* */
+	uint64_t passthrough; /* the memory that the mount option of that name is using */
+	uint64_t reserved[11];
 };
 
 #define CKPTFS_IOC_TYPE 0xCE

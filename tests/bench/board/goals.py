@@ -6,7 +6,7 @@ Unless a row says more, no way to load may be slower than the best peer.
 import dataclasses
 from collections.abc import Callable
 
-from common import MIB
+from common import CAN_PASS_THROUGH, MIB
 
 from board.case import Case, Scene
 from board.savers import FORMATS
@@ -211,13 +211,15 @@ def untuned(*scenes):
         python = "load_into" if scene.ways == 1 else "dcp.Reader"
         for who in PLAIN, KEPT, MOUNT, "ioctl[mount,keep_gpu]", "command", python:
             yield speedup(scene.by(who))
-        yield through_files(scene)
+        yield from through_files(scene)
 
 
 def through_files(scene):
     """A mount's files, beside the library that reads the checkpoint without one."""
     usual = scene.by("dcp.load" if scene.format == "dcp" else "safetensors")
-    return beside(scene.by("view[mount]"), usual, 1)
+    yield beside(scene.by("view[mount]"), usual, 1)
+    if CAN_PASS_THROUGH:
+        yield beside(scene.by("view[mount,passthrough=32G]"), usual, 1)
 
 
 ROWS = {
@@ -245,7 +247,7 @@ ROWS = {
         "compressed-warm": decoding(),
         "compressed-tp4": [speedup(Scene("llama", "tiled-compressed", "warm", 4).by(PLAIN), 6)],
         "resident": resident(),
-        "mount-files": [through_files(WARM)],
+        "mount-files": through_files(WARM),
         "headroom": headroom(),
         "small": untuned(WARM._replace(model="small")),
         "many": untuned(WARM._replace(model="many")),
