@@ -97,6 +97,8 @@ def time_from_pretrained(bench, source, weights):
         return load(out)
 
     def checked(function, cached=source):
+        # A virtual machine may have given its free pages back, and getting them takes seconds.
+        torch.ones(3 * sum(it.nbytes for it in weights.values()), dtype=torch.uint8)
         common.make_warm(cached)
         run = common.call_timed(function)
         check(run.output, weights)
