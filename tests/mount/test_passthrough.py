@@ -94,6 +94,26 @@ def test_every_way_to_read_gives_the_model_from_one_copy(mount, model, tmp_path,
     assert (delivered(point), copies(point)) == (before, 1)
 
 
+@pytest.mark.torch
+@pytest.mark.slow
+def test_transformers_gets_the_same_logits(mount, tmp_path):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(hidden_size=64, intermediate_size=150, num_hidden_layers=2)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    run("pack", tmp_path / "model", tmp_path / "model.pack", "--compress")
+    point = mount(tmp_path / "model.pack", ROOMY)
+    tokens = torch.arange(0, config.vocab_size, 1000)[None]
+    wanted, found = (
+        LlamaForCausalLM.from_pretrained(folder)(tokens).logits
+        for folder in (tmp_path / "model", point / "safetensors")
+    )
+    assert torch.equal(found, wanted)
+    assert status(point)["passthrough"] >= (point / SHARD).stat().st_size
+
+
 def test_a_reader_cannot_change_the_copy(mount, model):
     point = mount(model, ROOMY)
     with opened(point / SHARD) as fd:
