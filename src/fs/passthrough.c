@@ -40,7 +40,8 @@ int passthrough_answer_init(struct fuse_session *session, const struct fuse_buf 
 	struct init_answer answer = { 0 };
 	ssize_t size;
 
-	if (rc < 0 || dup3(writing, fd, O_CLOEXEC) < 0)
+	/* ThreadSanitizer follows a descriptor through dup3(), but not through fcntl(). */
+	if (rc < 0 || dup3(fd, connection, O_CLOEXEC) < 0 || dup3(writing, fd, O_CLOEXEC) < 0)
 		return -errno;
 	fuse_session_process_buf(session, request);
 	if (dup3(connection, fd, O_CLOEXEC) < 0)
