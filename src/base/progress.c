@@ -56,8 +56,7 @@ bool task_has_ended(struct task *task)
 
 static bool ends_soon(struct task *task)
 {
-	uint64_t at = now_ns() + REPORT_EVERY;
-	struct timespec deadline = { (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) };
+	struct timespec deadline = deadline_in(REPORT_EVERY);
 
 	return !sem_clockwait(&task->ended, CLOCK_MONOTONIC, &deadline);
 }

@@ -107,6 +107,14 @@ static inline uint64_t now_ns(void)
 	return (uint64_t)now.tv_sec * NS_PER_S + (uint64_t)now.tv_nsec;
 }
 
+/* For a wait on CLOCK_MONOTONIC. */
+static inline struct timespec deadline_in(uint64_t ns)
+{
+	uint64_t at = now_ns() + ns;
+
+	return (struct timespec){ (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) };
+}
+
 /* A growing array. Zero is the empty one; free(array.items) releases it. */
 #define ARRAY(type)                     \
 	struct {                        \

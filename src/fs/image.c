@@ -175,8 +175,7 @@ static void fill(struct images *all, struct image *image, const struct view *vie
 
 static void await_filling(struct images *all)
 {
-	uint64_t until = now_ns() + CANCEL_CHECK_NS;
-	struct timespec deadline = { (time_t)(until / NS_PER_S), (long)(until % NS_PER_S) };
+	struct timespec deadline = deadline_in(CANCEL_CHECK_NS);
 
 	pthread_cond_clockwait(&all->filled, &all->lock, CLOCK_MONOTONIC, &deadline);
 }

@@ -220,8 +220,7 @@ void snapshot_done(struct snapshot *snapshot, size_t index)
 bool snapshot_frees_soon(struct snapshot *snapshot, bool all)
 {
 	struct ckptfs_staging *staging = snapshot->staging;
-	uint64_t at = now_ns() + SHORT_WHILE;
-	const struct timespec deadline = { (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) };
+	const struct timespec deadline = deadline_in(SHORT_WHILE);
 
 	LOCKED(&staging->lock);
 	while (snapshot->needed[all])

@@ -40,12 +40,10 @@ static int check(const struct senders *senders, struct ckptfs_error *err)
 
 int senders_pause(struct senders *senders, struct ckptfs_error *err)
 {
-	uint64_t at = now_ns() + POLL;
+	struct timespec deadline = deadline_in(POLL);
 
 	TRY(check(senders, err));
-	pthread_cond_clockwait(
-		&senders->changed, &senders->lock, CLOCK_MONOTONIC,
-		&(struct timespec){ (time_t)(at / NS_PER_S), (long)(at % NS_PER_S) });
+	pthread_cond_clockwait(&senders->changed, &senders->lock, CLOCK_MONOTONIC, &deadline);
 	return 0;
 }
 
