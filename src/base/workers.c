@@ -30,7 +30,9 @@ static unsigned share_of(const struct job *job)
 {
 	unsigned wide_jobs = job->workers->wide_jobs;
 
-	return is_wide(job) && wide_jobs ? (unsigned)div_up(job->width, wide_jobs) : job->width;
+	if (!is_wide(job))
+		return job->width;
+	return (unsigned)div_up(job->width - job->spared, MAX(wide_jobs, 1));
 }
 
 bool job_is_crowded(const struct job *job)

@@ -17,6 +17,7 @@ struct job {
 	 */
 	bool (*work)(struct job *job);
 	_Atomic unsigned width; /* the most threads that may be in `work` at once */
+	unsigned spared; /* a wide job does without so many, to leave their cores to others */
 	/* private */
 	struct workers *workers;
 	const struct progress *watched; /* by the thread that runs it, and so by its helpers */

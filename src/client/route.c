@@ -211,6 +211,7 @@ static int load_locally(struct ckptfs_load *load, const struct catalog *source,
 				     .requests = requests,
 				     .count = load->targets.count,
 				     .keep = KEEP_CACHED,
+				     .beside_caller = load->expect_more,
 				     .progress = &load->task.progress,
 				     .tally = &load->tally };
 	/* Stands in for the requests that went another way, so that indexes keep their meaning. */

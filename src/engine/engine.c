@@ -70,6 +70,7 @@ static void fill_in_defaults(struct engine *engine)
 	if (!settings->threads)
 		settings->threads = DEFAULT_THREADS;
 	engine->cpus = MIN(cpus, settings->threads);
+	engine->crowding = engine->cpus - MIN(engine->cpus, cpus - cpus / 4);
 	if (!settings->request_size)
 		settings->request_size = DEFAULT_REQUEST_SIZE;
 	if (!settings->queue_depth)

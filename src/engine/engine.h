@@ -15,7 +15,8 @@ enum engine_flag {
 struct engine {
 	struct engine_settings settings; /* with the defaults filled in */
 	unsigned flags;
-	unsigned cpus; /* the width for work that waits for no storage */
+	unsigned cpus;	   /* the width for work that waits for no storage */
+	unsigned crowding; /* how many of its threads run on the last quarter of the cores */
 	struct workers *workers;
 	struct pool *pool;
 	struct gpus *gpus; /* between engine_hold_gpus() and engine_release_gpus() */

@@ -18,6 +18,7 @@ struct transfer {
 	enum keep keep;
 	bool discard;		   /* read and check, but write nothing: addresses are ignored */
 	bool prefetch;		   /* with `discard`: read only what the cache would keep */
+	bool beside_caller;	   /* the program works on meanwhile */
 	struct progress *progress; /* adds to its `done`, and obeys its cancelling */
 	struct tally *tally;	   /* adds to it, as well as to the engine's */
 };

@@ -19,6 +19,7 @@ struct run {
 	bool at_end;
 	struct hauls hauls;
 	bool is_far; /* its storage takes far longer to answer than a block takes to carry */
+	bool uploads;
 	bool one_lane;
 	bool sweeps;		   /* it reads long stretches */
 	_Atomic int64_t allowance; /* the blocks that a prefetch may still take */
@@ -124,13 +125,10 @@ static unsigned choose_width(const struct run *run, unsigned most)
 {
 	const struct transfer *transfer = run->transfer;
 	unsigned units, width;
-	bool uploads = false;
 
-	for (size_t i = 0; i < transfer->count && !uploads; i++)
-		uploads = transfer->requests[i].gpu;
 	if (run->is_far)
 		return MIN(count_units(&run->plan, most) + hauls_count_levels(&run->hauls), most);
-	if (!uploads || run->plan.bytes <= BRIEF_UPLOAD)
+	if (!run->uploads || run->plan.bytes <= BRIEF_UPLOAD)
 		return count_units(&run->plan, most);
 	units = count_units(&run->plan, most * most);
 	width = (unsigned)(pool_status(transfer->engine->pool, 0).pinned / SLOT_SIZE);
@@ -175,6 +173,7 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 			err, request_check(transfer->catalog, &transfer->requests[i], &size, err),
 			i));
 		asked += size.bytes;
+		run.uploads |= transfer->requests[i].gpu != NULL;
 	}
 	TRY(progress_check(transfer->progress, err));
 	TRY(locate_chunks(transfer, width, err));
@@ -188,6 +187,9 @@ int transfer_run(const struct transfer *transfer, struct ckptfs_error *err)
 	run.allowance = (int64_t)(engine->settings.cache / SLOT_SIZE / POOL_PASSING_SHARE);
 	hauls_init(&run.hauls, transfer, &run.plan, run.is_far);
 	run.job.width = choose_width(&run, width);
+	/* Fewer threads fill the link too, and one on every core would slow the caller down. */
+	if (transfer->beside_caller && run.uploads && !run.is_far)
+		run.job.spared = engine->crowding;
 	run.one_lane = needs_only_one_lane(&run);
 	gate_init(&run.gate, width, &run.job);
 	engine->transfers++;

@@ -253,6 +253,16 @@ def test_stream_keeps_its_bound_and_resumes(saved, prefetch, monkeypatch):
         ckptfs.stream(path, framework="numpy", select="t0*").load_state_dict(state)
 
 
+def test_stream_reads_on_beside_a_tensor_that_fills_its_bound(tmp_path, monkeypatch):
+    arrays = {"a": np.ones(4096, np.uint8), "b": np.ones(1024, np.uint8)}
+    ckptfs.save(arrays, path := tmp_path / "model.pack")
+    calls, start, wait = [], ckptfs._core.load_start, ckptfs._core.load_wait
+    monkeypatch.setattr(ckptfs._core, "load_start", lambda *a: calls.append("start") or start(*a))
+    monkeypatch.setattr(ckptfs._core, "load_wait", lambda *a: calls.append("wait") or wait(*a))
+    assert same(dict(ckptfs.stream(path, framework="numpy", prefetch=4096)), arrays)
+    assert calls == ["start", "start", "wait", "wait"]
+
+
 @pytest.mark.parametrize("prefetch", [0, 40 << 20, 1 << 30])
 def test_stream_raises_at_the_damaged_tensor(tmp_path, prefetch):
     arrays = {f"t{i}": np.full(4 << 20, i + 1, np.uint8) for i in range(6)}

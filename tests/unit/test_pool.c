@@ -143,6 +143,25 @@ START_TEST(a_stuck_job_leaves_the_next_its_share_of_threads)
 }
 END_TEST
 
+START_TEST(a_job_does_without_the_threads_that_it_spares)
+{
+	struct workers *workers = workers_new(4);
+	struct stuck stuck = { .job = { .work = get_stuck, .width = 4, .spared = 1 } };
+
+	sem_init(&stuck.entered, 0, 0);
+	sem_init(&stuck.released, 0, 0);
+	job_start(workers, &stuck.job);
+	for (int i = 0; i < 3; i++)
+		sem_wait(&stuck.entered);
+	usleep(20000); /* a fourth would have come by now */
+	ck_assert_uint_eq(stuck.job.active, 3);
+	ck_assert(!job_is_crowded(&stuck.job));
+	sem_post(&stuck.released);
+	job_finish(&stuck.job);
+	workers_free(workers);
+}
+END_TEST
+
 struct crowd {
 	struct job job;
 	struct gate gate;
@@ -210,6 +229,7 @@ UNIT_SUITE(pool)
 	tcase_add_test(tests, a_short_machine_gets_memory_back);
 	tcase_add_test(tests, spares_of_another_node_make_way);
 	tcase_add_test(tests, a_stuck_job_leaves_the_next_its_share_of_threads);
+	tcase_add_test(tests, a_job_does_without_the_threads_that_it_spares);
 	tcase_add_test(tests, slow_storage_brings_spare_threads_that_wait_at_the_gate);
 	tcase_add_test(tests, one_slow_request_brings_none);
 }

@@ -254,7 +254,10 @@ int ckptfs_load_mark(struct ckptfs_load *load, struct ckptfs_marks *marks,
 int ckptfs_load_since(struct ckptfs_load *load, struct ckptfs_marks *marks,
 		      struct ckptfs_error *err);
 
-/* More loads follow, so a mount's daemon keeps its GPU context for a few seconds after this. */
+/*
+ * More loads follow, so a mount's daemon keeps its GPU context for a few seconds after this. An
+ * upload in this process also leaves some cores to the program, which prepares them.
+ */
 void ckptfs_load_expect_more(struct ckptfs_load *load);
 /* Starts the load in the background. One that has been waited for can be started again. */
 int ckptfs_load_start(struct ckptfs_load *load, struct ckptfs_error *err);

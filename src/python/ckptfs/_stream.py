@@ -73,7 +73,7 @@ class Prefetcher:
         try:
             if not self.running:
                 self.start_following()
-            self.top_up()
+            self.top_up(asked=self.sizes[position])
             self.running[0].batch.run()
         except FAULTS:
             end = position + len(self.running[0].arrays) if self.running else self.next_batch()[0]
@@ -85,11 +85,12 @@ class Prefetcher:
             _, self.ready, self.ready_stream = self.running.popleft()
             self.ready.reverse()
 
-    def top_up(self) -> None:
+    def top_up(self, asked: int = 0) -> None:
+        """The bytes of a tensor that has been `asked` for are not ahead."""
         while (
             self.singly_until <= self.queued < len(self.names)
             and len(self.running) < MOST_RUNNING
-            and self.bytes_ahead + self.next_batch()[1] <= self.bound
+            and self.bytes_ahead - asked + self.next_batch()[1] <= self.bound
         ):
             try:
                 self.start_following()
@@ -102,9 +103,7 @@ class Prefetcher:
             first = self.queued
             end, size = first + 1, self.sizes[first]
             last = end if first < self.singly_until else min(first + BATCH_TENSORS, len(self.sizes))
-            # Running loads divide the workers evenly. Equal ones that began together would end
-            # together, and leave the link idle while their tensors are taken.
-            limit = self.bound // BATCH_SHARE // (1 if self.running else 2)
+            limit = self.bound // BATCH_SHARE
             while end < last and size + self.sizes[end] <= limit:
                 end, size = end + 1, size + self.sizes[end]
             self.following = end, size
