@@ -92,15 +92,20 @@ static void drop_if_idle(struct images *all, struct image *image, uint64_t idle_
 	free(image);
 }
 
-void images_drop(struct images *all, const struct site *site, uint64_t idle_since)
+static void drop_idle(struct images *all, const struct site *site, uint64_t idle_since)
 {
-	LOCKED(&all->lock);
-
 	for (struct image *image = LIST_FIRST(&all->all), *next; image; image = next) {
 		next = LIST_NEXT(image, link);
 		if (!site || image->node->site == site)
 			drop_if_idle(all, image, idle_since);
 	}
+}
+
+void images_drop(struct images *all, const struct site *site, uint64_t idle_since)
+{
+	LOCKED(&all->lock);
+
+	drop_idle(all, site, idle_since);
 }
 
 uint64_t images_bytes(const struct images *all)
@@ -120,19 +125,38 @@ static bool has_room(const struct images *all, uint64_t size)
 	       size <= memory_status().available / 2;
 }
 
+/* Or files that are opened together would all count on the same room. */
+static bool promise_room(struct images *all, uint64_t size)
+{
+	LOCKED(&all->lock);
+	uint64_t now = now_ns();
+
+	while (all->promised && !has_room(all, all->promised + size))
+		pthread_cond_wait(&all->filled, &all->lock);
+	if (!has_room(all, size))
+		drop_idle(all, NULL, now - MIN(now, YIELD_ROOM_AFTER));
+	if (!has_room(all, size))
+		return false;
+	all->promised += size;
+	return true;
+}
+
 /* Its pages are allotted now, since a write to the mapping that found none would raise SIGBUS. */
 static int allot(struct images *all, uint64_t size)
 {
-	uint64_t now = now_ns();
 	int fd;
 
-	if (!has_room(all, size))
-		images_drop(all, NULL, now - MIN(now, YIELD_ROOM_AFTER));
-	fd = has_room(all, size) ? new_file(all->folder) : -1;
-	if (fd < 0 || (!ftruncate(fd, (off_t)size) && !fallocate(fd, 0, 0, (off_t)size)))
-		return fd;
-	close(fd);
-	return -1;
+	if (!promise_room(all, size))
+		return -1;
+	fd = new_file(all->folder);
+	if (fd >= 0 && (ftruncate(fd, (off_t)size) || fallocate(fd, 0, 0, (off_t)size))) {
+		close(fd);
+		fd = -1;
+	}
+	LOCKED(&all->lock);
+	all->promised -= size;
+	pthread_cond_broadcast(&all->filled);
+	return fd;
 }
 
 /* Returns the descriptor; -ENOSPC and -ECANCELED say nothing about the file. */

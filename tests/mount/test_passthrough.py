@@ -200,6 +200,24 @@ def test_an_idle_copy_makes_room_in_time(mount, tmp_path):
     assert copies(point) == 1
 
 
+def test_of_files_that_are_opened_together_one_gets_the_room(mount, tmp_path):
+    weights = np.zeros(16 * MIB, np.int32)
+    for step in range(4):
+        save(tmp_path / f"run/step{step}/model.safetensors", w=weights)
+    point, together = mount(tmp_path / "run", "passthrough=70M"), threading.Barrier(4)
+
+    def touch(step):
+        (point / f"step{step}" / SHARD).stat()
+        together.wait()
+        (point / f"step{step}" / SHARD).open("rb").close()
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(15):
+            list(pool.map(touch, range(4)))
+            assert status(point)["passthrough"] // weights.nbytes == 1
+            evict(point)
+
+
 def test_damage_fails_only_the_reads_that_meet_it(mount, model, tmp_path):
     run("pack", model, pack := tmp_path / "model.pack")
     data = bytearray(pack.read_bytes())
