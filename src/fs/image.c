@@ -59,12 +59,13 @@ int images_start(struct images *all, struct fuse_session *session, struct nodes 
 	all->session = session;
 	all->nodes = nodes;
 	all->folder = folder;
+	all->limit = limit;
 	return 0;
 }
 
 bool images_cover(const struct images *all, uint64_t size)
 {
-	return all->session && size >= HUGE_PAGE;
+	return all->session && size >= HUGE_PAGE && size <= all->limit;
 }
 
 /* A mapping outlives the open file that made it. Only a file that nobody else has can be leased. */

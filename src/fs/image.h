@@ -14,7 +14,8 @@ struct images {
 	/* private */
 	struct fuse_session *session;
 	struct nodes *nodes;
-	int folder;	   /* the root of a tmpfs that is mounted nowhere */
+	int folder; /* the root of a tmpfs that is mounted nowhere */
+	uint64_t limit;
 	uint64_t promised; /* to files whose pages are being allotted */
 	LIST_HEAD(, image) all;
 };

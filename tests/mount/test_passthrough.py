@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -197,6 +198,17 @@ def test_an_idle_copy_makes_room_in_time(mount, tmp_path):
 
     assert passes_through(1)
     wait_until(lambda: passes_through(2))
+    assert copies(point) == 1
+
+
+@pytest.mark.slow
+def test_a_file_that_can_never_fit_pushes_out_no_copy(mount, tmp_path):
+    save(tmp_path / "run/small/model.safetensors", w=WEIGHTS)
+    save(tmp_path / "run/large/model.safetensors", v=WEIGHTS, w=WEIGHTS)
+    point = mount(tmp_path / "run", FOR_ONE)
+    (point / "small" / SHARD).open("rb").close()
+    time.sleep(10.5)
+    (point / "large" / SHARD).open("rb").close()
     assert copies(point) == 1
 
 
