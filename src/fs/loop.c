@@ -44,6 +44,7 @@ void loop_hold_signals(void)
 	pthread_sigmask(SIG_BLOCK, &set, NULL);
 	sigaction(WAKE_SIGNAL, &(struct sigaction){ .sa_handler = wake }, NULL);
 	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN); /* `ulimit -f` applies to images too */
 }
 
 static void *serve_requests(void *arg)

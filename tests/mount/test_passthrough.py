@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -228,6 +229,15 @@ def test_of_files_that_are_opened_together_one_gets_the_room(mount, tmp_path):
             list(pool.map(touch, range(4)))
             assert status(point)["passthrough"] // weights.nbytes == 1
             evict(point)
+
+
+def test_a_file_above_the_daemons_file_size_limit_is_served_as_usual(mount, model):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+
+    point = mount(model, ROOMY, preexec_fn=limit)
+    assert np.array_equal(load((point / SHARD).read_bytes())["w"], WEIGHTS)
+    assert copies(point) == 0
 
 
 def test_damage_fails_only_the_reads_that_meet_it(mount, model, tmp_path):
