@@ -17,7 +17,8 @@ struct image {
 	struct node *node;
 	size_t passing, ordinary; /* open files */
 	bool filling, unreadable;
-	int fd, backing; /* once it is filled */
+	int fd;	     /* -1 until it is filled */
+	int backing; /* only while it is passing, since a backing outlives the daemon */
 	uint64_t used_at;
 	LIST_ENTRY(image) link;
 };
@@ -81,12 +82,9 @@ static void drop_if_idle(struct images *all, struct image *image, uint64_t idle_
 {
 	if (image->passing || image->ordinary || image->filling || image->used_at >= idle_since)
 		return;
-	if (image->backing) {
-		if (is_mapped(image))
-			return;
-		passthrough_remove(all->session, image->backing);
-		close(image->fd);
-	}
+	if (image->fd >= 0 && is_mapped(image))
+		return;
+	closep(&image->fd);
 	LIST_REMOVE(image, link);
 	image->node->image = NULL;
 	node_put(all->nodes, image->node, 1);
@@ -182,18 +180,14 @@ static int make_file(struct images *all, const struct view *view, struct engine 
 static void fill(struct images *all, struct image *image, const struct view *view,
 		 struct engine *engine, struct progress *progress)
 {
-	int fd, backing;
+	int fd;
 
 	image->filling = true;
 	pthread_mutex_unlock(&all->lock);
 	fd = make_file(all, view, engine, progress);
-	backing = fd < 0 ? fd : passthrough_add(all->session, fd);
-	if (backing < 0)
-		closep(&fd);
 	pthread_mutex_lock(&all->lock);
-	image->fd = fd;
-	image->backing = MAX(backing, 0);
-	image->unreadable = backing < 0 && backing != -ENOSPC && backing != -ECANCELED;
+	image->fd = MAX(fd, -1);
+	image->unreadable = fd < 0 && fd != -ENOSPC && fd != -ECANCELED;
 	image->filling = false;
 	pthread_cond_broadcast(&all->filled);
 }
@@ -213,6 +207,7 @@ static struct image *find_image(struct images *all, struct node *node)
 	if (node->image) {
 		node_hold(all->nodes, node);
 		node->image->node = node;
+		node->image->fd = -1;
 		LIST_INSERT_HEAD(&all->all, node->image, link);
 	}
 	return node->image;
@@ -231,10 +226,12 @@ int image_open(struct images *all, struct node *node, const struct view *view,
 	image = find_image(all, node);
 	if (!image)
 		return error_no_memory(err);
-	if (!image->backing && !image->filling && !image->ordinary && !image->unreadable &&
+	if (image->fd < 0 && !image->filling && !image->ordinary && !image->unreadable &&
 	    !progress->cancelled)
 		fill(all, image, view, engine, progress);
-	*out = (struct image_use){ image, image->ordinary ? 0 : image->backing };
+	if (image->fd >= 0 && !image->passing && !image->ordinary)
+		image->backing = passthrough_add(all->session, image->fd);
+	*out = (struct image_use){ image, image->ordinary ? 0 : MAX(image->backing, 0) };
 	*(out->backing ? &image->passing : &image->ordinary) += 1;
 	return 0;
 }
@@ -247,6 +244,8 @@ void image_close(struct images *all, const struct image_use *use)
 		return;
 	LOCKED(&all->lock);
 	*(use->backing ? &image->passing : &image->ordinary) -= 1;
+	if (use->backing && !image->passing)
+		passthrough_remove(all->session, use->backing);
 	image->used_at = now_ns();
 }
 
@@ -254,8 +253,7 @@ void images_free(struct images *all)
 {
 	for (struct image *image = LIST_FIRST(&all->all), *next; image; image = next) {
 		next = LIST_NEXT(image, link);
-		if (image->backing)
-			close(image->fd);
+		closep(&image->fd);
 		free(image);
 	}
 	if (all->session)

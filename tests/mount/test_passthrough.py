@@ -1,5 +1,6 @@
 """With passthrough=SIZE, the kernel reads a model's large files from whole copies in memory."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -14,6 +15,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -302,6 +304,25 @@ def test_a_daemon_ends_while_it_fills(model, point, number):
             daemon.send_signal(number)
             assert daemon.wait(30) == (0 if number == signal.SIGTERM else -number)
             assert reader.wait(30) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_idle_copies_go_with_the_daemon_though_the_mount_is_in_use(model, point, number):
+    with contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(foreground(model, point, f"-o{ROOMY}"))
+        stack.enter_context(opened(point))
+        (point / SHARD).open("rb").close()
+        wait_until(lambda: status(point)["open_handles"] == 2)
+        (tmpfs,) = (fd for fd in Path(f"/proc/{daemon.pid}/fd").iterdir() if fd.is_dir())
+        copies_folder = stack.enter_context(opened(tmpfs))
+
+        def is_empty():
+            space = os.fstatvfs(copies_folder)
+            return space.f_bfree == space.f_blocks
+
+        assert not is_empty()
+        daemon.send_signal(number)
+        wait_until(is_empty, 10)
 
 
 def test_stress_of_opens_evictions_and_too_little_room(tmp_path):
