@@ -16,11 +16,14 @@ TEST_AIDS += $(CUDA_DOUBLE) $(CUFILE_DOUBLE)
 noinst_PROGRAMS += tests/gpu/client
 endif
 
+# GCC 14's ASan corrupts its own tables if a library registers its globals while a thread starts.
+UNLISTED_GLOBALS = $(if $(findstring sanitize=address,$(CFLAGS)),--param=asan-globals=0)
+
 $(CUDA_DOUBLE): $(CUDA_DOUBLE_FILES) src/codec/encode.c src/codec/frame.h src/gpu/kernels.h
 $(CUFILE_DOUBLE): tests/gpu/double/cufile.c $(CUDA_DOUBLE)
 $(CUDA_DOUBLE) $(CUFILE_DOUBLE):
 	$(AM_V_CCLD)$(MKDIR_P) $(@D) && $(COMPILE) $(LDFLAGS) -fPIC -ftls-model=initial-exec -shared \
-		-Wl,-soname,$(@F) -Wl,-z,nodelete -o $@ $(filter-out %.h %/encode.c,$^)
+		$(UNLISTED_GLOBALS) -Wl,-soname,$(@F) -Wl,-z,nodelete -o $@ $(filter-out %.h %/encode.c,$^)
 
 tests_gpu_client_SOURCES = tests/gpu/client.c
 tests_gpu_client_LDADD = libckptfs.la $(CUDA_DOUBLE)
